@@ -1,0 +1,5 @@
+import sys
+
+from terminalbench.cli.main import main
+
+sys.exit(main())

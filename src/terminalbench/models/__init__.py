@@ -1,0 +1,1 @@
+"""One `Model` protocol over the providers' wire protocols."""

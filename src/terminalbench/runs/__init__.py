@@ -1,0 +1,1 @@
+"""Planning, scheduling, storing and summarising many trials."""

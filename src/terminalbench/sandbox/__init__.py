@@ -1,0 +1,1 @@
+"""Where a task runs: one small protocol and its back ends."""

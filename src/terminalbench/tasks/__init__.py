@@ -1,0 +1,1 @@
+"""Task files of every format, read into one `Task`."""

@@ -1,0 +1,216 @@
+"""The one description of a task. Nothing that reads it needs to know which format it came from."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from terminalbench.tasks.tree import Tree
+
+HOST_IMAGE = "host"
+"""The machine's own programs, read-only."""
+TESTS_DIR = "/tests"
+REWARD_DIR = "/logs/verifier"
+
+
+class Feature(StrEnum):
+    """What a task may ask for that not every back end has."""
+
+    COMPOSE = "compose"
+    """Several services, or a service setting that only Compose itself can apply."""
+    ALLOWLIST = "allowlist"
+    GPU = "gpu"
+    TPU = "tpu"
+    OTHER_OS = "other-os"
+    MCP = "mcp"
+    HOST_ACCESS = "host-access"
+    """Privileged mode, the Docker socket, the host's network, or a path outside the task."""
+
+
+@dataclass(frozen=True)
+class Need:
+    """A setting that changes what the task is. A back end honours it or refuses it by name."""
+
+    feature: Feature
+    setting: str
+    """As its author wrote it: `task.toml: environment.gpus = 1`."""
+
+
+@dataclass(frozen=True)
+class Build:
+    context: Tree
+    """Already filtered by `.dockerignore`."""
+    dockerfile: str
+    """Its text."""
+    args: Mapping[str, str] = field(default_factory=dict)
+    target: str | None = None
+
+
+@dataclass(frozen=True)
+class Resources:
+    cpus: float | None = None
+    memory_mb: int | None = None
+    storage_mb: int | None = None
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    argv: tuple[str, ...]
+    interval: float = 5
+    timeout: float = 30
+    start_period: float = 0
+    start_interval: float = 5
+    retries: int = 3
+
+
+@dataclass(frozen=True)
+class Compose:
+    """A Compose project, for the back ends that can run one."""
+
+    files: Tree
+    """The project's folder."""
+    file: str
+    """The Compose file's path within `files`."""
+    service: str
+    """Where the agent works."""
+    variables: Mapping[str, str] = field(default_factory=dict)
+    """What the format defines for interpolation, apart from names and paths of one trial."""
+
+
+@dataclass(frozen=True)
+class Environment:
+    image: str | Build
+    platform: str | None = None
+    workdir: str | None = None
+    """None, here and for `user`, `entrypoint` and `command`, means the image's."""
+    user: str | None = None
+    entrypoint: tuple[str, ...] | None = None
+    command: tuple[str, ...] | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    network: bool = True
+    resources: Resources = Resources()
+    files: Mapping[str, Tree] = field(default_factory=dict)
+    """Put in place before the entrypoint starts, by folder. `.` is the working directory."""
+    scratch: tuple[str, ...] = ()
+    """Folders that start empty and that every user can write: log folders, volumes, tmpfs."""
+    hostname: str | None = None
+    extra_hosts: Mapping[str, str] = field(default_factory=dict)
+    dns: tuple[str, ...] = ()
+    healthcheck: Healthcheck | None = None
+    start_timeout: float | None = None
+    """For all of start-up, the build included."""
+    compose: Compose | None = None
+    """Set when the task has a `Feature.COMPOSE` need."""
+
+
+@dataclass(frozen=True)
+class Keys:
+    """Something to type. Text that is exactly a tmux key name, such as `C-c`, is that key."""
+
+    text: str
+    pause: float = 0
+    """Seconds to wait afterwards."""
+
+
+@dataclass(frozen=True)
+class ShellLine:
+    """A command line to type, then wait for until it ends."""
+
+    text: str
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The reference solution: `argv` is run as a process, or `typed` goes to the terminal."""
+
+    files: Tree = field(default_factory=Tree)
+    directory: str = "/solution"
+    argv: tuple[str, ...] = ()
+    typed: tuple[Keys | ShellLine, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)
+    log: str | None = None
+    """A file in the sandbox that gets a copy of the process's output."""
+
+
+Grader = Literal[
+    "reward-file", "exit-code", "pytest", "swebench", "sweperf", "mlebench", "swelancer"
+]
+
+
+@dataclass(frozen=True)
+class Hook:
+    command: str
+    service: str | None = None
+    """None is the agent's own."""
+    timeout: float = 60
+    user: str | None = None
+
+
+@dataclass(frozen=True)
+class Artifact:
+    source: str
+    destination: str | None = None
+    exclude: tuple[str, ...] = ()
+    service: str | None = None
+
+
+@dataclass(frozen=True)
+class Verifier:
+    argv: tuple[str, ...]
+    grader: Grader
+    files: Tree = field(default_factory=Tree)
+    """Appear in `TESTS_DIR`."""
+    shell: Literal["none", "new", "agent"] = "none"
+    """Whose variables and folder `argv` starts with: the image's, a new terminal's or the agent's."""
+    timeout: float | None = None
+    user: str | None = None
+    env: Mapping[str, str] = field(default_factory=dict)
+    network: bool | None = None
+    """None, here and in `AgentPhase`, means the environment's."""
+    collect: tuple[Hook, ...] = ()
+    environment: Environment | None = None
+    """A sandbox of its own, which gets the step's artifacts and nothing else of the agent's."""
+
+
+@dataclass(frozen=True)
+class AgentPhase:
+    timeout: float | None = None
+    user: str | None = None
+    network: bool | None = None
+
+
+@dataclass(frozen=True)
+class Step:
+    """One instruction and its tests. Most tasks have one step, with no name."""
+
+    instruction: str
+    verifier: Verifier
+    agent: AgentPhase = AgentPhase()
+    solution: Solution | None = None
+    name: str | None = None
+    files: Tree = field(default_factory=Tree)
+    """Added to the working directory when the step begins."""
+    setup: tuple[str, ...] = ()
+    """Run there next, before the health check."""
+    healthcheck: Healthcheck | None = None
+    artifacts: tuple[Artifact, ...] = ()
+    min_reward: Mapping[str, float] = field(default_factory=dict)
+    """The steps after this one run only if each named reward reaches its value."""
+
+
+@dataclass(frozen=True)
+class Task:
+    id: str
+    digest: str
+    """Of the content: equal for equal tasks wherever they lie and however they were saved."""
+    path: Path
+    environment: Environment
+    steps: tuple[Step, ...]
+    reward_strategy: Literal["mean", "final"] = "mean"
+    needs: tuple[Need, ...] = ()
+    category: str | None = None
+    difficulty: str | None = None
+    tags: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,89 @@
+"""An immutable set of files on its way into a sandbox or an image build."""
+
+import hashlib
+import io
+import shutil
+import tarfile
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO
+
+
+@dataclass(frozen=True)
+class Link:
+    target: str
+
+
+@dataclass(frozen=True)
+class Entry:
+    path: str
+    """Relative, with forward slashes and no `..`."""
+    content: bytes | Path | Link | None
+    """The bytes, a file on this machine that holds them, a symbolic link, or None for a folder."""
+    mode: int = 0o644
+
+
+@dataclass(frozen=True)
+class Tree:
+    entries: tuple[Entry, ...] = ()
+    """No entry lies below a link. Parent folders need not be listed."""
+
+    def __bool__(self) -> bool:
+        return bool(self.entries)
+
+    @cached_property
+    def digest(self) -> str:
+        """Covers names, content and the execute bit: what survives a git checkout."""
+        whole = hashlib.sha256()
+        for entry in sorted(self.entries, key=lambda entry: entry.path):
+            match entry.content:
+                case None:
+                    identity = "folder"
+                case Link(target):
+                    identity = f"link {target}"
+                case content:
+                    with _open(content) as stream:
+                        checksum = hashlib.file_digest(stream, "sha256").hexdigest()
+                    identity = f"{'program' if entry.mode & 0o100 else 'file'} {checksum}"
+            whole.update(f"{entry.path}\0{identity}\0".encode(errors="surrogateescape"))
+        return whole.hexdigest()
+
+    def write_to(self, directory: Path) -> None:
+        """Write the files below `directory`, which must be the caller's own and empty."""
+        directory.mkdir(parents=True, exist_ok=True)
+        for entry in self.entries:
+            target = directory / entry.path
+            target.parent.mkdir(parents=True, exist_ok=True)
+            match entry.content:
+                case None:
+                    target.mkdir(exist_ok=True)
+                    target.chmod(entry.mode | 0o700)
+                case Link(destination):
+                    target.symlink_to(destination)
+                case content:
+                    with _open(content) as source, target.open("xb") as sink:
+                        shutil.copyfileobj(source, sink)
+                    target.chmod(entry.mode)
+
+    def write_tar(self, sink: IO[bytes]) -> None:
+        with tarfile.open(fileobj=sink, mode="w|") as archive:
+            for entry in self.entries:
+                info = tarfile.TarInfo(entry.path)
+                info.mode = entry.mode
+                match entry.content:
+                    case None:
+                        info.type = tarfile.DIRTYPE
+                        archive.addfile(info)
+                    case Link(target):
+                        info.type, info.linkname = tarfile.SYMTYPE, target
+                        archive.addfile(info)
+                    case content:
+                        with _open(content) as source:
+                            info.size = source.seek(0, io.SEEK_END)
+                            source.seek(0)
+                            archive.addfile(info, source)
+
+
+def _open(content: bytes | Path) -> io.BytesIO | io.BufferedReader:
+    return io.BytesIO(content) if isinstance(content, bytes) else content.open("rb")

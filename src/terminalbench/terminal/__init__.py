@@ -1,0 +1,1 @@
+"""A live tmux session inside a sandbox, over one persistent channel."""

@@ -1,0 +1,1 @@
+"""One attempt at one task, driven by its caller."""
