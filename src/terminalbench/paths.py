@@ -1,0 +1,13 @@
+"""Where we keep files on this machine."""
+
+import os
+from pathlib import Path
+
+
+def cache_dir() -> Path:
+    """Everything here can be fetched or built again. The folder may not exist yet."""
+    if chosen := os.environ.get("TBENCH_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("terminalbench", appauthor=False)
