@@ -24,6 +24,7 @@ class Feature(StrEnum):
     TPU = "tpu"
     OTHER_OS = "other-os"
     MCP = "mcp"
+    SKILLS = "skills"
     HOST_ACCESS = "host-access"
     """Privileged mode, the Docker socket, the host's network, or a path outside the task."""
 
@@ -94,6 +95,8 @@ class Environment:
     """Put in place before the entrypoint starts, by folder. `.` is the working directory."""
     scratch: tuple[str, ...] = ()
     """Folders that start empty and that every user can write: log folders, volumes, tmpfs."""
+    tmpfs: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The `scratch` folders that are a tmpfs, with mount options: a task may rely on `size=`."""
     hostname: str | None = None
     extra_hosts: Mapping[str, str] = field(default_factory=dict)
     dns: tuple[str, ...] = ()
@@ -163,7 +166,7 @@ class Verifier:
     files: Tree = field(default_factory=Tree)
     """Appear in `TESTS_DIR`."""
     shell: Literal["none", "new", "agent"] = "none"
-    """Whose variables and folder `argv` starts with: the image's, a new terminal's or the agent's."""
+    """Whose variables and folder `argv` gets: the image's, a new terminal's or the agent's."""
     timeout: float | None = None
     user: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
@@ -214,3 +217,7 @@ class Task:
     difficulty: str | None = None
     tags: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    name: str | None = None
+    """The `org/name` that it is published under. `id` stays its folder's name."""
+    host_variables: tuple[str, ...] = ()
+    """Names of the variables that it took from this machine. Their values may be secrets."""

@@ -1,0 +1,91 @@
+"""TOML, JSON and YAML files, read into plain data within limits."""
+
+import stat
+from pathlib import Path
+
+from terminalbench.errors import UsageError
+
+MAX_CONFIG_BYTES = 8 << 20
+MAX_DEPTH = 64
+MAX_VALUES = 50_000
+BOM = b"\xef\xbb\xbf"
+
+
+def read_bytes(path: Path, limit: int) -> bytes:
+    try:
+        status = path.stat()
+        # Opening a FIFO would wait for a writer.
+        if not stat.S_ISREG(status.st_mode):
+            raise UsageError(f"{path}: is not a regular file. Replace it with one.")
+        if status.st_size > limit:
+            raise UsageError(f"{path}: is larger than the limit of {limit >> 20} MB. Shorten it.")
+        return path.read_bytes()
+    except FileNotFoundError:
+        raise UsageError(f"{path}: is missing. Add it.") from None
+    except OSError as error:
+        raise UsageError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def as_saved_on_unix(content: bytes) -> bytes:
+    return content.removeprefix(BOM).replace(b"\r\n", b"\n")
+
+
+def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
+    content = as_saved_on_unix(read_bytes(path, limit))
+    try:
+        text = content.decode()
+    except UnicodeDecodeError as error:
+        position = error.start
+    else:
+        if (position := content.find(b"\0")) < 0:
+            return text
+    line = content.count(b"\n", 0, position) + 1
+    raise UsageError(f"{path}: line {line} is not UTF-8 text. Save the file as UTF-8.")
+
+
+def read_document(path: Path, *, last_key_wins: bool = False) -> object:
+    """Parse by the file's extension. A repeated key is an error unless `last_key_wins`."""
+    text = read_text(path)
+    kind = {".toml": "TOML", ".json": "JSON"}.get(path.suffix.lower(), "YAML")
+    try:
+        if kind == "YAML":
+            from terminalbench.tasks.yaml_document import parse_yaml
+
+            document = parse_yaml(text, last_key_wins=last_key_wins)
+        elif kind == "TOML":
+            import tomllib
+
+            document = tomllib.loads(text)
+        else:
+            import json
+
+            document = json.loads(text, object_pairs_hook=_unique_keys)
+        _check(document, 0)
+    except RecursionError:
+        raise UsageError(
+            f"{path}: is nested deeper than the limit of {MAX_DEPTH} levels. Flatten it."
+        ) from None
+    except UnicodeEncodeError:
+        raise UsageError(f"{path}: an escape names half of a character. Correct it.") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: cannot be read as {kind}: {error}. Correct the file.") from None
+    return document
+
+
+def _unique_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    mapping: dict[str, object] = {}
+    for key, value in pairs:
+        if key in mapping:
+            raise ValueError(f"the key {key!r} appears twice")
+        mapping[key] = value
+    return mapping
+
+
+def _check(value: object, depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise RecursionError
+    if isinstance(value, str):
+        value.encode()
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check(item, depth + 1)

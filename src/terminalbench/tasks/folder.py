@@ -1,0 +1,180 @@
+"""A task's folder. Every file is read through here: inside the task, and as if saved on Unix."""
+
+import os
+import posixpath
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from terminalbench.errors import UsageError
+from terminalbench.tasks.documents import (
+    BOM,
+    as_saved_on_unix,
+    read_bytes,
+    read_document,
+    read_text,
+)
+from terminalbench.tasks.ignore import Filter, Verdict, dockerignore
+from terminalbench.tasks.reading import Reading
+from terminalbench.tasks.task import Build
+from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.tasks.walk import portable_mode, walk
+
+MAX_SCRIPT_BYTES = 64 << 20
+
+_DESKTOP_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
+_APPLE_DOUBLE = b"\x00\x05\x16\x07"
+
+
+class TaskFolder:
+    """Paths are relative to the task, with forward slashes."""
+
+    def __init__(self, reading: Reading) -> None:
+        self.reading = reading
+        self.root = reading.path
+        """As the user named it, for messages."""
+        self.real = Path(os.path.realpath(reading.path))
+        # The files that we read or run, with their mode: clean in every tree that holds them.
+        self._ours: dict[Path, int] = {}
+        self._all_crlf = self._all_bom = False
+
+    def has(self, path: str) -> bool:
+        return os.path.lexists(self.root / path)
+
+    def within(self, path: str) -> str | None:
+        """Where `path` really leads, or None if that is outside the task."""
+        real = Path(os.path.realpath(self.real / path))
+        return real.relative_to(self.real).as_posix() if real.is_relative_to(self.real) else None
+
+    def text(self, path: str) -> str:
+        self._ours.setdefault(self._locate(path), 0o644)
+        return read_text(self.root / path)
+
+    def document(self, path: str, *, last_key_wins: bool = False) -> object:
+        self._ours.setdefault(self._locate(path), 0o644)
+        return read_document(self.root / path, last_key_wins=last_key_wins)
+
+    def script(self, path: str) -> Entry:
+        """A script that we run. Read these before any tree that may hold them too."""
+        self._ours[self._locate(path)] = 0o755
+        content = as_saved_on_unix(read_bytes(self.root / path, MAX_SCRIPT_BYTES))
+        if content.startswith((b"\xff\xfe", b"\xfe\xff")):
+            raise UsageError(f"{self.root / path}: is UTF-16 text. Save the file as UTF-8.")
+        entry = Entry(posixpath.basename(path), content, 0o755)
+        self.reading.record(path, Tree((entry,)).digest)
+        return entry
+
+    def detect_conversion(self, config: str, test_scripts: Iterable[str]) -> None:
+        """Data may hold CRLF or a BOM on purpose, but no working test script does."""
+        scripts = [path for path in test_scripts if self.has(path)]
+        contents = [read_bytes(self._locate(path), MAX_SCRIPT_BYTES) for path in [config, *scripts]]
+        if not scripts:
+            return
+        self._all_bom = all(content.startswith(BOM) for content in contents)
+        self._all_crlf = any(b"\r\n" in content for content in contents) and all(
+            b"\r\n" in content or b"\n" not in content for content in contents
+        )
+        marks = ["Windows line ends"] * self._all_crlf + ["a byte-order mark"] * self._all_bom
+        if marks:
+            self.reading.warn(
+                f"{self.root}: was saved with {' and '.join(marks)}, so all its text files are "
+                f"read without. If one needs them, save {config} and {scripts[0]} without."
+            )
+
+    def tree(self, path: str, *, ignore: Filter | None = None, follow_links: bool = False) -> Tree:
+        """With `follow_links`, a link to elsewhere in the task is copied and one out is refused."""
+        if not self.has(path):
+            return Tree()
+        top = self._locate(path)
+        if not top.is_dir():
+            raise UsageError(f"{self.root / path}: is not a folder. Replace it with one.")
+
+        def judge(inner: str, is_folder: bool) -> Verdict:
+            if _is_litter(top / inner):
+                return "drop"
+            return ignore(inner, is_folder) if ignore else "keep"
+
+        def follow(link: Path) -> Path | None:
+            target = self._locate(link.relative_to(self.real).as_posix())
+            written = os.readlink(link)
+            direct = os.path.normpath(link.parent / written) == str(target)
+            stays = link.is_relative_to(top) and target.is_relative_to(top)
+            if not target.exists() or (stays and direct and not os.path.isabs(written)):
+                return None
+            return target
+
+        entries = walk(
+            top, warn=self.reading.warn, ignore=judge, follow=follow if follow_links else None
+        )
+        tree = Tree(tuple(self._cleaned(entry) for entry in entries))
+        self.reading.record(path, tree.digest)
+        return tree
+
+    def file(self, path: str, name: str) -> Tree:
+        """One file, under a new name."""
+        source = self._locate(path)
+        if not source.is_file():
+            raise UsageError(f"{self.root / path}: is not a regular file. Replace it with one.")
+        entry = self._cleaned(Entry(name, source, portable_mode(source.stat().st_mode)))
+        self.reading.record(path, Tree((replace(entry, path="file"),)).digest)
+        return Tree((entry,))
+
+    def build(self, context: str, dockerfile: str, *, inline: str | None = None) -> Build:
+        text = self.text(dockerfile) if inline is None else inline
+        if not re.search(r"^[ \t]*FROM\b", text, re.IGNORECASE | re.MULTILINE):
+            raise UsageError(f"{self.root / dockerfile}: has no FROM line. Name a base image.")
+        if inline is None:
+            self.reading.record(dockerfile, text)
+        if not self.has(context):
+            raise UsageError(f"{self.root / context}: the build context is missing. Add it.")
+        rules = [f"{dockerfile}.dockerignore", posixpath.join(context, ".dockerignore")]
+        ignore = next((dockerignore(self.text(file)) for file in rules if self.has(file)), None)
+        return Build(self.tree(context, ignore=ignore), text)
+
+    def _locate(self, path: str) -> Path:
+        inner = self.within(path)
+        if inner is None:
+            raise UsageError(
+                f"{self.root / path}: is a link that leads outside the task. "
+                "Copy what it points to into the task."
+            )
+        return self.real / inner
+
+    def _cleaned(self, entry: Entry) -> Entry:
+        source = entry.content
+        if not isinstance(source, Path):
+            return entry
+        if source in self._ours:
+            return Entry(entry.path, as_saved_on_unix(source.read_bytes()), self._ours[source])
+        with source.open("rb") as stream:
+            start = stream.read(4096)
+        converted = self._all_crlf or self._all_bom
+        if converted and b"\0" not in start and source.stat().st_size <= MAX_SCRIPT_BYTES:
+            content = source.read_bytes()
+            if (clean := self._unconverted(content)) != content:
+                entry, start = replace(entry, content=clean), clean[:4096]
+        line = start.partition(b"\n")[0]
+        if line.startswith(BOM + b"#!") or (line.startswith(b"#!") and line.endswith(b"\r")):
+            self.reading.warn(
+                f"{self.root / source.relative_to(self.real)}: is a script with Windows line ends "
+                "or a byte-order mark, which may keep it from running. It is used as it is."
+            )
+        return entry
+
+    def _unconverted(self, content: bytes) -> bytes:
+        if b"\0" in content:
+            return content
+        if self._all_bom:
+            content = content.removeprefix(BOM)
+        # A file that still has a bare LF was not converted: its CRs are its own.
+        if self._all_crlf and content.count(b"\n") == content.count(b"\r\n"):
+            content = content.replace(b"\r\n", b"\n")
+        return content
+
+
+def _is_litter(path: Path) -> bool:
+    if path.name.startswith("._") and not path.is_symlink() and path.is_file():
+        with path.open("rb") as stream:
+            return stream.read(4) == _APPLE_DOUBLE
+    return path.name in _DESKTOP_LITTER

@@ -1,0 +1,86 @@
+"""What is learnt while one task is read, whatever its format."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Literal
+
+from terminalbench.errors import UsageError
+from terminalbench.tasks.task import Environment, Feature, Need, Step, Task
+
+# Replacing a shorter value, such as `1`, would garble messages and protect nothing.
+_SHORTEST_SECRET = 4
+
+
+class Reading:
+    """Collects all of a task's problems, so that its author sees them at once."""
+
+    def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
+        self.path = path
+        self.problems: list[str] = []
+        self._environ = environ
+        self._from_host: dict[str, str] = {}
+        self._warnings: list[str] = []
+        self._needs: list[Need] = []
+        self._parts: set[str] = set()
+
+    def warn(self, message: str) -> None:
+        self._warnings.append(message)
+
+    def need(self, feature: Feature, setting: str) -> None:
+        self._needs.append(Need(feature, setting))
+
+    def host_variable(self, name: str) -> str | None:
+        value = self._environ.get(name)
+        if value is not None:
+            self._from_host[name] = value
+        return value
+
+    def record(self, part: str, content: object) -> None:
+        """Add to the digest. Pass what the task's files say, never a value from the host."""
+        text = json.dumps([part, content], sort_keys=True, default=str)
+        self._parts.add(hashlib.sha256(text.encode()).hexdigest())
+
+    def check(self) -> None:
+        if self.problems:
+            raise UsageError(self.report())
+
+    def report(self) -> str:
+        return "\n".join(self._without_secrets(self.problems))
+
+    def task(
+        self,
+        task_id: str,
+        environment: Environment,
+        steps: Iterable[Step],
+        *,
+        name: str | None = None,
+        category: str | None = None,
+        difficulty: str | None = None,
+        tags: Iterable[str] = (),
+        reward_strategy: Literal["mean", "final"] = "mean",
+    ) -> Task:
+        self.check()
+        return Task(
+            id=task_id,
+            digest=hashlib.sha256("".join(sorted(self._parts)).encode()).hexdigest(),
+            path=self.path.absolute(),
+            environment=environment,
+            steps=tuple(steps),
+            reward_strategy=reward_strategy,
+            needs=tuple(dict.fromkeys(self._needs)),
+            category=category,
+            difficulty=difficulty,
+            tags=tuple(dict.fromkeys(tags)),
+            warnings=self._without_secrets(self._warnings),
+            name=name,
+            host_variables=tuple(sorted(self._from_host)),
+        )
+
+    def _without_secrets(self, messages: list[str]) -> tuple[str, ...]:
+        """Settings are quoted as written, but a path in a message may have been interpolated."""
+        for name, value in sorted(self._from_host.items(), key=lambda item: -len(item[1])):
+            if len(value) >= _SHORTEST_SECRET and value not in str(self.path):
+                messages = [message.replace(value, f"${{{name}}}") for message in messages]
+        return tuple(dict.fromkeys(messages))
