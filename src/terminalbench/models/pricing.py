@@ -1,0 +1,69 @@
+"""A model's prices and context size, from the user or from genai-prices' bundled data."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+
+from genai_prices import data_snapshot, types
+
+from terminalbench.models.settings import Prices
+from terminalbench.models.usage import Usage
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One call's counts. Reads and writes of the cache are part of `prompt`."""
+
+    prompt: int
+    completion: int
+    cache_read: int = 0
+    cache_write: int = 0
+
+
+class PriceList:
+    def __init__(self, name: str, base_url: str, own: Prices | None) -> None:
+        self._listed = _look_up(name, base_url)
+        rates = {f"{kind}_mtok": Decimal(str(usd)) for kind, usd in own or () if usd is not None}
+        self._own = types.ModelPrice(**rates) if rates else None
+        self.context_limit = self._listed.context_window if self._listed else None
+
+    @property
+    def priced(self) -> bool:
+        return self._current() is not None
+
+    def usage(self, tokens: Tokens | None) -> Usage:
+        """The usage of one call. A server that reports no counts leaves the cost unknown."""
+        if tokens is None:
+            return Usage(cost_usd=None, calls=1)
+        return Usage(tokens.prompt, tokens.completion, tokens.cache_read, self._cost(tokens), 1)
+
+    def _current(self) -> types.ModelPrice | None:
+        if self._own is not None:
+            return self._own
+        # Some providers' prices depend on the hour.
+        return self._listed.get_prices(datetime.now(UTC)) if self._listed else None
+
+    def _cost(self, tokens: Tokens) -> float | None:
+        prices = self._current()
+        if prices is None:
+            return None
+        counts = types.Usage(
+            input_tokens=tokens.prompt,
+            output_tokens=tokens.completion,
+            cache_read_tokens=tokens.cache_read,
+            cache_write_tokens=tokens.cache_write,
+        )
+        try:
+            return float(prices.calc_price(counts)["total_price"])
+        except ValueError:  # The counts contradict each other: more cached tokens than tokens.
+            return None
+
+
+def _look_up(name: str, base_url: str) -> types.ModelInfo | None:
+    """The entry of the provider at this address, else that of the model's maker."""
+    snapshot = data_snapshot.get_snapshot()
+    for reference, url in ((name, base_url), (name.rpartition("/")[2], None)):
+        with suppress(LookupError):
+            return snapshot.find_provider_model(reference, None, None, url)[1]
+    return None
