@@ -1,5 +1,6 @@
 """The two kinds of error: the user must change something, or a party to a trial failed."""
 
+import errno
 from collections.abc import Iterable
 from enum import StrEnum
 
@@ -26,6 +27,17 @@ class Fault(Exception):
         self.message = message
         # Every other trial would meet it too: a refused key, an unknown model, a full disk.
         self.stops_run = stops_run
+
+    @classmethod
+    def from_os_error(cls, party: Party, what: str, error: OSError) -> "Fault":
+        if is_disk_full(error):
+            place = f" ({error.filename})" if error.filename else ""
+            return cls(Party.HARNESS, f"The disk is full{place}. Free some space.", stops_run=True)
+        return cls(party, f"{what}: {error}")
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,0 +1,56 @@
+"""What an agent is, and the loop that lets one work on a trial."""
+
+import asyncio
+import traceback
+from typing import Protocol
+
+from terminalbench.errors import Fault, Party
+from terminalbench.trial.outcome import Attempt, BudgetSpent, StopReason
+from terminalbench.trial.trial import Trial
+
+
+class Agent(Protocol):
+    """One instance serves many trials at once."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def version(self) -> str: ...
+
+    async def run(self, trial: Trial) -> StopReason:
+        """Work on the trial's current step. It is cancelled at the deadline."""
+
+
+async def attempt(agent: Agent, trial: Trial) -> Attempt:
+    """Drive `trial` from start to end. Whatever goes wrong, there is a record."""
+    try:
+        await trial.reset()
+        while await trial.advance(stop_reason := await _work(agent, trial)):
+            pass
+        return await trial.finish(stop_reason)
+    except Fault as fault:
+        return await trial.abandon(fault)
+    except OSError as error:
+        return await trial.abandon(Fault.from_os_error(Party.HARNESS, "The trial failed", error))
+    except Exception as error:
+        return await trial.abandon(Fault(Party.HARNESS, f"A bug in terminalbench: {_where(error)}"))
+    finally:
+        await trial.close()
+
+
+async def _work(agent: Agent, trial: Trial) -> StopReason:
+    limit = asyncio.timeout_at(trial.deadline)
+    try:
+        async with limit:
+            return await agent.run(trial)
+    except BudgetSpent as spent:
+        return spent.reason
+    except TimeoutError:
+        if limit.expired():
+            return StopReason.TIMEOUT
+        raise
+
+
+def _where(error: Exception) -> str:
+    return "".join([repr(error), "\n", *traceback.format_tb(error.__traceback__)[-3:]]).strip()

@@ -1,0 +1,59 @@
+"""The two agents that need no model, and that show whether a task is sound."""
+
+import shlex
+
+from terminalbench import __version__
+from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.task import Keys, Solution
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.trajectory import bash_command
+from terminalbench.trial.trial import Trial
+
+_MAX_SHOWN = 100_000
+
+
+class Nop:
+    """Does nothing, and so should fail."""
+
+    name = "nop"
+    version = __version__
+
+    async def run(self, trial: Trial) -> StopReason:
+        trial.trajectory.add_user(trial.instruction)
+        return StopReason.COMPLETED
+
+
+class Oracle:
+    """Runs the task's own solution, and so should pass."""
+
+    name = "oracle"
+    version = __version__
+
+    async def run(self, trial: Trial) -> StopReason:
+        trial.trajectory.add_user(trial.instruction)
+        solution = trial.current.solution
+        if solution is None:
+            trial.trajectory.add_system("The task has no solution, so it is graded as it stands.")
+            return StopReason.COMPLETED
+        if solution.files:
+            await trial.sandbox.upload(solution.files, solution.directory)
+        if solution.argv:
+            await _execute(trial, solution)
+        for item in solution.typed:
+            pause = item.pause if isinstance(item, Keys) else 0
+            trial.trajectory.add_agent("", [bash_command(item.text, pause)])
+            observation = await trial.step([item])
+            trial.trajectory.observe((observation.new_output or observation.screen)[-_MAX_SHOWN:])
+            if observation.shell_exited:
+                return StopReason.SHELL_EXITED
+        return StopReason.COMPLETED
+
+
+async def _execute(trial: Trial, solution: Solution) -> None:
+    trial.trajectory.add_agent("", [bash_command(shlex.join(solution.argv) + "\n")])
+    argv = solution.argv
+    if solution.log:
+        argv = trial.sandbox.facts.tools.script("logged", solution.log, *argv)
+    result = await trial.run(Command(argv, env=solution.env))
+    ending = f"\n[exit code {result.exit_code}]" if result.exit_code else ""
+    trial.trajectory.observe(result.output[-_MAX_SHOWN:] + ending)

@@ -1,0 +1,59 @@
+"""Keeping keys out of what we store. Known values are matched, so a key's shape does not matter."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+MASK = "[redacted]"
+
+_SHORTEST = 8  # Below this are placeholders such as EMPTY, and words of ordinary output.
+_SECRET_NAME = re.compile(r"KEY|TOKEN|SECRET|PASSW|CREDENTIAL|AUTH", re.IGNORECASE)
+_NOT_SECRET_NAME = re.compile(r"AUTHOR(?!IZ)|MAX_.*TOKENS|KEYBOARD|KEYMAP", re.IGNORECASE)
+
+
+def is_secret_name(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) and not _NOT_SECRET_NAME.search(name)
+
+
+class Redactor:
+    def __init__(self, secrets: Iterable[str] = ()) -> None:
+        long_enough = {secret for secret in secrets if len(secret) >= _SHORTEST}
+        self._secrets = sorted(long_enough, key=len, reverse=True)
+        # A screen wraps a long line, which puts a line break anywhere in a key.
+        wrapped = (r"(?:\r?\n)?".join(map(re.escape, secret)) for secret in self._secrets)
+        self._pattern = re.compile("|".join(wrapped)) if self._secrets else None
+        self._encoded = [secret.encode(errors="surrogateescape") for secret in self._secrets]
+
+    def text(self, text: str) -> str:
+        return self._pattern.sub(MASK, text) if self._pattern else text
+
+    def data(self, value: Any) -> Any:
+        """JSON data, with every string redacted."""
+        if self._pattern is None:
+            return value
+        if isinstance(value, Mapping):
+            return {self.data(key): self.data(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
+            return [self.data(item) for item in value]
+        return self.text(value) if isinstance(value, str) else value
+
+    def json(self, value: object, indent: int | None = None) -> str:
+        return json.dumps(self.data(value), indent=indent, ensure_ascii=False)
+
+    def content(self, content: bytes) -> bytes:
+        """Keeps the length, so that an archive or a binary file stays readable."""
+        for secret in self._encoded:
+            content = content.replace(secret, b"*" * len(secret))
+        return content
+
+    def split(self, content: bytes) -> tuple[bytes, bytes]:
+        """For a stream: the redacted part that is safe to write, and an end that may begin a key."""
+        content = self.content(content)
+        held = 0
+        for secret in self._encoded:
+            for length in range(min(len(secret) - 1, len(content)), held, -1):
+                if content.endswith(secret[:length]):
+                    held = length
+                    break
+        return content[: len(content) - held], content[len(content) - held :]

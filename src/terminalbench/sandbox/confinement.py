@@ -1,0 +1,72 @@
+"""What a sandboxed process may ask of the kernel, on every back end that has containers."""
+
+import errno
+import platform
+from typing import Any
+
+CAPABILITIES = (
+    "CAP_AUDIT_WRITE",
+    "CAP_CHOWN",
+    "CAP_DAC_OVERRIDE",
+    "CAP_FOWNER",
+    "CAP_FSETID",
+    "CAP_KILL",
+    "CAP_MKNOD",
+    "CAP_NET_BIND_SERVICE",
+    "CAP_NET_RAW",
+    "CAP_SETFCAP",
+    "CAP_SETGID",
+    "CAP_SETPCAP",
+    "CAP_SETUID",
+    "CAP_SYS_CHROOT",
+)
+"""Docker's defaults, which tasks are written for."""
+
+SEAL = "CAP_WAKE_ALARM"
+"""Held by the verifier alone, and of no use in itself.
+
+The kernel lets a process into another's memory, descriptors or `/proc/PID/root` only if it holds
+all of that one's capabilities. So this keeps even the agent's root out of the verifier.
+"""
+
+MAX_PROCESSES = 4096
+
+# Kernel interfaces that no missing capability already closes, and that Docker closes too.
+_DENIED = """
+    add_key bpf get_mempolicy io_uring_enter io_uring_register io_uring_setup kcmp keyctl
+    lookup_dcookie mbind migrate_pages move_pages open_by_handle_at perf_event_open
+    pidfd_getfd process_madvise quotactl quotactl_fd request_key set_mempolicy setns sysfs syslog
+    uselib userfaultfd ustat vm86 vm86old
+"""
+_CLONE_NEWUSER = 0x10000000
+_AF_ALG, _AF_VSOCK = 38, 40
+_ARCHITECTURES = {
+    "x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
+    "aarch64": ["SCMP_ARCH_AARCH64", "SCMP_ARCH_ARM"],
+}
+
+
+def seccomp_profile(machine: str | None = None) -> dict[str, Any]:
+    """A list of what is denied: it loads in a fraction of the time of a list of what is allowed."""
+
+    def deny(names: str, code: int = errno.EPERM, bits: tuple[int, int] | None = None) -> object:
+        rule = {"names": names.split(), "action": "SCMP_ACT_ERRNO", "errnoRet": code}
+        if bits:
+            mask, value = bits
+            first = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
+            rule["args"] = [first]
+        return rule
+
+    return {
+        "defaultAction": "SCMP_ACT_ALLOW",
+        "architectures": _ARCHITECTURES.get(machine or platform.machine(), []),
+        "syscalls": [
+            deny(_DENIED),
+            # A user namespace would hand back every capability, mounting included.
+            deny("clone unshare", bits=(_CLONE_NEWUSER, _CLONE_NEWUSER)),
+            # Its flags cannot be inspected. On Linux's ENOSYS, C libraries fall back to clone.
+            deny("clone3", 38),
+            deny("socket", bits=(0xFFFFFFFF, _AF_ALG)),
+            deny("socket", bits=(0xFFFFFFFF, _AF_VSOCK)),
+        ],
+    }

@@ -1,0 +1,44 @@
+"""Managing the images of a back end that keeps any."""
+
+import tarfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Protocol
+
+from terminalbench.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Listing:
+    name: str
+    identity: str
+    size: str
+    created: str
+
+
+class Images(Protocol):
+    async def import_archive(self, archive: Path, name: str) -> None:
+        """`archive` is a root file system, or an image saved by Docker or in OCI's layout."""
+
+    async def listing(self) -> list[Listing]: ...
+
+    async def prune(self, *, everything: bool) -> list[Listing]:
+        """Remove the images built from tasks, or all that are ours. Returns those removed."""
+
+
+def archive_kind(archive: Path) -> Literal["docker-archive", "oci-archive", "rootfs"]:
+    try:
+        with tarfile.open(archive) as tar:
+            names = {name.removeprefix("./") for name in tar.getnames()}
+    except (OSError, EOFError, tarfile.TarError) as error:
+        cause = getattr(error, "strerror", None) or "it is not a whole tar archive"
+        raise UsageError(
+            f"{archive}: {cause}. Give a root file system or the output of `docker save`, "
+            "as a tar file that is plain or compressed with gzip, bzip2 or xz."
+        ) from None
+    if not names & {"etc", "bin", "usr"}:
+        if "manifest.json" in names:
+            return "docker-archive"
+        if "oci-layout" in names:
+            return "oci-archive"
+    return "rootfs"

@@ -1,0 +1,47 @@
+"""How an image's settings and a task's combine into what a container starts with."""
+
+import posixpath
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
+
+DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+HOSTNAME = "sandbox"
+PINNED_FOLDERS = (TESTS_DIR, posixpath.dirname(REWARD_DIR), REWARD_DIR)
+"""Mount points in the agent's view, so that it cannot move or replace the verifier's paths."""
+
+_IDLE = {("sh", "-c", "sleep infinity"), ("sleep", "infinity"), ("tail", "-f", "/dev/null")}
+
+
+@dataclass(frozen=True)
+class Launch:
+    env: Mapping[str, str]
+    workdir: str
+    user: str
+    hostname: str
+    service: tuple[str, ...]
+    """The entrypoint with its command. Empty if all it would do is keep the container alive."""
+
+
+def plan_launch(environment: Environment, image: Mapping[str, Any]) -> Launch:
+    """`image` is the `config` object of an OCI image."""
+    hostname = environment.hostname or HOSTNAME
+    env = {"PATH": DEFAULT_PATH, "HOSTNAME": hostname}
+    env.update(pair.partition("=")[::2] for pair in image.get("Env") or ())
+    env.update(environment.env)
+
+    entrypoint, command = environment.entrypoint, environment.command
+    if entrypoint is None:  # As in Docker, a new entrypoint also discards the image's command.
+        entrypoint = tuple(image.get("Entrypoint") or ())
+        if command is None:
+            command = tuple(image.get("Cmd") or ())
+    service = (*entrypoint, *(command or ()))
+    return Launch(
+        env=env,
+        workdir=posixpath.join("/", environment.workdir or image.get("WorkingDir") or ""),
+        user=environment.user or image.get("User") or "0",
+        hostname=hostname,
+        service=() if service in _IDLE else service,
+    )

@@ -1,0 +1,36 @@
+"""Which of the resources that a task declares can be enforced."""
+
+import os
+from collections.abc import Container
+
+from terminalbench.sandbox.confinement import MAX_PROCESSES
+from terminalbench.sandbox.protocol import Limits
+from terminalbench.tasks.task import Resources
+
+
+def grant_limits(
+    declared: Resources, *, controllers: Container[str], cores: int | None = None
+) -> Limits:
+    """`controllers` are the control groups' that can be used; `cores` are this machine's if None."""
+    cores = cores or len(os.sched_getaffinity(0))
+    return Limits(
+        cpus=min(declared.cpus, cores) if declared.cpus and "cpu" in controllers else None,
+        memory_mb=declared.memory_mb if "memory" in controllers else None,
+        processes=MAX_PROCESSES if "pids" in controllers else None,
+    )
+
+
+def shortfalls(declared: Resources, enforced: Limits) -> list[str]:
+    """A warning for each declared limit that is not the enforced one."""
+    warnings = []
+    for name in ("cpus", "memory_mb", "storage_mb"):
+        wanted, granted = getattr(declared, name), getattr(enforced, name)
+        if wanted and granted is None:
+            warnings.append(
+                f"The tasks' {name} limit is not enforced here; `tbench doctor` says why."
+            )
+        elif wanted and granted != wanted:
+            warnings.append(
+                f"A task declares {name} = {wanted:g}, but only {granted:g} are available."
+            )
+    return warnings

@@ -1,0 +1,1 @@
+"""OCI containers on overlay file systems, with no daemon and no need for root."""

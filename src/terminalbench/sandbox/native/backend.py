@@ -1,0 +1,135 @@
+"""The native back end."""
+
+import asyncio
+import itertools
+import weakref
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from terminalbench import programs
+from terminalbench.aio import Once, uninterrupted
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.sandbox import toolkit
+from terminalbench.sandbox.limits import grant_limits
+from terminalbench.sandbox.native import network, workspace
+from terminalbench.sandbox.native.cgroups import Cgroups
+from terminalbench.sandbox.native.host_image import host_image
+from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.native.sandbox import NativeSandbox
+from terminalbench.sandbox.native.store import ImageStore
+from terminalbench.sandbox.needs import foreign_platforms, uses_network
+from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
+
+_NOT_HERE = {
+    Feature.COMPOSE: "it needs Compose, which only `--env docker` runs",
+    Feature.HOST_ACCESS: "the native sandbox gives no access to the host",
+    Feature.ALLOWLIST: "the native sandbox has a network or none, and cannot filter by host",
+    Feature.OTHER_OS: "the native sandbox runs Linux only",
+}
+_NAMESPACE_FIX = (
+    "An ordinary user needs unprivileged user namespaces: see `sysctl user.max_user_namespaces` "
+    "and, on Ubuntu, `kernel.apparmor_restrict_unprivileged_userns`. Inside a container, it needs "
+    "to be privileged. Otherwise use `--env docker`."
+)
+
+
+class NativeBackend:
+    name = "native"
+
+    def __init__(self, keeper: Keeper, machine: Machine) -> None:
+        self.machine = machine
+        self.images = ImageStore(self._live_keeper, machine, self._build_network)
+        self.swept = keeper.call(workspace.sweep, str(keeper.directory.parent))
+        """How many killed runs' leftovers were removed."""
+        self._keeper = keeper
+        self._reviving = asyncio.Lock()
+        self._numbers = itertools.count(1)
+        self._located: Once[Path] = Once()
+        self._host: Image | None = None
+        self._sandboxes: weakref.WeakSet[NativeSandbox] = weakref.WeakSet()
+
+    @classmethod
+    async def open(cls) -> "NativeBackend":
+        """Raises UsageError, naming what is missing, if this machine cannot have one."""
+        identity = Identity.discover()
+        keeper = Keeper(identity)
+        try:
+            runc, kit = await programs.locate(programs.RUNC), await toolkit.local_toolkit()
+            try:
+                await keeper.started()
+            except OSError as error:
+                raise UsageError(
+                    f"The native sandbox cannot run here: {error.strerror or error}. {_NAMESPACE_FIX}"
+                ) from None
+        except BaseException:
+            await keeper.close()
+            raise
+        return cls(keeper, Machine(identity, Cgroups.discover(), runc, kit))
+
+    async def refusals(self, task: Task) -> list[str]:
+        refused = [
+            f"{need.setting}: {_NOT_HERE.get(need.feature, 'the native sandbox has no such thing')}"
+            for need in task.needs
+        ]
+        refused += foreign_platforms(task)
+        if uses_network(task) and (obstacle := network.obstacle()):
+            refused.append(f"the task needs a network, and {obstacle}")
+        return refused
+
+    async def prepare(self, environment: Environment) -> str:
+        return (await self._image(environment)).identity
+
+    async def start(self, environment: Environment) -> NativeSandbox:
+        image = await self._image(environment)
+        keeper = await self._live_keeper()
+        name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))
+        limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
+        sandbox = NativeSandbox(
+            keeper, self.machine, self._located, name, image, environment, limits
+        )
+        self._sandboxes.add(sandbox)
+        try:
+            await uninterrupted(sandbox.start())
+        except BaseException as error:
+            await sandbox.close()
+            if isinstance(error, OSError):
+                raise Fault.from_os_error(
+                    Party.SANDBOX, "The sandbox did not start", error
+                ) from error
+            raise
+        return sandbox
+
+    async def close(self) -> None:
+        await self._located.cancel()
+        await self.images.close()
+        await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
+        await asyncio.wait([self.swept])
+        await self._keeper.close()
+
+    async def _image(self, environment: Environment) -> Image:
+        if environment.image != HOST_IMAGE:
+            return await self.images.get(environment.image)
+        self._host = self._host or host_image()
+        return self._host
+
+    async def _live_keeper(self) -> Keeper:
+        """A killed keeper takes its sandboxes with it, but need not end the run."""
+        async with self._reviving:
+            if not self._keeper.alive:
+                await self._keeper.close()
+                self._keeper = Keeper(self.machine.identity)
+                await self._keeper.started()
+        return self._keeper
+
+    @asynccontextmanager
+    async def _build_network(self) -> AsyncIterator[str]:
+        """A private network for a build's commands: that of an otherwise idle sandbox."""
+        sandbox = await self.start(Environment(HOST_IMAGE, network=network.obstacle() is None))
+        try:
+            yield sandbox.network_namespace
+        finally:
+            await sandbox.close()

@@ -1,0 +1,139 @@
+"""Running buildah in the keeper, on a store of our own, whatever the machine's set-up is."""
+
+import asyncio
+import json
+import os
+import resource
+import signal
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+
+from terminalbench import programs
+from terminalbench.aio import Once, uninterrupted
+from terminalbench.publish import publish
+from terminalbench.sandbox.commands import BoundedOutput
+from terminalbench.sandbox.native import children
+from terminalbench.sandbox.native.children import Child
+from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.pipes import Pipes
+
+# What the user's registry logins, certificates and proxies are found by.
+_PASSED_ON = """
+    HOME PATH DOCKER_CONFIG REGISTRY_AUTH_FILE XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR
+    SSL_CERT_FILE HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy
+    CONTAINERS_REGISTRIES_CONF
+"""
+# As in Docker: short names are Docker Hub's, and a registry on this machine needs no TLS.
+_REGISTRIES = """\
+unqualified-search-registries = ["docker.io"]
+[[registry]]
+location = "localhost"
+insecure = true
+[[registry]]
+location = "127.0.0.1"
+insecure = true
+"""
+
+
+class BuildahError(Exception):
+    """Its text is the end of what buildah said."""
+
+
+class Buildah:
+    def __init__(
+        self, keeper: Callable[[], Awaitable[Keeper]], machine: Machine, store: Path
+    ) -> None:
+        self._keeper, self._machine, self._store = keeper, machine, store
+        self._located: Once[Path] = Once()
+
+    @property
+    def policy(self) -> str:
+        """The option that commands which copy an image need."""
+        return f"--signature-policy={self._store}/settings/policy.json"
+
+    async def __call__(self, *args: str) -> str:
+        """Its standard output, trimmed."""
+        program = await self._located.get("buildah", self._set_up)
+        keeper = await self._keeper()
+        stdout, everything = BoundedOutput(), BoundedOutput(2**16)
+
+        def both(data: bytes) -> None:
+            stdout(data)
+            everything(data)
+
+        pipes = Pipes(both, everything)
+        pipes.close_input()
+        try:
+            child = await keeper.spawn([str(program), *args], self._variables(keeper), pipes)
+            try:
+                code = await keeper.call(children.wait, child)
+            except asyncio.CancelledError:
+                await uninterrupted(_stop(keeper, child))
+                raise
+            pipes.drain()
+        finally:
+            pipes.close()
+        if code:
+            raise BuildahError("\n".join(everything.text().strip().splitlines()[-20:]))
+        return stdout.text().strip()
+
+    async def close(self) -> None:
+        await self._located.cancel()
+
+    def _variables(self, keeper: Keeper) -> dict[str, str]:
+        settings = self._store / "settings"
+        variables = {
+            "CONTAINERS_CONF": f"{settings}/containers.conf",
+            "CONTAINERS_STORAGE_CONF": f"{settings}/storage.conf",
+            "CONTAINERS_REGISTRIES_CONF": f"{settings}/registries.conf",
+            "BUILDAH_RUNTIME": str(self._machine.runc),
+            "BUILDAH_ISOLATION": "rootless" if self._machine.identity.rootless else "oci",
+            "TMPDIR": str(keeper.directory),
+        }
+        if self._machine.identity.rootless:  # Tells it that the user namespace is already made.
+            variables["_CONTAINERS_USERNS_CONFIGURED"] = "done"
+            variables["_CONTAINERS_ROOTLESS_UID"] = str(os.geteuid())
+            variables["_CONTAINERS_ROOTLESS_GID"] = str(os.getegid())
+        return variables | {
+            name: os.environ[name] for name in _PASSED_ON.split() if name in os.environ
+        }
+
+    async def _set_up(self) -> Path:
+        program = await programs.locate(programs.BUILDAH)
+        prefixes = dict.fromkeys([str(program.parent.parent), "/usr"])
+        helpers = [f"{prefix}/{lib}/podman" for prefix in prefixes for lib in ("lib", "libexec")]
+        # Its defaults are higher than ours, and raising a limit takes a capability we may lack.
+        ulimits = [
+            f"{name}={hard}:{hard}"
+            for name, kind in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
+            for hard in resource.getrlimit(kind)[1:]
+        ]
+        one_user = json.dumps(str(self._machine.identity.one_user).lower())
+        texts = {
+            "policy.json": json.dumps({"default": [{"type": "insecureAcceptAnything"}]}),
+            "registries.conf": _REGISTRIES,
+            "containers.conf": f"[containers]\ndefault_ulimits = {_toml(ulimits)}\n"
+            f"[network]\nnetwork_backend = 'netavark'\n"
+            f"network_config_dir = {_toml(f'{self._store}/networks')}\n"
+            f"[engine]\ncgroup_manager = 'cgroupfs'\nhelper_binaries_dir = {_toml(helpers)}\n",
+            "storage.conf": f"[storage]\ndriver = 'overlay'\n"
+            f"graphroot = {_toml(f'{self._store}/storage')}\n"
+            f"runroot = {_toml(f'{self._store}/run')}\n"
+            f"[storage.options.overlay]\nignore_chown_errors = {one_user}\n",
+        }
+        (self._store / "settings").mkdir(parents=True, exist_ok=True)
+        for name, text in texts.items():
+            publish(self._store / "settings" / name, text)
+        return program
+
+
+def _toml(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+async def _stop(keeper: Keeper, child: Child) -> None:
+    # On SIGTERM it ends the build's container, which SIGKILL would leave running.
+    await keeper.call(children.kill, child, signal.SIGTERM)
+    await asyncio.wait([keeper.call(children.wait, child)], timeout=3)
+    await keeper.call(children.kill, child)

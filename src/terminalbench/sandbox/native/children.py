@@ -1,0 +1,117 @@
+"""The keeper's processes. Runs in the keeper, which inherits each one that runc detaches from."""
+
+import fcntl
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+
+class Child(NamedTuple):
+    pid: int
+    since: float
+    """A time before it started, to tell it from an earlier process with the same id."""
+
+
+_PF_EXITING = 0x4
+
+_lock = threading.Lock()
+_ended: dict[int, tuple[float, int]] = {}
+_watchers: dict[int, list[Callable[[int], None]]] = {}
+_spawned = threading.Event()
+
+
+def start_reaping() -> None:
+    threading.Thread(target=_reap, daemon=True).start()
+
+
+def spawn(argv: Sequence[str], env: Mapping[str, str], *descriptors: int) -> Child:
+    """Start a program whose descriptors 0, 1, 2 and so on are the given ones."""
+    since = time.monotonic()
+    # Copies with high numbers, so that placing one cannot overwrite another.
+    copies = [fcntl.fcntl(source, fcntl.F_DUPFD_CLOEXEC, 16) for source in descriptors]
+    try:
+        pid = os.posix_spawnp(
+            argv[0],
+            argv,
+            env,
+            file_actions=[(os.POSIX_SPAWN_DUP2, copy, n) for n, copy in enumerate(copies)],
+            setsid=True,
+            setsigdef=signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP},
+            setsigmask=(),
+        )
+    finally:
+        for copy in copies:
+            os.close(copy)
+    _spawned.set()
+    return Child(pid, since)
+
+
+def on_exit(child: Child, report: Callable[[int], None]) -> None:
+    with _lock:
+        code = _exit_code(child)
+        if code is None:
+            _watchers.setdefault(child.pid, []).append(report)
+            return
+    report(code)
+
+
+def wait(child: Child) -> int:
+    """The exit code, or 128 + n for a signal."""
+    codes: list[int] = []
+    ended = threading.Event()
+
+    def report(code: int) -> None:
+        codes.append(code)
+        ended.set()
+
+    on_exit(child, report)
+    ended.wait()
+    return codes[0]
+
+
+def kill(child: Child, number: int = signal.SIGKILL) -> None:
+    with _lock, suppress(ProcessLookupError):
+        if _exit_code(child) is None:
+            os.kill(child.pid, number)
+
+
+def sandbox_pid(child: Child) -> int | None:
+    """Its id as its sandbox sees it, or None if it has ended."""
+    with _lock, suppress(OSError), open(f"/proc/{child.pid}/status", "rb") as status:
+        if _exit_code(child) is None:
+            return next(int(line.split()[-1]) for line in status if line.startswith(b"NSpid"))
+    return None
+
+
+def is_running(child: Child) -> bool:
+    """False as soon as it starts to exit, which a namespace's first process is slow to finish."""
+    with _lock, suppress(OSError), open(f"/proc/{child.pid}/stat", "rb") as stat:
+        flags = int(stat.read().rpartition(b")")[2].split()[6])
+        return _exit_code(child) is None and not flags & _PF_EXITING
+    return False
+
+
+def _exit_code(child: Child) -> int | None:
+    when, code = _ended.get(child.pid, (0, None))
+    return code if when >= child.since else None
+
+
+def _reap() -> None:
+    while True:
+        _spawned.clear()
+        try:
+            pid, status = os.wait()
+        except ChildProcessError:
+            _spawned.wait()
+            continue
+        code = os.waitstatus_to_exitcode(status)
+        code = code if code >= 0 else 128 - code
+        with _lock:
+            _ended[pid] = (time.monotonic(), code)
+            watchers = _watchers.pop(pid, [])
+        for report in watchers:
+            report(code)

@@ -1,0 +1,18 @@
+"""An image that is ready to run."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Image:
+    identity: str
+    layers: tuple[str, ...]
+    """Folders, topmost first."""
+    config: Mapping[str, Any]
+    """The `config` object of an OCI image."""
+    borrowed: tuple[str, ...] = ()
+    """This machine's folders that appear read-only, at the same path."""
+    hidden: tuple[str, ...] = ()
+    """Folders within those that appear empty."""

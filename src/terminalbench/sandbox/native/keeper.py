@@ -1,0 +1,105 @@
+"""The harness's handle on its keeper (see `keeper_main`): it runs functions over there."""
+
+import asyncio
+import itertools
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import terminalbench
+from terminalbench.aio import uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.paths import cache_dir
+from terminalbench.sandbox.native import children, wire
+from terminalbench.sandbox.native.children import Child
+from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.pipes import Pipes
+
+T = TypeVar("T")
+
+_BOOT = (
+    "import sys; sys.path.append({source!r}); "
+    "from terminalbench.sandbox.native.keeper_main import main; main{args!r}"
+)
+
+
+class Keeper:
+    def __init__(self, identity: Identity) -> None:
+        self.directory = cache_dir() / "sandboxes" / os.urandom(6).hex()
+        self.alive = True
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self._waiting: dict[int, asyncio.Future[Any]] = {0: self._started}
+        self._channel, theirs = socket.socketpair()
+        with theirs:
+            boot = _BOOT.format(
+                source=str(Path(terminalbench.__file__).parent.parent),
+                args=(theirs.fileno(), str(self.directory), identity.id_maps),
+            )
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-c", boot],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                env={"PATH": os.pathsep.join([*os.get_exec_path(), os.defpath])},
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # Ctrl-C is for the harness, which then closes us.
+            )
+        self._loop.add_reader(self._channel, self._receive)
+
+    async def started(self) -> None:
+        """Raises OSError if the kernel refused a namespace."""
+        await self._started
+
+    def call(
+        self, function: Callable[..., T], *args: object, descriptors: Sequence[int] = ()
+    ) -> asyncio.Future[T]:
+        """Run `function` in the keeper. Its copies of `descriptors` follow `args`."""
+        number = next(self._numbers)
+        result = self._waiting[number] = self._loop.create_future()
+        try:
+            wire.send(self._channel, (number, function, args), descriptors)
+        except OSError:
+            self._hang_up()
+        return result
+
+    async def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str], pipes: Pipes, *more: int
+    ) -> Child:
+        started = self.call(children.spawn, argv, env, descriptors=(*pipes.child_ends, *more))
+        pipes.handed_over()
+        return await started
+
+    async def close(self) -> None:
+        self._hang_up()
+        await uninterrupted(asyncio.to_thread(self._process.wait))
+
+    def _receive(self) -> None:
+        try:
+            (number, error, value), _ = wire.receive(self._channel)
+        except (EOFError, OSError):
+            self._hang_up()
+            return
+        result = self._waiting.pop(number, None)
+        if result is None or result.done():
+            return
+        if error:
+            result.set_exception(error)
+        else:
+            result.set_result(value)
+
+    def _hang_up(self) -> None:
+        if self.alive:
+            self.alive = False
+            self._loop.remove_reader(self._channel)
+            self._channel.close()
+        while self._waiting:
+            _, result = self._waiting.popitem()
+            if not result.done():
+                result.set_exception(Fault(Party.SANDBOX, "The sandboxes' keeper process ended."))
+                result.exception()  # Nobody may be waiting, and that is not worth a warning.

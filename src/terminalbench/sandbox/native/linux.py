@@ -1,0 +1,52 @@
+"""The system calls that Python's standard library lacks."""
+
+import ctypes
+import os
+import struct
+
+CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
+MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 2, 4, 8, 0x4000, 0x80000
+
+_MNT_DETACH = 2
+_PR_SET_PDEATHSIG = 1
+_SYS_OPENAT2 = 437
+_RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def unshare(flags: int) -> None:
+    _checked(_libc.unshare(flags), "unshare")
+
+
+def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
+    name, data = kind.encode(), os.fsencode(options)
+    result = _libc.mount(name, os.fsencode(target), name, ctypes.c_ulong(flags), data)
+    _checked(result, f"mount {kind} on {target}")
+
+
+def unmount(target: str) -> None:
+    _checked(_libc.umount2(os.fsencode(target), _MNT_DETACH), f"unmount {target}")
+
+
+def signal_on_parent_death(number: int) -> None:
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(number)), "prctl")
+
+
+def open_in_root(root: int, path: str, flags: int) -> int:
+    """Open `path` as a process whose root is `root` would: no link or `..` leads outside."""
+    how = struct.pack("QQQ", flags | os.O_CLOEXEC, 0, _RESOLVE_IN_ROOT | _RESOLVE_NO_MAGICLINKS)
+    call, size = ctypes.c_long(_SYS_OPENAT2), ctypes.c_size_t(len(how))
+    for _ in range(100):
+        try:
+            return _checked(_libc.syscall(call, root, os.fsencode(path), how, size), path)
+        except BlockingIOError:  # A mount or rename elsewhere raced with a `..`.
+            continue
+    raise BlockingIOError(f"{path} keeps changing")
+
+
+def _checked(result: int, what: str) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{what}: {os.strerror(code)}")
+    return result

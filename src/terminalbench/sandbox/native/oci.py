@@ -1,0 +1,155 @@
+"""The configuration that runc is given (OCI runtime specification 1.0)."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from terminalbench.sandbox import confinement, toolkit
+from terminalbench.sandbox.native.cgroups import Cgroups
+from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.users import User
+from terminalbench.sandbox.protocol import Limits
+
+_CPU_PERIOD = 100_000
+_NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
+_MASKED = """
+    /proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats
+    /proc/sched_debug /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap
+    /sys/firmware
+"""
+_READ_ONLY = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"
+
+
+@dataclass(frozen=True)
+class Machine:
+    """What all of one back end's sandboxes are started with."""
+
+    identity: Identity
+    cgroups: Cgroups
+    runc: Path
+    toolkit: Path
+
+    @property
+    def capabilities(self) -> list[str]:
+        # Real root could make a node for the host's disk, which only this controller closes.
+        safe = self.identity.rootless or "devices" in self.cgroups.parents
+        return [name for name in confinement.CAPABILITIES if safe or name != "CAP_MKNOD"]
+
+
+def process(
+    machine: Machine,
+    argv: Sequence[str],
+    cwd: str,
+    user: User,
+    env: Mapping[str, str],
+    *,
+    sealed: bool = False,
+) -> dict[str, Any]:
+    seal = [confinement.SEAL] if sealed else []
+    bounding = machine.capabilities + seal
+    held = bounding if user.uid == 0 else seal
+    groups = [] if machine.identity.one_user else list(user.groups)
+    return {
+        "args": list(argv),
+        "cwd": cwd,
+        "env": [f"{name}={value}" for name, value in {"HOME": user.home, **env}.items()],
+        "user": {"uid": user.uid, "gid": user.gid, "additionalGids": groups, "umask": 0o022},
+        "capabilities": {
+            "bounding": bounding,
+            "effective": held,
+            "permitted": held,
+            # Ambient, so that a verifier that is not root keeps it across exec.
+            "inheritable": seal,
+            "ambient": seal,
+        },
+    }
+
+
+def container(
+    machine: Machine,
+    image: Image,
+    directory: Path,
+    first_process: dict[str, Any],
+    limits: Limits,
+    folders: Mapping[str, str],
+    *,
+    hostname: str,
+    beside: int | None = None,
+) -> dict[str, Any]:
+    """`folders` maps paths inside to folders outside. `beside` is the pid of a container whose
+    processes and network this one shares: only its mounts are its own."""
+    namespaces: list[dict[str, str]] = [{"type": "mount"}, {"type": "cgroup"}]
+    for kind, file in _NAMESPACES.items():
+        namespaces.append(
+            {"type": kind} | ({"path": f"/proc/{beside}/ns/{file}"} if beside else {})
+        )
+    linux: dict[str, Any] = {
+        "namespaces": namespaces,
+        "resources": _resources(machine, limits),
+        "seccomp": confinement.seccomp_profile(),
+        "maskedPaths": [*_MASKED.split(), *image.hidden],
+        "readonlyPaths": _READ_ONLY.split(),
+    }
+    config = {
+        "ociVersion": "1.0.2",
+        "process": first_process,
+        "root": {"path": str(directory / "root")},
+        "mounts": _mounts(machine, image, directory, limits, folders),
+        "linux": linux,
+    }
+    if not beside:
+        config["hostname"] = hostname
+        linux["sysctl"] = {"net.ipv4.ip_unprivileged_port_start": "0"}
+    return config
+
+
+def _mounts(
+    machine: Machine, image: Image, directory: Path, limits: Limits, folders: Mapping[str, str]
+) -> list[dict[str, Any]]:
+    def mount(kind: str, source: object, destination: str, options: str) -> dict[str, Any]:
+        return {
+            "type": kind,
+            "source": str(source),
+            "destination": destination,
+            "options": options.split(","),
+        }
+
+    inert, read_only = "nosuid,noexec,nodev", "rbind,ro,rro,rnosuid"
+    terminals = "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620"
+    mounts = [
+        mount("proc", "proc", "/proc", inert),
+        mount("tmpfs", "tmpfs", "/dev", "nosuid,strictatime,mode=755,size=65536k"),
+        mount(
+            "devpts", "devpts", "/dev/pts", terminals + ",gid=5" * (not machine.identity.one_user)
+        ),
+        mount("mqueue", "mqueue", "/dev/mqueue", inert),
+        mount("bind", directory / "shm", "/dev/shm", "bind"),
+        mount("sysfs", "sysfs", "/sys", f"{inert},ro"),
+        mount("bind", machine.toolkit, toolkit.MOUNT, read_only),
+        *(mount("bind", path, path, read_only) for path in image.borrowed),
+        *(mount("bind", source, path, "bind") for path, source in folders.items()),
+    ]
+    if limits.cpus or limits.memory_mb:  # Runtimes such as Java size themselves by it.
+        mounts.append(mount("cgroup", "cgroup", "/sys/fs/cgroup", f"{inert},ro"))
+    return mounts
+
+
+def _resources(machine: Machine, limits: Limits) -> dict[str, Any]:
+    resources: dict[str, Any] = {}
+    if not machine.identity.rootless and "devices" in machine.cgroups.parents:
+        resources["devices"] = [{"allow": False, "access": "rwm"}]  # runc adds the harmless ones.
+    if limits.cpus:
+        resources["cpu"] = {
+            "quota": max(1000, int(limits.cpus * _CPU_PERIOD)),
+            "period": _CPU_PERIOD,
+        }
+    if limits.memory_mb:
+        size = limits.memory_mb * 2**20
+        resources["memory"] = {"limit": size} | (
+            {"swap": size} if machine.cgroups.limits_swap else {}
+        )
+    if limits.processes:
+        resources["pids"] = {"limit": limits.processes}
+    return resources

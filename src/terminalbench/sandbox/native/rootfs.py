@@ -1,0 +1,154 @@
+"""A sandbox's folder and its root file system. Runs in the keeper.
+
+root/           the overlay: the image's layers below, `upper/` above
+shm/            /dev/shm, shared by the agent and the verifier
+image-tests/    what the image itself has in the tests' folder
+<container>/    runc's bundle for one container; a verifier's also holds its private folders
+"""
+
+import glob
+import os
+import posixpath
+import shutil
+import stat
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+from terminalbench.sandbox import changes, files
+from terminalbench.sandbox.files import closing
+from terminalbench.sandbox.native import children, linux
+from terminalbench.sandbox.native.cgroups import remove_groups
+from terminalbench.sandbox.protocol import MAX_COMMAND_LINE, Changes, Download
+from terminalbench.tasks.tree import Entry, Tree
+
+_SHM_SIZE = "64m"  # Docker's default.
+_baselines: dict[str, changes.Baseline] = {}
+
+
+def mount(directory: str, layers: Sequence[str], rootless: bool) -> None:
+    """`layers` is topmost first."""
+    for name in ("", "/upper", "/work", "/root"):
+        os.mkdir(directory + name)
+    # The options fit one page and have no quoting, so folders are named by descriptor.
+    folders = [
+        os.open(path, os.O_PATH) for path in (f"{directory}/upper", f"{directory}/work", *layers)
+    ]
+    try:
+        upper, work, *lower = (f"/proc/1/fd/{folder}" for folder in folders)
+        # Without `volatile`, unmounting would flush the whole disk.
+        options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},volatile"
+        options += ",userxattr" if rootless else ",metacopy=off,redirect_dir=off,index=off"
+        linux.mount("overlay", f"{directory}/root", linux.MS_NODEV, options)
+    finally:
+        for folder in folders:
+            os.close(folder)
+    mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
+
+
+def mount_tmpfs(path: str, options: Sequence[str]) -> None:
+    """Made here and not by runc, so that the agent and the verifier get the same one."""
+    os.mkdir(path)
+    flags = linux.MS_NOSUID | linux.MS_NODEV | (linux.MS_NOEXEC if "noexec" in options else 0)
+    linux.mount("tmpfs", path, flags, ",".join(option for option in options if "=" in option))
+
+
+def furnish(
+    directory: str,
+    pinned: Sequence[str],
+    scratch: Sequence[str],
+    system_files: Tree,
+    task_files: Mapping[str, Tree],
+    owner: tuple[int, int],
+) -> None:
+    """Put in place all that must be there before the first process starts."""
+    root = f"{directory}/root"
+    with _opened(root) as top:
+        # Real folders, since runc will follow these paths from outside.
+        files.write_tree(top, Tree(tuple(Entry(path[1:], None, 0o777) for path in pinned)), None)
+        files.write_tree(top, system_files, None)
+        for path in scratch:
+            with closing(_make_folder(top, path, None)) as folder:
+                os.fchmod(folder, stat.S_IMODE(os.fstat(folder).st_mode) | 0o777)
+    for path, tree in task_files.items():
+        upload(root, tree, path, owner)
+    if os.listdir(root + pinned[0]):
+        shutil.copytree(root + pinned[0], f"{directory}/image-tests", symlinks=True)
+
+
+def make_private_folders(directory: str, bundle: str, tests: Tree, owner: tuple[int, int]) -> None:
+    os.makedirs(f"{bundle}/rewards")
+    os.chmod(f"{bundle}/rewards", 0o777)
+    if os.path.exists(f"{directory}/image-tests"):
+        shutil.copytree(f"{directory}/image-tests", f"{bundle}/tests", symlinks=True)
+    with _opened(bundle) as top, closing(files.enter(top, "tests", owner)) as folder:
+        files.write_tree(folder, tests, owner)
+
+
+def upload(root: str, tree: Tree, path: str, owner: tuple[int, int]) -> None:
+    with _opened(root) as top, closing(_make_folder(top, path, owner)) as folder:
+        files.write_tree(folder, tree, owner)
+
+
+def download(root: str, path: str, limit: int) -> Download | None:
+    with _opened(root) as top:
+        try:
+            # O_PATH names the thing without opening it, which a FIFO or a device would notice.
+            target = linux.open_in_root(top, path, os.O_PATH)
+        except OSError:
+            return None
+    with closing(target), suppress(PermissionError):
+        mode, itself = os.fstat(target).st_mode, f"/proc/1/fd/{target}"
+        if stat.S_ISDIR(mode):
+            with _opened(itself) as folder:
+                return files.read_folder(folder, limit)
+        if stat.S_ISREG(mode):
+            with open(itself, "rb") as file:
+                return files.read_file(file, posixpath.basename(path), limit)
+    return None
+
+
+def command_lines(root: str) -> list[str]:
+    lines = []
+    for pid in filter(str.isdigit, os.listdir(f"{root}/proc")):
+        # Not cmdline's whole length: a process decides that itself.
+        with suppress(OSError), open(f"{root}/proc/{pid}/cmdline", "rb") as file:
+            words = file.read(MAX_COMMAND_LINE).decode(errors="replace").split("\0")
+            lines.append(" ".join(words).strip())
+    return list(filter(None, lines))
+
+
+def mark(directory: str) -> None:
+    _baselines[directory] = changes.take_baseline(f"{directory}/upper")
+
+
+def find_changes(directory: str, layers: Sequence[str], limit: int, sink: int) -> Changes:
+    with open(sink, "wb", closefd=False) as archive:
+        baseline = _baselines.get(directory, {})
+        return changes.find_changes(f"{directory}/upper", baseline, layers, archive, limit)
+
+
+def remove(directory: str, cgroup_folders: list[str], containers: list[str]) -> None:
+    _baselines.pop(directory, None)
+    for path in glob.glob(f"{glob.escape(directory)}/*"):
+        with suppress(OSError):  # Most are no mount points.
+            linux.unmount(path)
+    remove_groups(cgroup_folders, containers)
+    children.wait(children.spawn(["rm", "-rf", "--", directory], os.environ))
+
+
+@contextmanager
+def _opened(path: str) -> Iterator[int]:
+    with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
+        yield folder
+
+
+def _make_folder(top: int, path: str, owner: tuple[int, int] | None) -> int:
+    """Open `path`, following the image's links, and make whatever part of it is missing."""
+    path = posixpath.normpath(path)
+    with suppress(OSError):
+        return linux.open_in_root(top, path, os.O_RDONLY | os.O_DIRECTORY)
+    above, name = posixpath.split(path)
+    if not name:
+        raise FileNotFoundError("The sandbox's root is gone")
+    with closing(_make_folder(top, above, None)) as parent:
+        return files.enter(parent, name, owner)

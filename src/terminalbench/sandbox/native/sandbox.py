@@ -1,0 +1,272 @@
+"""One native sandbox: a container for the agent, and one beside it for each verifier."""
+
+import asyncio
+import posixpath
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, TypeVar
+
+from terminalbench import programs
+from terminalbench.aio import Once, uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.commands import BoundedOutput
+from terminalbench.sandbox.launch import PINNED_FOLDERS, plan_launch
+from terminalbench.sandbox.native import children, network, oci, rootfs, runc
+from terminalbench.sandbox.native.children import Child
+from terminalbench.sandbox.native.identity import ONE_USER_FIX
+from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.process import KILLED, NativeProcess
+from terminalbench.sandbox.native.users import User, resolve_user
+from terminalbench.sandbox.pipes import Pipes
+from terminalbench.sandbox.protocol import Changes, Command, Download, Facts, Limits, Sink
+from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
+from terminalbench.tasks.tree import Entry, Tree
+
+T = TypeVar("T")
+
+_MAX_ACCOUNT_FILE = 2**20
+
+
+class NativeSandbox:
+    def __init__(
+        self,
+        keeper: Keeper,
+        machine: oci.Machine,
+        located: Once[Path],
+        name: str,
+        image: Image,
+        environment: Environment,
+        limits: Limits,
+    ) -> None:
+        self._keeper, self._machine, self._located = keeper, machine, located
+        self._image, self._environment = image, environment
+        self._launch = launch = plan_launch(environment, image.config)
+        self.facts = Facts(
+            image.identity, launch.workdir, launch.env, TOOLS, limits, bool(launch.service)
+        )
+        self._directory = keeper.directory / name
+        self._root = str(self._directory / "root")
+        self._containers = [name]
+        rootless = "true" if machine.identity.rootless or not machine.cgroups.parents else "auto"
+        self._runc = [str(machine.runc), f"--root={self._directory}/runc", f"--rootless={rootless}"]
+        self._users: dict[str, User] = {}
+        self._tmpfs: dict[str, str] = {}
+        self._pipes: list[Pipes] = []
+        self._init: Child | None = None
+        self._slirp: Child | None = None
+        self._closed = False
+
+    @property
+    def network_namespace(self) -> str:
+        """Its path, as the keeper sees it."""
+        return f"/proc/{self._running().pid}/ns/net"
+
+    async def start(self) -> None:
+        launch, directory = self._launch, str(self._directory)
+        rootless = self._machine.identity.rootless
+        await self._keeper.call(rootfs.mount, directory, self._image.layers, rootless)
+        try:
+            user = await self._user(None)
+        except LookupError as error:
+            raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
+        task_files = {launch.workdir: Tree()} | {
+            posixpath.normpath(posixpath.join(launch.workdir, path)): tree
+            for path, tree in self._environment.files.items()
+        }
+        furniture = (PINNED_FOLDERS, self._environment.scratch, self._network_files(), task_files)
+        await self._keeper.call(rootfs.furnish, directory, *furniture, (user.uid, user.gid))
+
+        for number, (path, options) in enumerate(self._environment.tmpfs.items()):
+            self._tmpfs[path] = f"{directory}/tmpfs{number}"
+            await self._keeper.call(rootfs.mount_tmpfs, self._tmpfs[path], options)
+
+        argv = TOOLS.script("init", *launch.service)
+        process = oci.process(self._machine, argv, launch.workdir, user, launch.env)
+        config = self._config(process, {path: self._root + path for path in PINNED_FOLDERS})
+        said = BoundedOutput(4096)
+        self._init, pipes = await self._start(runc.start, self._containers[0], config, said, None)
+        if self._init is None:
+            pipes.drain()
+            raise Fault(Party.SANDBOX, f"The sandbox did not start: {said.text().strip()}")
+        self._root = f"/proc/{self._init.pid}/root"
+        await self.set_network(self._environment.network)
+        pipes.write(b"\n")
+
+    async def spawn(
+        self, command: Command, stdout: Sink, stderr: Sink | None = None
+    ) -> NativeProcess:
+        try:
+            process = await self._process(command)
+        except LookupError as error:
+            return self._unstarted(error, stderr or stdout)
+        child, pipes = await self._start(runc.execute, self._containers[0], process, stdout, stderr)
+        return NativeProcess(self, self._keeper, child, pipes, self._check)
+
+    async def spawn_sealed(self, command: Command, tests: Tree, output: Sink) -> NativeProcess:
+        try:
+            process = await self._process(command, sealed=True)
+        except LookupError as error:
+            return self._unstarted(error, output)
+        name = f"{self._containers[0]}-verifier{len(self._containers)}"
+        self._containers.append(name)
+        bundle = str(self._directory / name)
+        owner = (process["user"]["uid"], process["user"]["gid"])
+        await self._keeper.call(
+            rootfs.make_private_folders, str(self._directory), bundle, tests, owner
+        )
+        folders = {TESTS_DIR: f"{bundle}/tests", REWARD_DIR: f"{bundle}/rewards"}
+        config = self._config(process, folders, beside=self._running().pid)
+        child, pipes = await self._start(runc.start, name, config, output, None)
+        return NativeProcess(self, self._keeper, child, pipes, self._check, folders[REWARD_DIR])
+
+    async def upload(self, files: Tree, directory: str) -> None:
+        user = await self._user(None)
+        path = posixpath.join(self.facts.workdir, directory)
+        await self._in_root(rootfs.upload, files, path, (user.uid, user.gid))
+
+    async def download(self, path: str, limit: int, service: str | None = None) -> Download | None:
+        path = posixpath.join(self.facts.workdir, path)
+        return await self._in_root(rootfs.download, path, limit)
+
+    async def set_network(self, connected: bool) -> None:
+        if connected and not self._slirp:
+            program = await self._located.get(
+                "slirp", lambda: programs.locate(programs.SLIRP4NETNS)
+            )
+            self._slirp = await network.connect(self._keeper, program, self.network_namespace)
+        elif self._slirp and not connected:
+            slirp, self._slirp = self._slirp, None
+            await self._end(slirp)
+
+    async def mark(self) -> None:
+        await self._keeper.call(rootfs.mark, str(self._directory))
+
+    async def changes(self, archive: IO[bytes], limit: int) -> Changes:
+        args = (str(self._directory), self._image.layers, limit)
+        return await self._keeper.call(rootfs.find_changes, *args, descriptors=[archive.fileno()])
+
+    async def processes(self) -> list[str]:
+        return await self._in_root(rootfs.command_lines)
+
+    async def oom_kills(self) -> int:
+        return sum(map(self._machine.cgroups.oom_kills, self._containers))
+
+    async def close(self) -> None:
+        if not self._closed:
+            self._closed = True
+            await uninterrupted(self._tear_down())
+
+    async def _tear_down(self) -> None:
+        for pipes in self._pipes:
+            pipes.close()
+        with suppress(Fault):  # A keeper that has ended took the sandbox with it.
+            # The kernel kills the rest of a PID namespace with its first process.
+            await asyncio.gather(
+                *(self._end(child) for child in (self._init, self._slirp) if child)
+            )
+            folders = self._machine.cgroups.folders()
+            await self._keeper.call(rootfs.remove, str(self._directory), folders, self._containers)
+
+    async def _in_root(self, function: Callable[..., T], *args: object) -> T:
+        try:
+            return await self._keeper.call(function, self._root, *args)
+        except OSError:
+            await self._check()
+            raise
+
+    async def _end(self, child: Child) -> None:
+        await self._keeper.call(children.kill, child)
+        await self._keeper.call(children.wait, child)
+
+    async def _start(
+        self,
+        how: Callable[..., Child | None],
+        container: str,
+        config: dict[str, Any],
+        stdout: Sink,
+        stderr: Sink | None,
+    ) -> tuple[Child | None, Pipes]:
+        pipes = Pipes(stdout, stderr)
+        self._pipes = [*(older for older in self._pipes if older.open), pipes]
+        args = (self._runc, str(self._directory / container), config)
+        started = self._keeper.call(how, *args, descriptors=pipes.child_ends)
+        pipes.handed_over()
+        try:
+            return await uninterrupted(started), pipes
+        except asyncio.CancelledError:  # Nobody else will ever learn of this process.
+            if not started.exception() and (child := started.result()):
+                await uninterrupted(self._end(child))
+            raise
+
+    def _unstarted(self, error: LookupError, sink: Sink) -> NativeProcess:
+        sink(f"The command cannot start: {error}.\n".encode())
+        pipes = Pipes(sink, None)
+        pipes.handed_over()
+        return NativeProcess(self, self._keeper, None, pipes, self._check)
+
+    async def _check(self) -> None:
+        """Raise if the sandbox has ended."""
+        init = self._running()
+        if await self._keeper.call(children.is_running, init):
+            return
+        code = await self._keeper.call(children.wait, init)
+        if await self.oom_kills():
+            raise Fault(Party.AGENT, "The sandbox ran out of memory and ended.")
+        # No process can send SIGKILL to the first one of its own namespace.
+        if code == KILLED:
+            raise Fault(Party.SANDBOX, "The sandbox was killed from outside.")
+        raise Fault(Party.AGENT, f"The sandbox's first process was made to exit (code {code}).")
+
+    def _running(self) -> Child:
+        if self._init is None or self._closed:
+            raise Fault(Party.SANDBOX, "The sandbox is not running.")
+        return self._init
+
+    async def _process(self, command: Command, *, sealed: bool = False) -> dict[str, Any]:
+        self._running()
+        cwd = posixpath.join(self.facts.workdir, command.cwd or "")
+        env = {**self.facts.env, **command.env}
+        user = await self._user(command.user)
+        return oci.process(self._machine, command.argv, cwd, user, env, sealed=sealed)
+
+    async def _user(self, wanted: str | None) -> User:
+        wanted = wanted or self._launch.user
+        if wanted not in self._users:
+            passwd, group = await asyncio.gather(
+                self._read("/etc/passwd"), self._read("/etc/group")
+            )
+            user = resolve_user(wanted, passwd, group)
+            if self._machine.identity.one_user and (user.uid or user.gid):
+                raise LookupError(f"to run as {wanted!r} and not as root, {ONE_USER_FIX}")
+            self._users[wanted] = user
+        return self._users[wanted]
+
+    async def _read(self, path: str) -> str:
+        found = await self.download(path, _MAX_ACCOUNT_FILE)
+        return found.text() if found else ""
+
+    def _config(
+        self, process: dict[str, Any], folders: dict[str, str], beside: int | None = None
+    ) -> dict[str, Any]:
+        folders = self._tmpfs | folders
+        parts = (self._machine, self._image, self._directory, process, self.facts.limits, folders)
+        return oci.container(*parts, hostname=self._launch.hostname, beside=beside)
+
+    def _network_files(self) -> Tree:
+        environment, hostname = self._environment, self._launch.hostname
+        hosts = [
+            ("127.0.0.1", "localhost"),
+            ("::1", "localhost ip6-localhost ip6-loopback"),
+            (network.ADDRESS if environment.network else "127.0.1.1", hostname),
+            *((address, name) for name, address in environment.extra_hosts.items()),
+        ]
+        servers = environment.dns or (network.NAMESERVER,)
+        texts = {
+            "etc/hostname": hostname + "\n",
+            "etc/hosts": "".join(f"{address}\t{names}\n" for address, names in hosts),
+            "etc/resolv.conf": "".join(f"nameserver {server}\n" for server in servers),
+        }
+        return Tree(tuple(Entry(path, text.encode()) for path, text in texts.items()))

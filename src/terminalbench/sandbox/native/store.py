@@ -1,0 +1,243 @@
+"""The images on this machine: built, pulled or imported by buildah, and run without it.
+
+Buildah's layers serve as the overlay's as they lie. An index says which they are for each name,
+so that an image that is ready costs one small read.
+"""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from terminalbench.aio import Once, locked, try_lock
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.paths import cache_dir
+from terminalbench.publish import publish
+from terminalbench.sandbox.image_names import BUILT, full_name
+from terminalbench.sandbox.images import Listing, archive_kind
+from terminalbench.sandbox.native import network
+from terminalbench.sandbox.native.buildah import Buildah, BuildahError
+from terminalbench.sandbox.native.identity import ONE_USER_FIX
+from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.oci import Machine
+from terminalbench.tasks.task import Build
+
+log = logging.getLogger(__name__)
+
+_INDEX_FORMAT = 1
+
+
+class ImageStore:
+    def __init__(
+        self,
+        keeper: Callable[[], Awaitable[Keeper]],
+        machine: Machine,
+        build_network: Callable[[], AbstractAsyncContextManager[str]],
+    ) -> None:
+        self._directory = cache_dir() / "images"
+        self._keeper, self._machine, self._build_network = keeper, machine, build_network
+        self._buildah = Buildah(keeper, machine, self._directory)
+        self._ready: Once[Image] = Once()
+        self._using: Once[None] = Once()
+        self._held = AsyncExitStack()
+
+    async def get(self, source: str | Build) -> Image:
+        try:
+            name = full_name(source)
+        except ValueError as error:
+            raise Fault(Party.TASK, str(error)) from None
+        return await self._ready.get(name, lambda: self._obtain(name, source))
+
+    async def import_archive(self, archive: Path, name: str) -> None:
+        try:
+            name = full_name(name)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        kind = await asyncio.to_thread(archive_kind, archive)
+        await self._use()
+        async with self._scratch() as scratch:
+            source = scratch / "archive"  # Buildah would split the real name at a colon.
+            source.symlink_to(archive.resolve())
+            try:
+                if kind != "rootfs":
+                    loaded = await self._copy("pull", f"{kind}:{source}")
+                    await self._buildah("tag", loaded.split()[-1], name)
+                else:
+                    async with self._container("scratch") as container:
+                        await self._buildah(
+                            "add", "--quiet", container, str(archive.resolve()), "/"
+                        )
+                        await self._copy("commit", "--format=docker", container, name)
+            except BuildahError as error:
+                raise UsageError(f"{archive} could not be imported:\n{error}") from None
+        self._forget(built_only=True)  # They may have been built on an older image of this name.
+        await self._index(name)
+
+    async def listing(self) -> list[Listing]:
+        if not (self._directory / "storage").exists():
+            return []
+        images = json.loads(await self._buildah("images", "--json")) or []
+        listings = [
+            Listing(name, image["id"][:12], image["size"], image["createdat"])
+            for image in images
+            for name in image["names"] or ()
+        ]
+        return sorted(listings, key=lambda listing: listing.name)
+
+    async def prune(self, *, everything: bool) -> list[Listing]:
+        lock = try_lock(self._directory / "in-use.lock")
+        if lock is None:
+            raise UsageError("A run is using the images. Prune them when it has ended.")
+        try:
+            doomed = [
+                image
+                for image in await self.listing()
+                if everything or image.name.startswith(BUILT)
+            ]
+            self._forget(built_only=not everything)
+            if (self._directory / "storage").exists():
+                await self._buildah("rm", "--all")
+                if doomed:
+                    await self._buildah("rmi", *(image.name for image in doomed))
+                await self._buildah("rmi", "--prune")
+        except BuildahError as error:
+            raise UsageError(f"The images could not be removed:\n{error}") from None
+        finally:
+            os.close(lock)
+        return doomed
+
+    async def close(self) -> None:
+        await self._ready.cancel()
+        await self._using.cancel()
+        await self._buildah.close()
+        await self._held.aclose()
+
+    async def _use(self) -> None:
+        """Keep `prune` away until we close."""
+
+        async def hold() -> None:
+            self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+            await self._held.enter_async_context(
+                locked(self._directory / "in-use.lock", shared=True)
+            )
+
+        await self._using.get("lock", hold)
+
+    async def _obtain(self, name: str, source: str | Build) -> Image:
+        await self._use()
+        if image := self._indexed(name):
+            return image
+        async with locked(self._entry(name).with_suffix(".lock")):
+            if image := self._indexed(name):  # Another process made it while we waited.
+                return image
+            if isinstance(source, Build):
+                await self._build(name, source)
+            else:
+                await self._pull(name)
+            return await self._index(name)
+
+    async def _pull(self, name: str) -> None:
+        log.info("Pulling %s", name)
+        try:
+            await self._copy("pull", "--policy=missing", f"docker://{name}")
+        except BuildahError as error:
+            raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
+
+    async def _build(self, name: str, build: Build) -> None:
+        log.info("Building %s", name)
+        async with self._scratch() as scratch, self._build_network() as namespace:
+            await asyncio.to_thread(build.context.write_to, scratch / "context")
+            (scratch / "Dockerfile").write_text(build.dockerfile, encoding="utf-8")
+            (scratch / "nothing").touch()
+            options = [
+                *("--layers", "--force-rm", "--format=docker", f"--tag={name}"),
+                *(f"--file={scratch}/Dockerfile", f"--ignorefile={scratch}/nothing"),
+                *(f"--network={namespace}", f"--dns={network.NAMESERVER}"),
+                *(f"--cap-add={capability}" for capability in self._machine.capabilities),
+                *(f"--build-arg={key}={value}" for key, value in build.args.items()),
+                *([f"--target={build.target}"] if build.target else []),
+            ]
+            try:
+                await self._buildah("build", self._buildah.policy, *options, f"{scratch}/context")
+            except BuildahError as error:
+                what = "The image could not be built"
+                if obstacle := network.obstacle():
+                    what += f" (it had no network, because {obstacle})"
+                if self._machine.identity.one_user:
+                    what += f" (for users other than root, {ONE_USER_FIX})"
+                raise _fault(Party.TASK, what, error) from None
+
+    async def _index(self, name: str) -> Image:
+        try:
+            async with self._container(name) as container:
+                described = json.loads(await self._buildah("inspect", container))
+                top = Path(await self._buildah("mount", container)).parent
+                # Links to the layers below the container's own. An empty image has none.
+                links = (top / "lower").read_text().split(":")
+        except (BuildahError, FileNotFoundError) as error:
+            raise _fault(Party.SANDBOX, f"The image {name} could not be opened", error) from None
+        storage = top.parent.resolve().relative_to(self._directory.resolve())
+        entry = {
+            "format": _INDEX_FORMAT,
+            "name": name,
+            "identity": f"sha256:{described['FromImageID']}",
+            "layers": [str(storage / link) for link in links],
+            "config": described["OCIv1"]["config"],
+        }
+        self._entry(name).parent.mkdir(exist_ok=True)
+        publish(self._entry(name), json.dumps(entry))
+        return self._image(entry)
+
+    def _image(self, entry: dict[str, Any]) -> Image:
+        layers = tuple(str(self._directory / layer) for layer in entry["layers"])
+        return Image(entry["identity"], layers, entry["config"])
+
+    def _indexed(self, name: str) -> Image | None:
+        with suppress(OSError, ValueError):
+            entry = json.loads(self._entry(name).read_text())
+            if entry["format"] == _INDEX_FORMAT:  # It is a cache: any other is made anew.
+                image = self._image(entry)
+                return image if all(map(os.path.lexists, image.layers)) else None
+        return None
+
+    def _forget(self, *, built_only: bool) -> None:
+        for entry in self._directory.glob(f"index/{'built' if built_only else '*'}-*.json"):
+            entry.unlink(missing_ok=True)
+
+    def _entry(self, name: str) -> Path:
+        kind = "built" if name.startswith(BUILT) else "named"
+        return (
+            self._directory / "index" / f"{kind}-{hashlib.sha256(name.encode()).hexdigest()}.json"
+        )
+
+    async def _copy(self, command: str, *args: str) -> str:
+        return await self._buildah(command, self._buildah.policy, "--quiet", *args)
+
+    @asynccontextmanager
+    async def _container(self, image: str) -> AsyncIterator[str]:
+        container = await self._copy("from", "--pull=never", image)
+        try:
+            yield container
+        finally:
+            await self._buildah("rm", container)
+
+    @asynccontextmanager
+    async def _scratch(self) -> AsyncIterator[Path]:
+        """In the keeper's folder, which goes however we end."""
+        scratch = Path(tempfile.mkdtemp(dir=(await self._keeper()).directory))
+        try:
+            yield scratch
+        finally:
+            await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+
+
+def _fault(party: Party, what: str, error: Exception) -> Fault:
+    return Fault(party, f"{what}:\n{error}")

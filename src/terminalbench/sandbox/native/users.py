@@ -1,0 +1,44 @@
+"""Turning `name[:group]` into ids, by the sandbox's own account files, as Docker does."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class User:
+    uid: int
+    gid: int
+    groups: tuple[int, ...] = ()
+    home: str = "/"
+
+
+def resolve_user(wanted: str, passwd: str, group: str) -> User:
+    """Raises LookupError for a name that the files lack. Numbers need no entry."""
+    user, _, primary = wanted.partition(":")
+    user = user or "0"
+    accounts = [row for row in _rows(passwd, 6) if _is_id(row[3])]
+    groups = _rows(group, 4)
+    account = next((row for row in accounts if user in (row[0], row[2])), None)
+    if account is None:
+        if user in ("root", "0"):
+            account = ["root", "", "0", "0", "", "/root"]
+        elif _is_id(user):
+            account = [user, "", user, "0", "", "/"]
+        else:
+            raise LookupError(f"there is no user {user!r} in the sandbox's /etc/passwd")
+    name, _, uid, gid, _, home = account[:6]
+    if not primary:
+        others = [int(row[2]) for row in groups if name in row[3].split(",")]
+        return User(int(uid), int(gid), (int(gid), *others), home)
+    gid = next((row[2] for row in groups if row[0] == primary), primary)
+    if not _is_id(gid):
+        raise LookupError(f"there is no group {primary!r} in the sandbox's /etc/group")
+    return User(int(uid), int(gid), (int(gid),), home)
+
+
+def _rows(text: str, width: int) -> list[list[str]]:
+    rows = (line.split(":") for line in text.splitlines())
+    return [row for row in rows if len(row) >= width and _is_id(row[2])]
+
+
+def _is_id(text: str) -> bool:
+    return text.isascii() and text.isdigit() and len(text) < 11 and int(text) < 2**31

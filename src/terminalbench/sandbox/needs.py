@@ -1,0 +1,29 @@
+"""Questions that back ends ask of a task, to decide whether they can run it."""
+
+import platform
+
+from terminalbench.tasks.task import Environment, Task
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def environments(task: Task) -> list[Environment]:
+    separate = (step.verifier.environment for step in task.steps)
+    return [task.environment, *filter(None, separate)]
+
+
+def uses_network(task: Task) -> bool:
+    phases = [phase for step in task.steps for phase in (step.agent, step.verifier)]
+    return any(part.network for part in [*environments(task), *phases])  # type: ignore[attr-defined]
+
+
+def foreign_platforms(task: Task) -> list[str]:
+    """A refusal for each platform that the task names and this machine is not."""
+    machine = platform.machine()
+    ours = {f"linux/{machine}", f"linux/{_ARCHITECTURES.get(machine)}"}
+    named = {environment.platform for environment in environments(task) if environment.platform}
+    return [
+        f"platform {name}: this machine is {machine}, and emulation needs `--env docker`"
+        for name in sorted(named)
+        if "/".join(name.split("/")[:2]) not in ours
+    ]

@@ -1,0 +1,102 @@
+"""Files that a task wants kept from its sandbox."""
+
+import posixpath
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from terminalbench.errors import is_disk_full
+from terminalbench.redaction import Redactor
+from terminalbench.sandbox.commands import run
+from terminalbench.sandbox.protocol import Command, Sandbox
+from terminalbench.tasks.task import Artifact, Step
+from terminalbench.tasks.tree import Link, Tree
+
+MAX_ARTIFACTS = 256 * 2**20
+"""Bytes for one step."""
+
+
+@dataclass(frozen=True)
+class Collected:
+    artifact: Artifact
+    files: Tree
+    is_folder: bool
+
+    @property
+    def folder(self) -> str:
+        """Where `files` belong in a sandbox."""
+        source = self.artifact.source
+        return source if self.is_folder else posixpath.dirname(source)
+
+
+async def collect(sandbox: Sandbox, step: Step) -> tuple[list[Collected], list[str]]:
+    """Run the step's hooks and fetch its artifacts. Also returns what could not be had."""
+    problems = []
+    for hook in step.verifier.collect:
+        argv = ("sh" if hook.service else "bash", "-c", hook.command)
+        command = Command(argv, user=hook.user, service=hook.service)
+        result = await run(sandbox, command, timeout=hook.timeout, limit=2**16)
+        if result.exit_code:
+            how = "timed out" if result.timed_out else f"exited with {result.exit_code}"
+            problems.append(f"the hook {hook.command!r} {how}: {result.output[-300:].strip()}")
+    collected = []
+    room = MAX_ARTIFACTS
+    for artifact in step.artifacts:
+        found = await sandbox.download(artifact.source, room, artifact.service)
+        if found is None:
+            problems.append(f"{artifact.source} is neither a file nor a folder")
+            continue
+        if not found.complete:
+            problems.append(f"{artifact.source} has special files, or is over the size limit")
+        entries = [e for e in found.files.entries if not _excluded(e.path, artifact.exclude)]
+        room -= sum(len(entry.content) for entry in entries if isinstance(entry.content, bytes))
+        collected.append(Collected(artifact, Tree(tuple(entries)), found.is_folder))
+    return collected, problems
+
+
+def keep_artifacts(
+    collected: Iterable[Collected], directory: Path, redactor: Redactor
+) -> list[str]:
+    problems = []
+    for item in collected:
+        place = item.artifact.destination or item.artifact.source
+        files = item.files
+        if not item.is_folder:
+            place, name = posixpath.split(place)
+            files = Tree(tuple(replace(entry, path=name) for entry in files.entries))
+        problems += keep_files(files, directory.joinpath(*_safe_parts(place)), redactor)
+    return problems
+
+
+def keep_files(files: Tree, directory: Path, redactor: Redactor) -> list[str]:
+    """Write plain files only: a link would be followed on this machine by whatever reads it."""
+    problems = []
+    for entry in files.entries:
+        if isinstance(entry.content, Link):
+            problems.append(f"{entry.path} is a link to {entry.content.target}, and was not kept")
+        elif isinstance(entry.content, bytes):
+            target = directory.joinpath(*_safe_parts(redactor.text(entry.path)))
+            try:
+                target.parent.mkdir(parents=True, exist_ok=True)
+                target.write_bytes(redactor.content(entry.content))
+            except OSError as error:
+                if is_disk_full(error):
+                    raise
+                problems.append(f"{entry.path} could not be kept: {error.strerror}")
+    return problems
+
+
+def _safe_parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part not in ("", ".", "..")]
+
+
+def _excluded(path: str, patterns: Iterable[str]) -> bool:
+    """As `tar --exclude` decides: a pattern may match any run of the path's parts."""
+    parts = path.split("/")
+    return any(
+        fnmatchcase("/".join(parts[start:end]), pattern.removeprefix("./").rstrip("/"))
+        for pattern in patterns
+        for start in range(len(parts))
+        for end in range(start + 1, len(parts) + 1)
+    )

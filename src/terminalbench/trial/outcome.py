@@ -1,0 +1,108 @@
+"""How a trial ended. Three facts stay apart: why the agent stopped, what the verifier said, and
+who failed, if anyone."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from terminalbench.errors import Party
+
+
+class StopReason(StrEnum):
+    COMPLETED = "completed"
+    TIMEOUT = "timeout"
+    MAX_TURNS = "max_turns"
+    MAX_COST = "max_cost"
+    CONTEXT_LIMIT = "context_limit"
+    SHELL_EXITED = "shell_exited"
+    ERROR = "error"
+
+
+class BudgetSpent(Exception):
+    """The agent's time or money is used up. That is an ending, and the work is still graded."""
+
+    def __init__(self, reason: StopReason) -> None:
+        super().__init__(reason.value)
+        self.reason = reason
+
+
+@dataclass(frozen=True)
+class Consequence:
+    fails: bool
+    """Counts as a failed attempt. Otherwise the attempt has no verdict."""
+    retried: bool
+    """Tried again at once, with back-off."""
+    resumed: bool
+    """Tried again by `tbench resume`."""
+
+
+# A verifier's fault is not tried again: the agent has been paid for, and `regrade` can use its work.
+CONSEQUENCES = {
+    Party.AGENT: Consequence(fails=True, retried=False, resumed=False),
+    Party.VERIFIER: Consequence(fails=False, retried=False, resumed=False),
+    Party.TASK: Consequence(fails=False, retried=False, resumed=True),
+    Party.HARNESS: Consequence(fails=False, retried=False, resumed=True),
+    Party.SANDBOX: Consequence(fails=False, retried=True, resumed=True),
+    Party.MODEL: Consequence(fails=False, retried=True, resumed=True),
+}
+
+
+@dataclass(frozen=True)
+class Blame:
+    party: Party
+    message: str
+    stops_run: bool = False
+
+
+@dataclass(frozen=True)
+class Flag:
+    """Something that a person should look at before trusting the reward."""
+
+    kind: str
+    message: str
+    path: str | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What one run of the tests said."""
+
+    reward: float | None
+    """None when nothing was measured."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    reason: str | None = None
+    tests: dict[str, str] = field(default_factory=dict)
+    exit_code: int | None = None
+    timed_out: bool = False
+    output: str = ""
+    fault: Blame | None = None
+
+
+@dataclass(frozen=True)
+class StepResult:
+    name: str | None
+    stop_reason: StopReason
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Attempt:
+    reward: float | None
+    rewards: dict[str, float]
+    stop_reason: StopReason
+    fault: Blame | None
+    reason: str | None
+    """One line on why it did not pass."""
+    flags: tuple[Flag, ...]
+    steps: tuple[StepResult, ...]
+    metrics: dict[str, Any]
+    conditions: dict[str, Any]
+    """What it ran under: back end, image, limits and timeouts."""
+    changes: dict[str, Any] | None
+    trajectory: dict[str, Any]
+
+    @property
+    def correct(self) -> bool | None:
+        if self.fault:
+            return False if CONSEQUENCES[self.fault.party].fails else None
+        return self.reward == 1

@@ -1,0 +1,66 @@
+"""Starting a sandbox and waiting until it is fit to work in."""
+
+import asyncio
+import time
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.commands import Result, run
+from terminalbench.sandbox.protocol import Backend, Command, Sandbox
+from terminalbench.tasks.task import Environment, Healthcheck, Step
+
+_SETTLE_SECONDS = 5
+_SETUP_TIMEOUT = 600
+
+
+async def start_sandbox(backend: Backend, environment: Environment) -> Sandbox:
+    sandbox = None
+    try:
+        async with asyncio.timeout(environment.start_timeout):
+            sandbox = await backend.start(environment)
+            if environment.healthcheck:
+                await _await_health(sandbox, environment.healthcheck)
+            elif sandbox.facts.starts_service:
+                # Tasks rely on the seconds that Docker's harnesses take to start an agent.
+                argv = sandbox.facts.tools.script("settle", str(_SETTLE_SECONDS))
+                await run(sandbox, Command(argv), timeout=2 * _SETTLE_SECONDS)
+        return sandbox
+    except BaseException as error:
+        if sandbox:
+            await sandbox.close()
+        if isinstance(error, TimeoutError):
+            limit = f"its limit of {environment.start_timeout:g} s"
+            advice = "`tbench image pull` prepares images ahead, with no limit"
+            raise Fault(Party.TASK, f"The task was not ready within {limit}; {advice}.") from None
+        raise
+
+
+async def prepare_step(sandbox: Sandbox, step: Step) -> None:
+    if step.files:
+        await sandbox.upload(step.files, ".")
+    if step.setup:
+        result = await run(
+            sandbox, Command(step.setup, user=step.agent.user), timeout=_SETUP_TIMEOUT
+        )
+        if result.exit_code:
+            raise Fault(Party.TASK, f"The set-up of step {step.name} failed: {_ending(result)}")
+    if step.healthcheck:
+        await _await_health(sandbox, step.healthcheck)
+
+
+async def _await_health(sandbox: Sandbox, check: Healthcheck) -> None:
+    grace_ends = time.monotonic() + check.start_period
+    failures = 0
+    while True:
+        in_grace = time.monotonic() < grace_ends
+        result = await run(sandbox, Command(check.argv), timeout=check.timeout, limit=2**16)
+        if not result.exit_code:
+            return
+        failures += not in_grace
+        if failures >= max(check.retries, 1):
+            raise Fault(Party.TASK, f"The health check failed {failures} times: {_ending(result)}")
+        await asyncio.sleep(check.start_interval if in_grace else check.interval)
+
+
+def _ending(result: Result) -> str:
+    how = "it timed out" if result.timed_out else f"exit code {result.exit_code}"
+    return f"{how}. {result.output[-500:]}".strip()

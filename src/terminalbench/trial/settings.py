@@ -1,0 +1,31 @@
+"""What a caller may set for a trial, beyond what its task says."""
+
+from dataclasses import dataclass, field
+
+from terminalbench.redaction import Redactor
+from terminalbench.tasks.task import Step
+
+
+@dataclass(frozen=True)
+class TrialSettings:
+    agent_timeout: float | None = None
+    """Takes the place of the task's, as `verifier_timeout` does. The multipliers apply to both."""
+    verifier_timeout: float | None = None
+    agent_timeout_multiplier: float = 1
+    verifier_timeout_multiplier: float = 1
+    agent_time_cap: float | None = None
+    """The agent's own limit, which can shorten the task's and never extends it."""
+    max_cost: float | None = None
+    terminal_size: tuple[int, int] = (160, 40)
+    keep_changes_mb: int = 100
+    fail_flagged: bool = False
+    redactor: Redactor = field(default_factory=Redactor)
+
+    def agent_seconds(self, step: Step) -> float | None:
+        given = self.agent_timeout or step.agent.timeout
+        limits = (given and given * self.agent_timeout_multiplier, self.agent_time_cap)
+        return min(filter(None, limits), default=None)
+
+    def verifier_seconds(self, step: Step) -> float | None:
+        given = self.verifier_timeout or step.verifier.timeout
+        return given and given * self.verifier_timeout_multiplier

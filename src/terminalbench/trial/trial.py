@@ -1,0 +1,326 @@
+"""One attempt at one task. Its caller drives it:
+
+    async with Trial(task, backend, directory, agent) as trial:
+        await trial.reset()
+        observation = await trial.step([Keys("ls\\n", pause=1)])
+        attempt = await trial.finish(StopReason.COMPLETED)
+
+A task with several steps is moved on with `advance`. After a `Fault`, `abandon` gives the record.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Self
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.commands import BoundedOutput, Result, complete
+from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
+from terminalbench.tasks.task import Keys, ShellLine, Step, Task
+from terminalbench.terminal.cast import Cast
+from terminalbench.terminal.terminal import Observation, Terminal
+from terminalbench.trial import flags, scoring, snapshot
+from terminalbench.trial.clock import Clock
+from terminalbench.trial.grader import Grader
+from terminalbench.trial.log import EventLog
+from terminalbench.trial.outcome import Attempt, Blame, BudgetSpent, Flag, StepResult, StopReason
+from terminalbench.trial.readiness import prepare_step, start_sandbox
+from terminalbench.trial.settings import TrialSettings
+from terminalbench.trial.trajectory import Trajectory
+
+CAST = "terminal.cast"
+EVENTS = "events.jsonl"
+
+
+@dataclass(frozen=True)
+class AgentInfo:
+    name: str
+    version: str
+    model: str | None = None
+
+
+class Trial:
+    def __init__(
+        self,
+        task: Task,
+        backend: Backend,
+        directory: Path,
+        agent: AgentInfo,
+        settings: TrialSettings | None = None,
+    ) -> None:
+        """`directory` gets the recording, the event log, the changed files and the artifacts."""
+        self.task, self.directory = task, directory
+        self.settings = settings = settings or TrialSettings()
+        self._backend = backend
+        self._log = EventLog(directory / EVENTS, settings.redactor)
+        self._cast = Cast(directory / CAST, settings.terminal_size, settings.redactor)
+        self._grader = Grader(task, backend, settings)
+        self.trajectory = Trajectory(
+            agent.name, agent.version, agent.model, lambda step: self._log.append("turn", step=step)
+        )
+        self._sandbox: Sandbox | None = None
+        self._terminal: Terminal | None = None
+        self._clock: Clock | None = None
+        self._running: set[Process] = set()
+        self._number = 0
+        self._results: list[StepResult] = []
+        self._stop_reason = StopReason.ERROR
+        self._acted = False
+        self._processes_before: Counter[str] = Counter()
+        self._flags: list[Flag] = []
+        self._changes: dict[str, object] | None = None
+        self._oom_kills = 0
+        self._seconds = dict.fromkeys(("start", "agent", "verifier"), 0.0)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def current(self) -> Step:
+        return self.task.steps[self._number]
+
+    @property
+    def instruction(self) -> str:
+        return self.current.instruction
+
+    @property
+    def sandbox(self) -> Sandbox:
+        if self._sandbox is None:
+            raise RuntimeError("Call reset() first.")
+        return self._sandbox
+
+    @property
+    def deadline(self) -> float | None:
+        """When the agent's time for this step ends, in the event loop's time."""
+        return self._clock.deadline if self._clock else None
+
+    async def reset(self) -> None:
+        """Start the sandbox, then the agent's clock."""
+        if self._sandbox:
+            raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
+        self.directory.mkdir(parents=True, exist_ok=True)
+        with self._timing("start"):
+            self._sandbox = await start_sandbox(self._backend, self.task.environment)
+            await self._sandbox.mark()
+            if self._sandbox.facts.starts_service:
+                self._processes_before.update(await self._sandbox.processes())
+        await self._begin_step()
+
+    async def step(self, keys: Sequence[Keys | ShellLine]) -> Observation:
+        """Type, wait as told, and look once. The terminal opens on first use."""
+        self._check_time()
+        terminal = await self._open_terminal()
+        if keys:
+            self._acted = True
+            self._cast.marker(f"turn {self.trajectory.turns}")
+        for item in keys:
+            if isinstance(item, ShellLine):
+                await terminal.run_line(item.text, item.timeout)
+            else:
+                await terminal.type(item.text)
+                await terminal.pause(item.pause)
+        return await terminal.observe()
+
+    async def run(self, command: Command, timeout: float | None = None) -> Result:
+        """Run a command for the agent outside the terminal, on the agent's clock."""
+        self._check_time()
+        self._acted = True
+        output = BoundedOutput()
+
+        def record(data: bytes) -> None:
+            output(data)
+            self._cast.output(data.replace(b"\n", b"\r\n"))
+
+        user = command.user or self.current.agent.user
+        process = await self.sandbox.spawn(
+            Command(command.argv, command.cwd, user, command.env), record
+        )
+        self._running.add(process)
+        try:
+            if self._clock and self._clock.expired:  # While it was starting.
+                await process.kill()
+            return await complete(process, output, timeout)
+        finally:
+            self._running.discard(process)
+
+    def check_budget(self) -> None:
+        """Raises `BudgetSpent` if no further model request may be made."""
+        self._check_time()
+        limit, spent = self.settings.max_cost, self.trajectory.usage.cost_usd
+        if limit is not None and spent is None:
+            message = "A cost limit is set, but the model has no known price. Give its prices."
+            raise Fault(Party.MODEL, message, stops_run=True)
+        if limit is not None and spent is not None and spent >= limit:
+            raise BudgetSpent(StopReason.MAX_COST)
+
+    async def advance(self, stop_reason: StopReason) -> bool:
+        """Grade the current step. If another follows, begin it and return True."""
+        step, sandbox = self.current, self.sandbox
+        self._stop_reason = stop_reason
+        if clock := self._clock:
+            self._clock = None
+            self._seconds["agent"] += clock.elapsed
+            if stop_reason is StopReason.TIMEOUT:
+                clock.expire()
+            if await clock.stop():
+                self._stop_reason = StopReason.TIMEOUT
+        self._log.append("stopped", step=step.name, reason=self._stop_reason)
+
+        with self._timing("verifier"):
+            terminal = self._terminal if step.verifier.shell == "agent" else None
+            shell = await terminal.variables() if terminal else {}
+            await self._inspect()
+            directory = self.directory / "steps" / step.name if step.name else self.directory
+            verdict = await self._grader.grade(
+                sandbox, step, directory, agent_acted=self._acted, shell=shell
+            )
+            self._oom_kills = await sandbox.oom_kills()
+        self._flags += flags.flag_verdict(verdict)
+        self._results.append(StepResult(step.name, self._stop_reason, verdict))
+        self._log.append("graded", step=step.name, reward=verdict.reward)
+
+        is_last = self._number + 1 == len(self.task.steps)
+        if is_last or verdict.fault or not scoring.reaches(verdict.rewards, step.min_reward):
+            return False
+        self._number += 1
+        await self._begin_step()
+        return True
+
+    async def finish(self, stop_reason: StopReason) -> Attempt:
+        """Grade what is not yet graded, release the sandbox and give the record.
+
+        Steps that the agent never began are graded too, so that stopping early gains nothing.
+        """
+        try:
+            while self._clock and await self.advance(stop_reason):
+                pass
+        except Fault as fault:
+            return await self.abandon(fault)
+        await self.close()
+        return self._attempt(self._results[-1].verdict.fault)
+
+    async def abandon(self, fault: Fault) -> Attempt:
+        if self._clock:
+            self._seconds["agent"] += self._clock.elapsed
+        if self._sandbox:
+            self._oom_kills = await self._sandbox.oom_kills()
+        await self.close()
+        return self._attempt(Blame(fault.party, fault.message, fault.stops_run))
+
+    async def close(self) -> None:
+        if self._clock:
+            self._clock.cancel()
+            self._clock = None
+        if self._terminal:
+            self._terminal.close()
+        if self._sandbox:
+            await self._sandbox.close()
+            self._cast.close()
+
+    async def _begin_step(self) -> None:
+        step, environment = self.current, self.task.environment
+        with self._timing("start"):
+            await self.sandbox.set_network(environment.network)
+            await prepare_step(self.sandbox, step)
+            if step.agent.network is not None:
+                await self.sandbox.set_network(step.agent.network)
+        before = self.task.steps[self._number - 1]
+        if self._terminal and (self._terminal.exited or before.agent.user != step.agent.user):
+            self._terminal.close()
+            self._terminal = None
+        self._log.append("began", step=step.name)
+        self._stop_reason = StopReason.ERROR
+        self._clock = Clock(self.settings.agent_seconds(step), self._stop_work)
+
+    async def _open_terminal(self) -> Terminal:
+        if self._terminal is None:
+            terminal = Terminal(self.sandbox, self._cast, self.settings.terminal_size)
+            keep_state = any(step.verifier.shell == "agent" for step in self.task.steps)
+            try:
+                await terminal.open(self.current.agent.user, keep_state=keep_state)
+                self._check_time()
+            except BaseException:
+                terminal.close()
+                raise
+            self._terminal = terminal
+        return self._terminal
+
+    async def _stop_work(self) -> None:
+        killed = asyncio.gather(*(process.kill() for process in self._running))
+        stopped = await self._terminal.stop_foreground() if self._terminal else True
+        await killed
+        if not stopped:
+            raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
+
+    def _check_time(self) -> None:
+        if self._sandbox and not self._clock:
+            raise RuntimeError("The trial is over.")
+        if self._clock and self._clock.expired:
+            raise BudgetSpent(StopReason.TIMEOUT)
+
+    async def _inspect(self) -> None:
+        """Record what the agent changed, before the tests change more."""
+        sandbox, settings = self.sandbox, self.settings
+        limit = settings.keep_changes_mb * 2**20
+        changes = await snapshot.keep_changes(sandbox, self.directory, limit, settings.redactor)
+        alive = Counter(await sandbox.processes()) - self._processes_before
+        ours = (sandbox.facts.tools.root, "tmux:")
+        theirs = [line for line in alive if not any(mark in line for mark in ours)]
+        self._changes = snapshot.describe_changes(changes, theirs)
+        if not self.current.verifier.environment:
+            self._flags += await flags.flag_changes(sandbox, self.current.verifier, changes.files)
+
+    def _attempt(self, fault: Blame | None) -> Attempt:
+        reward, rewards = (None, {}) if fault else scoring.combine(self.task, self._results)
+        found = tuple(dict.fromkeys(self._flags))
+        reasons = [result.verdict.reason for result in self._results if result.verdict.reason]
+        tampering = [flag.message for flag in found if flag.kind in flags.TAMPERING]
+        if self.settings.fail_flagged and tampering and reward:
+            reward, rewards, reasons = (
+                0.0,
+                dict.fromkeys(rewards, 0.0),
+                [f"flagged: {tampering[0]}"],
+            )
+        facts = self._sandbox.facts if self._sandbox else None
+        return Attempt(
+            reward=reward,
+            rewards=rewards,
+            stop_reason=self._stop_reason,
+            fault=fault,
+            reason=fault.message if fault else reasons[0] if reasons and reward != 1 else None,
+            flags=found,
+            steps=tuple(self._results),
+            metrics={
+                "turns": self.trajectory.turns,
+                **asdict(self.trajectory.usage),
+                "oom_kills": self._oom_kills,
+                "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
+            },
+            conditions={
+                "backend": self._backend.name,
+                "image": facts and facts.image,
+                "declared": asdict(self.task.environment.resources),
+                "enforced": facts and asdict(facts.limits),
+                "network": self.task.environment.network,
+                "agent_timeouts": list(map(self.settings.agent_seconds, self.task.steps)),
+                "verifier_timeouts": list(map(self.settings.verifier_seconds, self.task.steps)),
+                "notes": self._grader.notes[:100],
+            },
+            changes=self._changes,
+            trajectory=self.trajectory.to_atif(),
+        )
+
+    @contextmanager
+    def _timing(self, phase: str) -> Iterator[None]:
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            self._seconds[phase] += time.monotonic() - started

@@ -1,0 +1,69 @@
+"""Running a step's tests out of the agent's reach, and reading their verdict."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from terminalbench.errors import Fault
+from terminalbench.sandbox.commands import BoundedOutput, complete
+from terminalbench.sandbox.protocol import Command, Sandbox
+from terminalbench.tasks.grading import grade
+from terminalbench.tasks.task import Verifier
+from terminalbench.tasks.tree import Tree
+from terminalbench.trial.outcome import Blame, Verdict
+
+MAX_VERIFIER_FILES = 16 * 2**20
+
+_REWARD_FILES = ("reward.json", "reward.txt")
+_TERMINAL = {"TERM": "xterm-256color", "COLUMNS": "160", "LINES": "40"}
+# With these, the agent's shell would choose code for the tests' shell to run.
+_NOT_INHERITED = ("BASH_ENV", "ENV", "BASHOPTS", "SHELLOPTS", "PS4")
+
+
+@dataclass(frozen=True)
+class TestRun:
+    verdict: Verdict
+    files: Tree
+    """What the tests left beside their reward."""
+    silent: bool = False
+    """They ended without giving any verdict, sound or not."""
+
+
+async def run_tests(
+    sandbox: Sandbox, verifier: Verifier, timeout: float | None, shell: Mapping[str, str]
+) -> TestRun:
+    """`shell` has the variables of the agent's shell, for tests that are to run in it."""
+    output = BoundedOutput()
+    process = await sandbox.spawn_sealed(_command(sandbox, verifier, shell), verifier.files, output)
+    result = await complete(process, output, timeout)
+    if result.timed_out:
+        # A failure and not a fault: otherwise an answer that hangs would leave the denominator.
+        reason = f"the tests did not end within {timeout:g} s"
+        verdict = Verdict(0.0, {"reward": 0.0}, reason, timed_out=True, output=result.output)
+        return TestRun(verdict, Tree())
+
+    files = await process.rewards(MAX_VERIFIER_FILES)
+    rewards = {
+        entry.path: entry.content
+        for entry in files.entries
+        if entry.path in _REWARD_FILES and isinstance(entry.content, bytes)
+    }
+    code, text = result.exit_code, result.output
+    try:
+        graded = grade(verifier.grader, output=text, exit_code=code, reward_files=rewards)
+    except Fault as fault:
+        verdict = Verdict(
+            None, exit_code=code, output=text, fault=Blame(fault.party, fault.message)
+        )
+        return TestRun(verdict, files, silent=not rewards)
+    said = (graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests))
+    return TestRun(Verdict(*said, exit_code=code, output=text), files)
+
+
+def _command(sandbox: Sandbox, verifier: Verifier, shell: Mapping[str, str]) -> Command:
+    if verifier.shell == "none":
+        return Command(verifier.argv, user=verifier.user, env=verifier.env)
+    if verifier.shell == "agent" and shell:
+        env = {name: value for name, value in shell.items() if name not in _NOT_INHERITED}
+        return Command(verifier.argv, shell.get("PWD"), verifier.user, _TERMINAL | env)
+    argv = sandbox.facts.tools.script("login", *verifier.argv)
+    return Command(argv, user=verifier.user, env={**_TERMINAL, **verifier.env})
