@@ -1,0 +1,143 @@
+"""The messages of one step of a trial, kept within the model's context by summarising."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from terminalbench.agents.terminus2 import prompts
+from terminalbench.agents.terminus2.params import Terminus2Params
+from terminalbench.models.model import ContextOverflow, Message, Model, Reply
+from terminalbench.trial.trial import Trial
+
+_CHARACTERS_PER_TOKEN = 3
+"""For text that no server has counted yet. Terminal output is denser than prose."""
+_ROOM_FOR_SUMMARY = 4000 * _CHARACTERS_PER_TOKEN
+_TAIL_CHARACTERS = 1000
+
+_Remedy = Callable[[], Awaitable[list[Message]]]
+"""Makes shorter messages to send in place of those that do not fit."""
+
+
+class Conversation:
+    def __init__(self, model: Model, params: Terminus2Params, template: str, trial: Trial) -> None:
+        self._model = model
+        self._params = params
+        self._template = template
+        self._trial = trial
+        self._history: list[Message] = []
+        self._opening = ""
+        self._tokens = 0
+        """The history's size, as the server last counted it."""
+
+    async def ask(self, prompt: str) -> Reply:
+        """The model's next turn, which the caller must charge. Raises `ContextOverflow`."""
+        self._opening = self._opening or prompt
+        nearly_full = self._is_nearly_full(prompt)
+        if not nearly_full:
+            try:
+                return await self._take_turn([*self._history, Message("user", prompt)])
+            except ContextOverflow:
+                if not self._params.enable_summarize:
+                    raise
+        *remedies, last_resort = self._remedies(prompt, nearly_full)
+        for remedy in remedies:
+            try:
+                return await self._take_turn(await remedy())
+            except ContextOverflow:
+                continue
+        return await self._take_turn(await last_resort())
+
+    async def _take_turn(self, messages: list[Message]) -> Reply:
+        reply = await self._complete(messages)
+        # Providers refuse to take back reasoning that led to no answer.
+        answered = reply.text.strip() and not reply.truncated
+        verbatim = reply.verbatim if self._params.interleaved_thinking and answered else ()
+        self._history = [*messages, Message("assistant", _never_empty(reply.text), verbatim)]
+        self._tokens = reply.usage.prompt_tokens + reply.usage.completion_tokens
+        return reply
+
+    async def _complete(self, messages: Sequence[Message]) -> Reply:
+        self._trial.check_budget()
+        return await self._model.complete(messages)
+
+    def _is_nearly_full(self, prompt: str) -> bool:
+        params = self._params
+        limit = params.context_limit or self._model.context_limit or params.fallback_context_limit
+        wanted = params.proactive_summarization_threshold
+        if not (params.enable_summarize and limit and wanted and len(self._history) > 2):
+            return False
+        free = limit - self._tokens - len(prompt) // _CHARACTERS_PER_TOKEN
+        # In a small context the full threshold would call for a summary on every turn.
+        return free < min(wanted, limit // 4)
+
+    def _remedies(self, prompt: str, history_fits: bool) -> list[_Remedy]:
+        """From the one that keeps most to the one that keeps nothing."""
+        remedies: list[_Remedy] = []
+        if history_fits:
+            remedies.append(partial(self._hand_over, self._history, prompt))
+        if len(self._history) > 2:
+            remedies.append(partial(self._hand_over, _with_room(self._history), prompt))
+        if self._history:
+            remedies.append(partial(self._restart_with_note, prompt))
+        return [*remedies, self._restart]
+
+    async def _hand_over(self, history: list[Message], latest: str) -> list[Message]:
+        """The model summarises for a colleague, asks as that colleague, then answers."""
+        instruction = self._trial.instruction
+        request = Message("user", prompts.SUMMARISE)
+        summary = await self._aside([*history, request])
+        screen = prompts.shorten(await self._screen(), self._params.max_observation_bytes)
+        briefing = prompts.ASK.format(
+            instruction=instruction, summary=summary, screen=prompts.SCREEN.format(text=screen)
+        )
+        questions = await self._aside([Message("user", briefing)])
+        relayed = Message("user", prompts.ANSWER.format(questions=questions))
+        answers = await self._aside([*history, request, Message("assistant", summary), relayed])
+        take_over = prompts.TAKE_OVER.format(answers=answers, latest=latest)
+        self._record(f"The context was summarised.\n\n{briefing}\n\n{questions}", take_over)
+        return [
+            # One message, because many chat templates refuse two in a row from the user.
+            Message("user", f"{self._opening}\n\n{briefing}"),
+            Message("assistant", questions),
+            Message("user", take_over),
+        ]
+
+    async def _restart_with_note(self, latest: str) -> list[Message]:
+        ends = (text[-_TAIL_CHARACTERS:] for text in (self._history[-1].text, latest))
+        request = prompts.NOTE.format(instruction=self._trial.instruction, record="\n".join(ends))
+        note = await self._aside([Message("user", request)])
+        return await self._restart(note[:_TAIL_CHARACTERS])
+
+    async def _restart(self, note: str = "") -> list[Message]:
+        state = prompts.SCREEN.format(text=(await self._screen())[-_TAIL_CHARACTERS:])
+        if self._history:
+            state = prompts.RESTART.format(note=note, screen=state)
+        opening = prompts.render(self._template, self._trial.instruction, state)
+        self._record("The context was full, so the conversation starts again.", opening)
+        return [Message("user", opening)]
+
+    async def _aside(self, messages: Sequence[Message]) -> str:
+        """A call that costs tokens but is not a turn."""
+        reply = await self._complete(messages)
+        self._trial.trajectory.charge(reply.usage)
+        return _never_empty(reply.text)
+
+    async def _screen(self) -> str:
+        return (await self._trial.step([])).screen.rstrip()
+
+    def _record(self, what_happened: str, prompt: str) -> None:
+        self._trial.trajectory.add_system(what_happened)
+        self._trial.trajectory.add_user(prompt)
+
+
+def _with_room(history: list[Message]) -> list[Message]:
+    """The history without its newest exchanges, so that a summary of it fits."""
+    wanted = min(_ROOM_FOR_SUMMARY, sum(len(message.text) for message in history) // 4)
+    kept, freed = list(history), 0
+    while freed < wanted and len(kept) > 2:
+        freed += len(kept.pop().text) + len(kept.pop().text)
+    return kept
+
+
+def _never_empty(text: str) -> str:
+    """Providers refuse a history that has an empty message in it."""
+    return text if text.strip() else prompts.EMPTY_REPLY

@@ -1,0 +1,107 @@
+import pytest
+
+from terminalbench.errors import UsageError
+from terminalbench.models.settings import resolve_model
+
+BOTH = {"OPENAI_API_KEY": "openai-secret", "ANTHROPIC_API_KEY": "anthropic-secret"}
+LOCAL = "http://localhost:8000"
+
+
+def resolved(name, environ=BOTH, **flags):
+    settings = resolve_model(name, environ=environ, **flags)
+    key = settings.api_key and settings.api_key.get_secret_value()
+    return settings.name, settings.url, key
+
+
+@pytest.mark.parametrize(
+    ("typed", "name", "url", "key"),
+    [
+        ("gpt-5", "gpt-5", "https://api.openai.com/v1/chat/completions", "openai-secret"),
+        ("openai/gpt-5", "gpt-5", "https://api.openai.com/v1/chat/completions", "openai-secret"),
+        ("gpt-5-codex", "gpt-5-codex", "https://api.openai.com/v1/responses", "openai-secret"),
+        ("claude-x", "claude-x", "https://api.anthropic.com/v1/messages", "anthropic-secret"),
+        ("anthropic/x", "x", "https://api.anthropic.com/v1/messages", "anthropic-secret"),
+    ],
+)
+def test_a_name_alone_finds_its_provider(typed, name, url, key):
+    assert resolved(typed) == (name, url, key)
+
+
+@pytest.mark.parametrize("name", ["openai/gpt-5", "anthropic/claude-x", "Qwen/Qwen3-8B"])
+def test_a_gateway_gets_the_name_as_typed_and_never_anthropics_key(name):
+    assert resolved(name, base_url=f"{LOCAL}/v1") == (
+        name,
+        f"{LOCAL}/v1/chat/completions",
+        "openai-secret",
+    )
+
+
+@pytest.mark.parametrize(
+    ("path", "protocol", "expected"),
+    [
+        ("", None, "/v1/chat/completions"),
+        ("/v1/ \n", None, "/v1/chat/completions"),
+        ("/api/v4", None, "/api/v4/chat/completions"),
+        ("/v1/chat/completions", None, "/v1/chat/completions"),
+        ("/v1/responses", None, "/v1/responses"),
+        ("/v1", "openai-responses", "/v1/responses"),
+        ("", "anthropic", "/v1/messages"),
+        ("/v1", "anthropic", "/v1/messages"),
+        ("/v1/messages", None, "/v1/messages"),
+        ("/api/anthropic", None, "/api/anthropic/v1/messages"),
+    ],
+)
+def test_base_urls_as_people_paste_them(path, protocol, expected):
+    assert resolved("m", {}, base_url=LOCAL + path, protocol=protocol) == (
+        "m",
+        LOCAL + expected,
+        None,
+    )
+
+
+def test_the_providers_variables_apply_and_flags_beat_them():
+    environ = {"ANTHROPIC_BASE_URL": LOCAL, "ANTHROPIC_AUTH_TOKEN": "token\r\n"}
+    assert resolved("claude-x", environ)[1:] == (f"{LOCAL}/v1/messages", "token")
+    assert resolved("claude-x", environ, api_key="flag")[2] == "flag"
+    gateway = {"OPENAI_BASE_URL": f"{LOCAL}/v1", "OPENAI_API_KEY": "k"}
+    assert resolved("claude-x", gateway)[1:] == (f"{LOCAL}/v1/chat/completions", "k")
+
+
+def test_a_key_in_the_environment_stays_with_its_provider():
+    assert resolved("m", {"OPENAI_API_KEY": "k"}, base_url=LOCAL, protocol="anthropic")[2] is None
+    assert resolved("m", {"ANTHROPIC_API_KEY": "k"}, base_url=LOCAL)[2] is None
+    with pytest.raises(UsageError, match="Pass --model-api-key"):
+        resolved("claude-x", base_url="https://api.anthropic.com/v1", protocol="openai-chat")
+
+
+def test_the_key_is_in_no_repr_or_dump():
+    settings = resolve_model("gpt-5", environ=BOTH)
+    shown = [repr(settings), str(settings), settings.model_dump(), settings.model_dump_json()]
+    assert "openai-secret" not in repr([*shown, vars(settings)])
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [
+        (" ", {}, "name is empty"),
+        ("gpt-5", {}, "Set OPENAI_API_KEY"),
+        ("claude-x", {}, "Set ANTHROPIC_API_KEY"),
+        ("gemini/x", {"api_key": "secret"}, "--model-base-url"),
+        ("m", {"protocol": "openai-response"}, "Did you mean 'openai-responses'"),
+        ("m", {"base_url": "", "api_key": "secret"}, "--model-base-url is empty"),
+        ("m", {"base_url": "localhost:8000"}, "not an http or https URL"),
+        ("m", {"base_url": "http://localhost:port"}, "not an http or https URL"),
+        ("m", {"base_url": "http://me:secret@localhost"}, "may not hold a user"),
+        ("m", {"base_url": "http://localhost/v1?key=secret"}, "may not hold a user"),
+        ("m", {"api_key": "secret\nsecret"}, "line break"),
+        ("m", {"api_key": "k", "params": {"api_key": "secret"}}, "use --model-api-key"),
+        ("m", {"api_key": "k", "params": {"stream": True}}, "cannot set 'stream'"),
+        ("m", {"api_key": "k", "params": {"max_retries": -1}}, "max_retries"),
+        ("m", {"api_key": "k", "params": {"prices": {"input": 1}}}, "prices.output"),
+        ("m", {"api_key": "k", "params": {"top_p": float("nan")}}, "plain JSON"),
+    ],
+)
+def test_bad_input_is_named_without_the_key(name, flags, message):
+    with pytest.raises(UsageError, match=message) as raised:
+        resolve_model(name, environ={}, **flags)
+    assert "secret" not in str(raised.value)
