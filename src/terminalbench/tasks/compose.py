@@ -52,6 +52,8 @@ def apply_compose(
         )
         field.need(Feature.COMPOSE, names)
     if not untranslated and not reaching:
+        for field in translation.read_only:
+            field.warn("is read-only, but the agent gets a copy that it can change.")
         return environment
     top = file.directory or "."
     if not all(f"{path}/".startswith(f"{top}/") for path in file.reached):
@@ -89,6 +91,7 @@ class _Translation:
         self._folder = file.folder
         self._service = service
         self.untranslated: list[Field] = []
+        self.read_only: list[Field] = []
 
     def environment(self, base: Environment, waits_for_health: bool) -> Environment:
         service = self._service
@@ -253,8 +256,8 @@ class _Translation:
             else:
                 parent, name = posixpath.split(target)
                 files[parent] = overlay(files.get(parent, Tree()), self._folder.file(path, name))
-            if "ro" in mount.options and field not in self.untranslated:
-                field.warn("is read-only, but without Compose the agent gets a writable copy.")
+            if "ro" in mount.options:
+                self.read_only.append(field)
         return replace(
             environment,
             scratch=tuple(sorted({*scratch, *tmpfs})),

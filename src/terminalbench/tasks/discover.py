@@ -20,8 +20,8 @@ _TASK_PARTS = (
     *("run-tests.sh", "solution.sh", "solution.yaml"),
     *("task.toml.txt", "task.yaml.txt", "Task.toml", "Task.yaml"),
 )
-_SPEC_KEYS = {"id", "title", "repo", "goal", "timeoutSeconds", "difficulty"}
-_SPEC_WORDS = re.compile(rb"""acceptanceCommand|timeoutSeconds|\bgoal["']?[ \t]*:""")
+_SPEC_KEYS = {"id", "title", "repo", "goal", "acceptanceCommand", "timeoutSeconds", "difficulty"}
+_SPEC_WORDS = re.compile(rb"""\b(acceptanceCommand|goal|repo)["']?[ \t]*+:""")
 _NEVER_TASKS = {"__MACOSX", "__pycache__", ".git", "node_modules"}
 
 
@@ -61,7 +61,7 @@ class Candidate:
             )
         name = {"harbor": "task.toml", "tb1": "task.yaml", "taskspec": ""}[self.format]
         try:
-            if name and not _stays_inside(self.path / name, self.path):
+            if name and not stays_inside(self.path / name, self.path):
                 return UsageError(f"{self.path / name}: is a link that leads outside the task.")
             return read_document(self.path / name, last_key_wins=self.format == "tb1")
         except UsageError as error:
@@ -96,6 +96,10 @@ class Found:
     candidates: tuple[Candidate, ...]
     warnings: tuple[str, ...] = ()
     single_spec: bool = False
+    selector: str | None = None
+    """How a fetched dataset was named, without credentials."""
+    origin: str | None = None
+    commit: str | None = None
 
 
 def discover(path: Path) -> Found:
@@ -135,7 +139,7 @@ def _discover(path: Path) -> Found:
     candidates, warnings = _search(path)
     if all(candidate.format == "incomplete" for candidate in candidates):
         # A repository of tasks keeps them in tasks/, beside tests of its own.
-        if (path / "tasks").is_dir() and _stays_inside(path / "tasks", path):
+        if (path / "tasks").is_dir() and stays_inside(path / "tasks", path):
             candidates, warnings = _search(path / "tasks")
         elif _has_task_parts(path):
             candidates = [Candidate(path, "incomplete")]
@@ -185,18 +189,16 @@ def _is_spec(file: Path) -> bool:
         return False
     if file.name == "task.yaml" and os.path.lexists(file.with_name("run-tests.sh")):
         return False
+    document = Candidate(file, "taskspec").document
+    if isinstance(document, dict):
+        keys = document.keys()
+        if file.name == "task.yaml" and "instruction" not in keys:
+            return bool(keys & (_SPEC_KEYS - {"difficulty"}))
+        return "acceptanceCommand" in keys or len(keys & _SPEC_KEYS) >= 3
     with file.open("rb") as stream:
         # Without its NULs, UTF-16 is recognised too, and then refused by name.
         start = stream.read(1 << 20).replace(b"\0", b"")
-    if re.search(rb"^instruction[ \t]*:", start.removeprefix(b"\xef\xbb\xbf"), re.MULTILINE):
-        return False
-    if _SPEC_WORDS.search(start):
-        return True
-    document = Candidate(file, "taskspec").document
-    if isinstance(document, UsageError):
-        return b"repo" in start and b"kind" in start
-    keys = set(document) if isinstance(document, dict) else set()
-    return "acceptanceCommand" in keys or len(keys & _SPEC_KEYS) >= 3
+    return bool(_SPEC_WORDS.search(start))
 
 
 def _has_task_parts(folder: Path) -> bool:
@@ -211,7 +213,7 @@ def _holds_tasks(folder: Path) -> bool:
     )
 
 
-def _stays_inside(path: Path, folder: Path) -> bool:
+def stays_inside(path: Path, folder: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(os.path.realpath(folder))
 
 

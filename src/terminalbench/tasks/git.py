@@ -88,7 +88,8 @@ def checkout(
 
     With `history` it is a whole clone, and otherwise has no `.git`. A stored checkout is used
     without asking the server unless `refresh` is set. `branch` is where to look for a commit that
-    the server will not send by name. `prepare` may change the files before they are published.
+    the server will not send by name. `prepare` may change the files before they are published;
+    checkouts are stored apart by its repr.
     """
     shown = public_url(url)
     if url.startswith("-") or not url.isprintable():
@@ -96,7 +97,7 @@ def checkout(
     for name in filter(None, (revision, branch)):
         if not _REVISION.fullmatch(name):
             raise UsageError(f"{name!r} is not a commit, branch or tag. Correct it.")
-    key = hashlib.sha256(repr((shown, revision, history, bool(prepare))).encode()).hexdigest()
+    key = hashlib.sha256(repr((shown, revision, history, prepare)).encode()).hexdigest()
     label = re.sub(r"[^\w.-]", "_", shown.rstrip("/").rpartition("/")[2].removesuffix(".git"))
     slot = store.absolute() / f"{label[:60]}-{key[:16]}"
     try:

@@ -38,9 +38,7 @@ def read_task(reading: Reading, task_id: str) -> Task:
     folder = TaskFolder(reading)
     config = settings(reading, folder.root / _CONFIG, folder.document(_CONFIG, last_key_wins=True))
     instruction = config["instruction"].required().text() or ""
-    difficulty = config["difficulty"].choice(("easy", "medium", "hard", "unknown"))
-    if not config["difficulty"].present:
-        config["difficulty"].warn("is missing, so `tb` would refuse this task. Add it.")
+    difficulty = config["difficulty"].required().choice(("easy", "medium", "hard", "unknown"))
     category = config["category"].text() or "software_engineering"
     tags = config["tags"].texts()
     grader = config["parser_name"].choice(_PARSERS) or "pytest"

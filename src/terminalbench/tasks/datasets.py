@@ -1,0 +1,132 @@
+"""What a user names as TASKS: a path, `demo`, a registry's dataset or a git URL."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from terminalbench.errors import UsageError
+from terminalbench.paths import cache_dir
+from terminalbench.tasks.discover import SPEC_SUFFIXES, Found, Labels, NoTasksError, discover
+from terminalbench.tasks.load import TaskSet, load_all
+from terminalbench.tasks.selection import Selection, select
+
+DEMO_DIR = Path(__file__).parent.parent / "demo"
+
+_EVERYTHING = Selection()
+
+
+@dataclass(frozen=True)
+class DatasetInfo:
+    selector: str
+    """What to pass as TASKS."""
+    description: str
+    task_count: int | None
+
+
+def _silent(message: str) -> None:
+    pass
+
+
+def resolve_tasks(
+    source: str,
+    *,
+    selection: Selection = _EVERYTHING,
+    data_dir: Path | None = None,
+    registry_url: str | None = None,
+    repo_url: str | None = None,
+    refresh: bool = False,
+    environ: Mapping[str, str] | None = None,
+    progress: Callable[[str], None] = _silent,
+) -> TaskSet:
+    """Fetch `source` unless it is here already, and load the selected tasks. This blocks.
+
+    `repo_url` replaces the git address of a named dataset, as for a mirror. `refresh` asks again
+    for the registry and for a branch's latest commit.
+    """
+    found = _find(source, data_dir, registry_url, repo_url, refresh, progress)
+    chosen, warnings = select(found.candidates, selection, found.selector or source)
+    return TaskSet(
+        name=found.name,
+        tasks=load_all(chosen, environ),
+        warnings=(*found.warnings, *warnings),
+        single_spec=found.single_spec,
+        origin=found.origin,
+        commit=found.commit,
+    )
+
+
+def list_tasks(
+    source: str,
+    *,
+    selection: Selection = _EVERYTHING,
+    data_dir: Path | None = None,
+    registry_url: str | None = None,
+    repo_url: str | None = None,
+    refresh: bool = False,
+    progress: Callable[[str], None] = _silent,
+) -> list[Labels]:
+    """As `resolve_tasks`, but reads only config files, so a broken task is listed too."""
+    found = _find(source, data_dir, registry_url, repo_url, refresh, progress)
+    chosen, warnings = select(found.candidates, selection, found.selector or source)
+    for warning in (*found.warnings, *warnings):
+        progress(warning)
+    return [task.labels for task in chosen]
+
+
+def list_datasets(
+    *,
+    data_dir: Path | None = None,
+    registry_url: str | None = None,
+    progress: Callable[[str], None] = _silent,
+) -> list[DatasetInfo]:
+    """The built-in datasets, then the registries'. `progress` hears of a registry out of reach."""
+    from terminalbench.tasks.fetch import TERMINAL_BENCH_2, Fetcher
+
+    rows = Fetcher(_data_dir(data_dir), registry_url, progress=progress).all_rows()
+    demo = len(discover(DEMO_DIR).candidates)
+    return [
+        DatasetInfo("demo", "Small tasks that need no download and no network", demo),
+        DatasetInfo(TERMINAL_BENCH_2, "Terminal-Bench 2, from its repository", None),
+        *(DatasetInfo(f"{r.name}@{r.version}", r.description, r.task_count) for r in rows),
+    ]
+
+
+def _data_dir(chosen: Path | None) -> Path:
+    return chosen.expanduser() if chosen else cache_dir() / "datasets"
+
+
+def _find(
+    source: str,
+    data_dir: Path | None,
+    registry_url: str | None,
+    repo_url: str | None,
+    refresh: bool,
+    progress: Callable[[str], None],
+) -> Found:
+    if not source.strip():
+        raise UsageError("No tasks were named. Give a path, a git URL or a dataset, such as demo.")
+    path = Path(os.path.expanduser(source))
+    # A bare word may be a folder that merely shares a dataset's name, such as one of results.
+    local: NoTasksError | None = None
+    if os.path.lexists(path):
+        try:
+            return discover(path)
+        except NoTasksError as error:
+            if "/" in source or source.startswith("."):
+                raise
+            local = error
+    if source == "demo":
+        return discover(DEMO_DIR)
+
+    from terminalbench.tasks.fetch import TERMINAL_BENCH_2, Fetcher, is_git_url
+
+    fetcher = Fetcher(_data_dir(data_dir), registry_url, repo_url, refresh, progress)
+    if is_git_url(source):
+        return fetcher.repository(source)
+    if local and source != TERMINAL_BENCH_2:
+        raise local
+    is_path = source.startswith((".", "/", "~")) or source.endswith((*SPEC_SUFFIXES, ".toml"))
+    if is_path or ("/" in source and "@" not in source):
+        return discover(path)
+    return fetcher.dataset(source)

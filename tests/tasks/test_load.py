@@ -1,0 +1,189 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from terminalbench.tasks import walk
+from terminalbench.tasks.load import load_task, load_tasks
+from terminalbench.tasks.tree import Link
+
+BOM = "\ufeff"
+SAVED = {
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "bom": lambda text: BOM + text,
+    "both": lambda text: BOM + text.replace("\n", "\r\n"),
+}
+
+
+def test_mixed_formats_beside_stray_files(write):
+    write("harbor", name="b caf\N{LATIN SMALL LETTER E}\N{COMBINING ACUTE ACCENT} [1]")
+    write("tb1", name="a")
+    strays = ["README.md", ".DS_Store", "._spec.yaml", "__MACOSX/a/tests/x", ".git/HEAD", "docs/a"]
+    found = load_tasks(write("spec", dict.fromkeys(strays, "x"), name="."))
+    assert [task.id for task in found.tasks] == ["a", "b café [1]", "fix-add"]
+    assert (found.name, found.warnings, found.single_spec) == ("tasks", (), False)
+
+
+def test_what_could_be_a_task_is_warned_of(write):
+    write("harbor", name="good")
+    write("harbor", name=".hidden")
+    write("harbor", name="group/inner")
+    folder = write(
+        "none", {"more.zip": "", "settings.yaml": "probe: {timeoutSeconds: 1}"}, name="."
+    )
+    (folder / "gone").symlink_to("absent")
+    warned = [os.path.basename(line.split(": ")[0]) for line in load_tasks(folder).warnings]
+    assert warned == [".hidden", "gone", "group", "more.zip", "settings.yaml"]
+
+
+def test_all_broken_tasks_are_named_unless_unselected(write, refusal):
+    write("harbor", name="good")
+    write("harbor", {"task.toml": None}, "no-config")
+    write("tb1", {"run-tests.sh": None}, "no-tests")
+    folder = write("none", {"cut.yaml": "id: x\ngoal: [a"}, ".")
+    lines = refusal(folder).splitlines()
+    assert lines[0] == "3 tasks cannot be loaded:"
+    assert "cut.yaml: cannot be read as YAML" in lines[1]
+    assert "no-config: looks like a task, but has no task.toml" in lines[2]
+    assert "no-tests/run-tests.sh: is missing" in lines[3]
+    assert "has no task.toml" in refusal(folder / "no-config")
+    assert [task.id for task in load_tasks(folder, only="good".__eq__).tasks] == ["good"]
+
+
+def test_duplicate_ids(write, refusal):
+    write("harbor", name="Fix-Add")
+    assert "Ids must differ" in refusal(write("spec", name="."))
+
+
+def test_ways_to_name_a_task(write, refusal, monkeypatch, tmp_path):
+    folder = write("harbor", name="sorter")
+    monkeypatch.chdir(folder)
+    for path in (folder / "task.toml", type(folder)("."), type(folder)("task.toml"), tmp_path):
+        assert load_task(path).id == "sorter"
+    assert "Did you mean 'sorter'?" in refusal(folder.with_name("sortr"))
+    assert "holds no task" in refusal(write("none", name="empty"))
+    assert "is not a task" in refusal(folder / "instruction.md")
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("format", ["harbor", "tb1", "spec"])
+def test_a_task_saved_on_windows_is_the_same_task(write, files, format, saved):
+    data = {} if format == "spec" else {"tests/expected.txt": "a\nb\n", "environment/a.csv": "1\n"}
+    binary = {} if format == "spec" else {"tests/image.bin": b"\0\r\n"}
+    clean = load_task(write(format, data | binary, "clean"))
+    converted = {path: SAVED[saved](text) for path, text in (files[format] | data).items()}
+    task = load_task(write(format, converted | binary, "other"))
+    assert task.digest == clean.digest
+    assert task.steps[0].instruction == clean.steps[0].instruction
+    assert len(task.warnings) == (format != "spec")
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("format", ["harbor", "tb1"])
+def test_each_file_that_we_read_or_run_may_be_converted_alone(write, files, format, saved):
+    clean = load_task(write(format, name="clean"))
+    for path, text in files[format].items():
+        if not path.endswith(".py"):
+            task = load_task(write(format, {path: SAVED[saved](text)}))
+            assert (task.digest, task.warnings) == (clean.digest, ()), path
+
+
+def test_data_keeps_its_line_ends(write, contents):
+    data = {"tests/dos.csv": BOM + "a\r\n", "tests/helper.sh": "#!/bin/sh\r\n"}
+    task = load_task(write("harbor", data))
+    kept = contents(task.steps[0].verifier.files)
+    assert (kept["dos.csv"], kept["helper.sh"]) == (b"\xef\xbb\xbfa\r\n", b"#!/bin/sh\r\n")
+    (warning,) = task.warnings
+    assert "helper.sh: is a script with Windows line ends" in warning
+
+
+@pytest.mark.parametrize("format", ["harbor", "tb1"])
+def test_the_digest_follows_content_alone(write, files, format):
+    clean = load_task(write(format, name="clean"))
+    folder = write(format, {"tests/.DS_Store": "x", "tests/._a.py": b"\0\5\x16\7"}, "other")
+    for script in folder.rglob("*.sh"):
+        script.chmod(0o700)
+    assert load_task(folder).digest == clean.digest
+    assert {e.mode for e in clean.steps[0].verifier.files.entries if e.path.endswith(".sh")} == {
+        0o755
+    }
+    for path, text in files[format].items():
+        edit = {"task.toml": "cpus = 1", "task.yaml": "category: x"}.get(path, "# more\n")
+        assert load_task(write(format, {path: text + edit})).digest != clean.digest, path
+
+
+def test_links(write, refusal, contents, tmp_path):
+    (outside := tmp_path / "outside").write_text("private")
+    folder = write("harbor", {"data/shared.txt": "shared", "environment/a": ""})
+    (folder / "tests/data").symlink_to("../data")
+    (folder / "tests/alias").symlink_to("test.sh")
+    (folder / "environment/out").symlink_to(outside)
+    task = load_task(folder)
+    tests = task.steps[0].verifier.files
+    assert contents(tests)["data/shared.txt"] == b"shared"
+    assert Link("test.sh") in [entry.content for entry in tests.entries]
+    assert task.environment.files["."].entries[1].content == Link(str(outside))
+    for path in ("tests/out", "instruction.md", "tests/test.sh", "task.toml"):
+        (folder / path).unlink(missing_ok=True)
+        (folder / path).symlink_to(outside)
+        assert f"{path}: is a link that leads outside the task" in refusal(folder)
+
+
+def test_a_link_in_a_circle(write, refusal):
+    folder = write("harbor")
+    (folder / "tests/up").symlink_to("..")
+    assert "leads in a circle" in refusal(folder)
+
+
+@pytest.mark.parametrize("path", ["task.toml", "instruction.md", "tests/test.sh"])
+def test_a_pipe_in_place_of_a_file(write, refusal, path):
+    folder = write("harbor", {path: None, "tests/a": ""})
+    os.mkfifo(folder / path)
+    assert f"{path}: is not a regular file" in refusal(folder)
+
+
+def test_a_stray_pipe(write):
+    folder = write("harbor")
+    os.mkfifo(folder / "tests/pipe")
+    os.mkfifo(folder.parent / "pipe.yaml")
+    assert "tests/pipe: is a pipe" in load_task(folder.parent).warnings[0]
+
+
+LAUGHS = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("a.yaml", LAUGHS, "limit of 50,000 values"),
+        ("a.yaml", f"a: &a {'x' * 10_000}\nb: [{'*a,' * 1000}]", "expand past the limit"),
+        ("a.yaml", "a: &a [*a]", "limit of 64 levels"),
+        ("a.yaml", "- " * 5000, "limit of 64 levels"),
+        ("a.json", "[" * 100_000, "limit of 64 levels"),
+        ("task.toml", "a = " + "[" * 100_000, "limit of 64 levels"),
+        ("a.yaml", "#" * (9 << 20), "limit of 8 MB"),
+        ("a.yaml", "a: !!python/object:os.x 1", "is not supported"),
+        ("a.yaml", "a: 1\na: 2", "appears twice (at line 2)"),
+        ("a.json", '{"a": 1, "a": 2}', "appears twice"),
+        ("a.yaml", "a: 1\n---\nb: 2", "single document"),
+        ("a.yaml", "a: 1".encode("utf-16"), "Save the file as UTF-8"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_config_files_past_a_limit(write, refusal, name, text, message):
+    assert message in refusal(write("none", {name: text}) / name)
+
+
+@pytest.mark.parametrize("limit", ["MAX_FILES", "MAX_TREE_BYTES"])
+def test_folders_past_a_limit(write, refusal, monkeypatch, limit):
+    monkeypatch.setattr(walk, limit, 1)
+    assert "more than the limit" in refusal(write("harbor", {"tests/a": "aa"}))
+
+
+def test_a_harbor_task_loads_without_the_slow_imports():
+    program = (
+        "import sys; from terminalbench.tasks.datasets import resolve_tasks; resolve_tasks('demo');"
+        "print(*{'ruamel', 'pydantic', 'pathspec', 'urllib.request'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"
