@@ -252,15 +252,16 @@ def test_unknown_keys_warn_with_the_nearest(write):
         ({"instruction.md": "# canary\n"}, "instruction.md: is empty"),
         ({"instruction.md": b"a\ncaf\xe9"}, "line 2 is not UTF-8 text"),
         ({"tests/test.sh": None}, "tests/test.sh: is missing"),
+        ({"tests/test.sh": "\n"}, "tests/test.sh: is empty"),
     ],
 )
 def test_broken(write, refusal, changes, message):
     assert message in refusal(write("harbor", changes))
 
 
-def test_all_wrong_fields_are_reported_once_each(write, refusal):
-    config = IMAGE + 'cpus = "x"\n[agent]\nuser = []'
+def test_problems_are_reported_together(write, refusal):
+    config = IMAGE + 'cpus = "x"\nmemory_mb = 0'
     lines = refusal(write("harbor", {"task.toml": config, "tests/test.sh": None})).splitlines()
-    assert [line.split(": ")[1].split()[0] for line in lines[:1]] == ["environment.cpus"]
+    assert 'environment.cpus is "x"' in lines[0]
     assert lines[-1].endswith("tests/test.sh: is missing. Add it.")
-    assert len(lines) == len(set(lines))
+    assert len(lines) == 3

@@ -89,6 +89,12 @@ def test_each_file_that_we_read_or_run_may_be_converted_alone(write, files, form
             assert (task.digest, task.warnings) == (clean.digest, ()), path
 
 
+def test_lone_carriage_returns_end_lines_only_where_nothing_else_does(write, contents):
+    task = load_task(write("harbor", {"instruction.md": "a\rb\r", "tests/test.sh": "echo '\r'\n"}))
+    assert task.steps[0].instruction == "a\nb\n"
+    assert contents(task.steps[0].verifier.files) == {"test.sh": b"echo '\r'\n"}
+
+
 def test_data_keeps_its_line_ends(write, contents):
     data = {"tests/dos.csv": BOM + "a\r\n", "tests/helper.sh": "#!/bin/sh\r\n"}
     task = load_task(write("harbor", data))

@@ -27,7 +27,9 @@ def read_bytes(path: Path, limit: int) -> bytes:
 
 
 def as_saved_on_unix(content: bytes) -> bytes:
-    return content.removeprefix(BOM).replace(b"\r\n", b"\n")
+    # A lone CR ends a line only in a file that has no other line ends.
+    line_end = b"\r\n" if b"\n" in content else b"\r"
+    return content.removeprefix(BOM).replace(line_end, b"\n")
 
 
 def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:

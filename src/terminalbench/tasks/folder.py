@@ -65,6 +65,12 @@ class TaskFolder:
         self.reading.record(path, Tree((entry,)).digest)
         return entry
 
+    def test_script(self, path: str) -> Entry:
+        entry = self.script(path)
+        if isinstance(entry.content, bytes) and not entry.content.strip():
+            raise UsageError(f"{self.root / path}: is empty. Write the tests in it.")
+        return entry
+
     def detect_conversion(self, config: str, test_scripts: Iterable[str]) -> None:
         """Data may hold CRLF or a BOM on purpose, but no working test script does."""
         scripts = [path for path in test_scripts if self.has(path)]

@@ -23,7 +23,7 @@ _OUTCOMES: dict[str, Outcome] = {
 # Each repetition is bounded or possessive and starts at a fixed character, so scans are linear.
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|\(B)")
 _SUMMARY = re.compile(r"=\s*+short test summary info\s*+=++", re.IGNORECASE)
-_RESULT = re.compile(rf"^[ \t]*+:*+({'|'.join(_OUTCOMES)}):*+[ \t]++(\S.*)", re.MULTILINE)
+_RESULT = re.compile(rf"^[ \t]*+:*+({'|'.join(_OUTCOMES)}):*+[ \t]++\S.*", re.MULTILINE)
 _MARKED = {
     "swebench": ("SWEBench", "PASSED"),
     "sweperf": ("SWE-Perf", "PASSED"),
@@ -83,11 +83,10 @@ def _pytest_results(text: str) -> dict[str, Outcome] | None:
         return None
     results: dict[str, Outcome] = {}
     for line in _RESULT.finditer(text, summary.end()):
-        status, rest = line.groups()
-        if line[0].startswith("FAILED") and " - " in rest:
-            rest = rest.rpartition(" - ")[0]
-        if name := rest.strip().split("::", 1)[-1]:
-            results[name] = _OUTCOMES[status]
+        # A failure's line ends with its message, which is no part of the test's name.
+        words = (line[0].rsplit(" - ", 1)[0] if line[0][0] == "F" else line[0]).split(maxsplit=1)
+        if len(words) == 2 and (name := words[1].strip().split("::", 1)[-1]):
+            results[name] = _OUTCOMES[line[1]]
     return results
 
 

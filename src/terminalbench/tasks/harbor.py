@@ -162,7 +162,7 @@ class _Steps:
         shared = self._config["verifier"]
         directories = list(dict.fromkeys(["tests", f"{place}tests"]))
         paths = [f"{directory}/test.{self._extension}" for directory in directories]
-        scripts = {path: self._folder.script(path) for path in paths if self._folder.has(path)}
+        scripts = {path: self._folder.test_script(path) for path in filter(self._folder.has, paths)}
         environment, bundled = self._verifier_environment(place, own)
         files = Tree()
         if bundled:
@@ -170,7 +170,7 @@ class _Steps:
             argv: tuple[str, ...] = ("bash", "-c", f"chmod +x {path} 2>/dev/null; {path}")
         else:
             path = list(scripts)[-1] if scripts else paths[-1]
-            script = scripts.get(path) or self._folder.script(path)
+            script = scripts.get(path) or self._folder.test_script(path)
             for directory in directories:
                 files = overlay(files, self._filtered(directory, path))
             files = overlay(files, Tree((script,)))

@@ -51,7 +51,7 @@ def read_task(reading: Reading, task_id: str) -> Task:
     solution = _solution(folder)
     # In this order, as `tb` copies them: a tests/run-tests.sh replaces the other.
     scripts = [_RUN_TESTS, *filter(folder.has, [f"tests/{_RUN_TESTS}"])]
-    script = [folder.script(path) for path in scripts][-1]
+    script = [folder.test_script(path) for path in scripts][-1]
     verifier = Verifier(
         argv=("bash", f"{TESTS_DIR}/{_RUN_TESTS}"),
         grader=grader,
