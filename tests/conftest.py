@@ -1,0 +1,47 @@
+import os
+
+import pytest
+
+from support.images import ensure_base
+from support.trials import open_native
+from terminalbench.paths import cache_dir
+from terminalbench.redaction import is_secret_name
+
+# Apart from the user's images, but kept between runs so that programs are fetched only once.
+os.environ.setdefault("TBENCH_CACHE_DIR", f"{cache_dir()}-tests")
+for _name in list(os.environ):
+    if is_secret_name(_name) or _name.startswith(("OPENAI_", "ANTHROPIC_", "T_BENCH_")):
+        del os.environ[_name]
+# No test may find a daemon by itself.
+os.environ["DOCKER_HOST"] = os.environ.get("TBENCH_TEST_DOCKER_HOST", "unix:///nonexistent")
+os.environ.pop("DOCKER_CONTEXT", None)
+
+_has_base = set()
+
+
+async def _open(name):
+    if name == "docker":
+        from support.docker import open_docker
+
+        backend = await open_docker()
+    else:
+        backend = await open_native()
+    if name not in _has_base:
+        await ensure_base(backend)
+        _has_base.add(name)
+    return backend
+
+
+@pytest.fixture(params=["native", "docker"])
+async def backend(request):
+    """Each back end that isolates, with `support.images.BASE` ready."""
+    opened = await _open(request.param)
+    yield opened
+    await opened.close()
+
+
+@pytest.fixture
+async def native():
+    opened = await _open("native")
+    yield opened
+    await opened.close()
