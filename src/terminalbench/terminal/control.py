@@ -2,12 +2,15 @@
 
 import asyncio
 import codecs
+import re
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
 MAX_LINE = 2**20
 MAX_REPLY = 8 * 2**20
+
+_BAD_ESCAPE = re.compile(rb"\\(?![0-3][0-7]{2})")
 
 
 class ChannelClosed(Exception):
@@ -68,10 +71,7 @@ class Parser:
 
 def _unescape(data: bytes) -> bytes:
     """tmux writes control bytes and the backslash in octal, as Python's literals may."""
-    try:
-        return codecs.escape_decode(data)[0]
-    except ValueError:
-        return data
+    return data if _BAD_ESCAPE.search(data) else codecs.escape_decode(data)[0]
 
 
 class Channel:

@@ -28,7 +28,7 @@ _MAX_STATE = 2**20
 class Observation:
     screen: str
     new_output: str | None
-    """Since the last look, scrolled-off lines included. None if the screen was redrawn or is as it was."""
+    """Since the last look, scrolled-off lines too. None if there is none, or after a redraw."""
     shell_exited: bool
 
 
@@ -108,10 +108,10 @@ class Terminal:
         self._screen = "\n".join(lines[-height:]).rstrip()
         whole = "\n".join(lines).rstrip()
         new_output = None
-        if whole.startswith(previous):
-            new_output = whole[previous.rfind("\n") + 1 :] if whole != previous else None
-        elif replies[0].cut or len(lines) >= _FULL_HISTORY:
+        if replies[0].cut or len(lines) >= _FULL_HISTORY:
             new_output = f"{CUT_MARKER}\n{whole}"
+        elif whole.startswith(previous) and whole != previous:
+            new_output = whole[previous.rfind("\n") + 1 :]
         return Observation(self._screen, new_output, self.exited)
 
     async def stop_foreground(self) -> bool:
