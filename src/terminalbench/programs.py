@@ -38,7 +38,12 @@ TAR = Program("tar", ("tar==1.35",), (1, 28))
 
 
 async def locate(program: Program) -> Path:
-    return installed(program) or await fetch(program.packages) / "bin" / program.name
+    return installed(program) or in_prefix(await fetch(program.packages), program)
+
+
+def in_prefix(prefix: Path, program: Program) -> Path:
+    administrative = prefix / "sbin" / program.name
+    return administrative if administrative.exists() else prefix / "bin" / program.name
 
 
 def installed(program: Program) -> Path | None:
@@ -47,8 +52,10 @@ def installed(program: Program) -> Path | None:
     found = shutil.which(program.name, path=search)
     if found is None:
         return None
-    said = subprocess.run([found, program.version_flag], capture_output=True).stdout
-    version = re.search(rb"(\d+)\.(\d+)", said)
+    asked = subprocess.run([found, program.version_flag], capture_output=True)
+    if not program.minimum:  # It tells no version, and is recent enough if it knows the flag.
+        return None if asked.returncode else Path(found)
+    version = re.search(rb"(\d+)\.(\d+)", asked.stdout)
     recent = version is not None and tuple(map(int, version.groups())) >= program.minimum
     return Path(found) if recent else None
 
@@ -77,7 +84,7 @@ async def _install(packages: Sequence[str], subdir: str | None, prefix: Path) ->
     names = ", ".join(packages)
     log.info("Fetching %s from conda-forge; this happens once", names)
     downloads = cache_dir() / "programs" / "downloads"
-    target = rattler.Subdir(subdir) if subdir else rattler.Subdir.current()  # type: ignore[arg-type]
+    target = rattler.Subdir(subdir) if subdir else rattler.Subdir.current()
     linux = [
         rattler.GenericVirtualPackage(
             rattler.PackageName(name), rattler.Version(version), rattler.BuildString("0")

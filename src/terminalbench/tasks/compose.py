@@ -59,7 +59,7 @@ def apply_compose(
     if not all(f"{path}/".startswith(f"{top}/") for path in file.reached):
         top = "."
     project = Compose(file.folder.tree(top), posixpath.relpath(file.path, top), service, variables)
-    return replace(environment, compose=project)
+    return replace(environment, compose=replace(project, origin=file.folder.real / top))
 
 
 def _beyond_one_service(file: ComposeFile, agent_service: str) -> list[Field]:

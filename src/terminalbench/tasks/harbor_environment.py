@@ -33,6 +33,7 @@ def read_environment(
             memory_mb=_megabytes(table["memory_mb"], table["memory"]),
             storage_mb=_megabytes(table["storage_mb"], table["storage"]),
         ),
+        gpus=table["gpus"].integer() or 0,
         scratch=LOG_FOLDERS,
         healthcheck=read_healthcheck(table["healthcheck"]),
         start_timeout=table["build_timeout_sec"].positive() or 600,

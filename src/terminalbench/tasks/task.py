@@ -77,6 +77,8 @@ class Compose:
     """Where the agent works."""
     variables: Mapping[str, str] = field(default_factory=dict)
     """What the format defines for interpolation, apart from names and paths of one trial."""
+    origin: Path | None = field(default=None, compare=False)
+    """Where `files` lie on this machine. Paths that lead out of the task start from here."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,7 @@ class Environment:
     env: Mapping[str, str] = field(default_factory=dict)
     network: bool = True
     resources: Resources = Resources()
+    gpus: int = 0
     files: Mapping[str, Tree] = field(default_factory=dict)
     """Put in place before the entrypoint starts, by folder. `.` is the working directory."""
     scratch: tuple[str, ...] = ()
