@@ -1,0 +1,1 @@
+"""Reports on agents, under a schema of their own."""

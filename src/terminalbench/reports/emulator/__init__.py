@@ -1,0 +1,1 @@
+"""Reports on terminal emulators: version 1 of the reporting protocol."""

@@ -1,0 +1,151 @@
+"""The rules for an emulator report and its result rows."""
+
+from terminalbench.reports.diagnostics import Findings, Kind, one_of
+from terminalbench.reports.emulator.context import check_context
+from terminalbench.reports.envelope import (
+    EMULATOR_SCHEMA,
+    TEXT,
+    check_contract,
+    check_envelope,
+    check_status,
+)
+from terminalbench.reports.profiles import CONTRACT_FIELDS, Profile, profiles
+from terminalbench.reports.values import Json, is_amount, is_count, is_number, is_text
+
+IDENTITY = ("metric", "unit", "shell", "variant")
+DIMENSIONS = ("shell", "backend", "variant")
+
+_STATISTICS = ("median", "p95", "stddev")
+_REQUIRED = (
+    *("metric", "shell", "unit"),
+    *_STATISTICS,
+    *("runs", "outliers_removed", "backend", "measurement"),
+)
+_RUNS = Kind(lambda value: is_count(value) and value >= 1, "an integer of 1 or more")
+_NULL = Kind(lambda value: value is None, "null")
+
+
+def check_report(found: Findings, value: object) -> None:
+    root = check_envelope(found, value, EMULATOR_SCHEMA, ("run_context", "meta", "results"))
+    if root is None:
+        return
+    check_context(found, root)
+    results = root.get("results")
+    if not isinstance(results, list) or not results:
+        fix = "Measure at least one result."
+        found.add("TBV-RESULTS-NONEMPTY", "/results", "a non-empty array", results, fix)
+        return
+    seen: dict[str, int] = {}
+    for index, candidate in enumerate(results):
+        at = f"/results/{index}"
+        row = found.members(at, candidate, _REQUIRED, ("variant", "notes", "samples"))
+        if row is None:
+            continue
+        _check_numbers(found, at, row)
+        found.expect("TBV-RESULT-TYPE", f"{at}/backend", row.get("backend"), TEXT)
+        if "notes" in row:
+            found.expect("TBV-RESULT-TYPE", f"{at}/notes", row["notes"], TEXT)
+        _check_measurement(found, at, row)
+        # The profile is no part of this: the gate could not pair two profiles of one metric.
+        first = seen.setdefault(repr([row.get(name) for name in IDENTITY]), index)
+        if first != index:
+            expected = "one row for each metric, unit, shell and variant"
+            fix = "Keep one of the two rows."
+            found.add("TBV-RESULT-DUPLICATE", at, expected, f"a repeat of /results/{first}", fix)
+
+
+def _check_numbers(found: Findings, at: str, row: Json) -> None:
+    for name in _STATISTICS:
+        _check_amount(found, "TBV-NUMBER-NONNEGATIVE", f"{at}/{name}", row.get(name))
+    median, p95, runs = row.get("median"), row.get("p95"), row.get("runs")
+    if is_number(median) and is_number(p95) and p95 < median:
+        fix = "Take the 95th percentile in the row's own unit, whichever direction is better."
+        found.add("TBV-STAT-P95", f"{at}/p95", f"at least the median, {median:g}", p95, fix)
+
+    has_runs = found.expect("TBV-RUNS", f"{at}/runs", runs, _RUNS)
+    outliers = row.get("outliers_removed")
+    if not is_count(outliers) or (is_count(runs) and outliers > runs):
+        expected, fix = "an integer from 0 to runs", "Count the trials that the filter dropped."
+        found.add("TBV-OUTLIERS", f"{at}/outliers_removed", expected, outliers, fix)
+
+    if "samples" not in row:
+        return
+    samples = row["samples"]
+    if not isinstance(samples, list) or not samples:
+        fix = "List the kept samples, or leave samples out."
+        found.add("TBV-SAMPLES", f"{at}/samples", "a non-empty array", samples, fix)
+        return
+    if has_runs and len(samples) != runs:
+        fix = "List one sample for each kept run."
+        found.add("TBV-SAMPLE-COUNT", f"{at}/samples", runs, len(samples), fix)
+    for index, sample in enumerate(samples):
+        _check_amount(found, "TBV-SAMPLE-NUMBER", f"{at}/samples/{index}", sample)
+
+
+def _check_amount(found: Findings, rule: str, pointer: str, value: object) -> None:
+    if is_amount(value):
+        return
+    if type(value) in (int, float) and not is_number(value):
+        fix = "Check the unit: no measurement is this large."
+        found.add("TBV-NUMBER-RANGE", pointer, "a magnitude of at most 1e308", value, fix)
+    else:
+        fix = "Write the measured value as a JSON number."
+        found.add(rule, pointer, "a number of 0 or more", value, fix)
+
+
+def _check_measurement(found: Findings, row_at: str, row: Json) -> None:
+    at = f"{row_at}/measurement"
+    members = (*CONTRACT_FIELDS, "dimensions", "workload")
+    measurement = found.members(at, row.get("measurement"), members)
+    if measurement is None:
+        return
+    name = measurement.get("profile_id")
+    profile = profiles().get(name) if is_text(name) else None
+    wanted = (EMULATOR_SCHEMA, row.get("metric"), row.get("unit"))
+    if profile is None or (profile.schema, profile.metric, profile.unit) != wanted:
+        fitting = [
+            p.profile_id for p in profiles().values() if (p.schema, p.metric, p.unit) == wanted
+        ]
+        expected = " or ".join(fitting) or "a registered metric, unit and profile"
+        fix = "Use the metric, unit and id of a profile that `tbench-validate profiles` lists."
+        found.add("TBV-PROFILE-UNSUPPORTED", f"{at}/profile_id", expected, name, fix)
+        return
+
+    check_contract(found, at, measurement, profile)
+    _check_against_profile(found, row_at, row, profile)
+    dimensions = found.members(f"{at}/dimensions", measurement.get("dimensions"), DIMENSIONS)
+    for name in DIMENSIONS:
+        if dimensions is not None and dimensions.get(name) != row.get(name):
+            pointer, fix = f"{at}/dimensions/{name}", f"Repeat the result's {name} here."
+            expected = f"as {row_at}/{name}"
+            found.add("TBV-DIMENSION-MISMATCH", pointer, expected, dimensions.get(name), fix)
+    _check_workload(found, f"{at}/workload", measurement.get("workload"), row, profile)
+
+
+def _check_against_profile(found: Findings, at: str, row: Json, profile: Profile) -> None:
+    variants = Kind(profile.allows_variant, profile.describe_variants())
+    for rule, name, kind in (
+        ("TBV-PROFILE-BACKEND", "backend", one_of(*profile.backends)),
+        ("TBV-PROFILE-VARIANT", "variant", variants),
+        ("TBV-PROFILE-SHELL", "shell", TEXT if profile.shell_required else _NULL),
+    ):
+        fix = f"Measure with a {name} that this profile allows, or choose another profile."
+        found.expect(rule, f"{at}/{name}", row.get(name), kind, fix)
+    note = profile.canonical_note
+    if note and row.get("notes", note) != note:
+        fix = "Copy the profile's note exactly, or leave notes out."
+        found.add("TBV-CLAIM-NOTE", f"{at}/notes", note, row["notes"], fix)
+
+
+def _check_workload(found: Findings, at: str, value: object, row: Json, profile: Profile) -> None:
+    if not isinstance(value, dict):
+        fix = "Write the workload as known, with id and version, or as unknown, with a reason."
+        found.add("TBV-WORKLOAD-TYPE", at, "an object", value, fix)
+    elif check_status(found, "TBV-WORKLOAD", at, value, ("id", "version")):
+        version, registered = value.get("version"), profile.workload_version
+        version_fits = version == registered if registered else is_text(version)
+        workload = profile.workload_of(row.get("variant"))
+        if value.get("id") != workload or not version_fits:
+            expected = {"id": workload, "version": registered or TEXT.description}
+            fix = "Run the workload that is registered for this variant, or mark it as unknown."
+            found.add("TBV-WORKLOAD-MISMATCH", at, expected, value, fix)

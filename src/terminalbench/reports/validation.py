@@ -1,0 +1,35 @@
+"""The way in for both kinds of report: validate one, load one, and gate a pair."""
+
+import os
+
+from terminalbench.reports.decision import Decision, Reason, mismatch
+from terminalbench.reports.diagnostics import Diagnostic, Findings, InvalidReport
+from terminalbench.reports.emulator import gate as emulator_gate
+from terminalbench.reports.emulator import rules as emulator_rules
+from terminalbench.reports.reading import locate, read_json
+from terminalbench.reports.values import Json
+
+
+def validate(report: object) -> list[Diagnostic]:
+    """Empty if it conforms. Otherwise the first decides the exit code."""
+    found = Findings()
+    emulator_rules.check_report(found, report)
+    return found.diagnostics()
+
+
+def load_report(path: str | os.PathLike[str]) -> Json:
+    """Read a report, or the one in a run's folder. Raises InvalidReport unless it conforms."""
+    file = locate(path)
+    report: Json = read_json(file)
+    if diagnostics := validate(report):
+        raise InvalidReport(file, diagnostics)
+    return report
+
+
+def gate(first: Json, second: Json) -> Decision:
+    """Whether two conformant reports may be compared."""
+    if first["$schema"] != second["$schema"]:
+        finding = mismatch("$schema", first["$schema"], second["$schema"])
+        fix = "Compare agents with agents, and emulators with emulators."
+        return Decision([Reason("TBC-SCHEMA-MISMATCH", "/$schema", finding, fix)])
+    return Decision(list(emulator_gate.reasons_against(first, second)))
