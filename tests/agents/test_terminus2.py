@@ -207,6 +207,17 @@ async def test_a_cost_limit_holds_in_the_middle_of_a_summary(tmp_path):
     assert (server.count, trial.trajectory.usage.cost_usd) == (4, 3)
 
 
+async def test_each_run_on_a_trial_is_a_new_conversation_in_the_same_trajectory(tmp_path):
+    async with (
+        scripted([WAIT, DONE, DONE, DONE], max_turns=2) as (agent, server),
+        open_trial("hello-file", tmp_path) as trial,
+    ):
+        reasons = [await agent.run(trial), await agent.run(trial)]
+    assert reasons == [StopReason.MAX_TURNS, StopReason.COMPLETED]
+    assert [len(request.messages) for request in server.requests] == [1, 3, 1, 3]
+    assert trial.trajectory.turns == 4
+
+
 async def test_one_agent_serves_trials_at_once(tmp_path):
     async def attempt(agent, name):
         async with open_trial("hello-file", tmp_path / name) as trial:

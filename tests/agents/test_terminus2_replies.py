@@ -74,6 +74,7 @@ def test_slips_are_warned_of_and_still_run(parse, reply, warning):
         (parse_json, with_commands([{"keystrokes": "a"}, "ls"]), "Command 2"),
         (parse_json, with_commands([{"keystrokes": 5}]), "Command 1"),
         (parse_json, json_reply(*["a\n"] * 1001), "1000 commands"),
+        (parse_xml, xml_reply(*["a\n"] * 1001), "1000 commands"),
         (parse_xml, "ls", "no <response>"),
         (parse_xml, "<response></response>", "no <commands>"),
         (parse_xml, XML_LS.replace("</keystrokes>", ""), "never closed"),

@@ -106,6 +106,12 @@ async def test_reasoning_goes_back_in_the_protocols_own_form(protocol):
     ]
 
 
+async def test_every_item_sent_over_responses_names_its_type():
+    async with served(["a"], "openai-responses") as (model, server):
+        await model.complete([*HELLO, Message("assistant", "b"), *HELLO])
+    assert [item["type"] for item in server.requests[0].body["input"]] == ["message"] * 3
+
+
 async def test_thoughts_left_in_the_text_become_reasoning():
     async with served(["<think>draft</think>final"]) as (model, _):
         reply = await model.complete(HELLO)

@@ -54,10 +54,10 @@ def _text_of(content: str | list[_Block] | None) -> str:
     return content or ""
 
 
-def _turns(messages: Sequence[Message]) -> list[Json]:
+def _turns(messages: Sequence[Message], **fields: str) -> list[Json]:
     turns: list[Json] = []
     for message in messages:
-        turns += message.verbatim or ({"role": message.role, "content": message.text},)
+        turns += message.verbatim or ({"role": message.role, "content": message.text, **fields},)
     return turns
 
 
@@ -130,7 +130,8 @@ def _write_responses(messages: Sequence[Message], params: ModelParams) -> Json:
     body = params.body
     _rename(body, ("max_tokens", "max_completion_tokens"), "max_output_tokens")
     _nest(body, "reasoning_effort", "reasoning", "effort")
-    return body | {"input": _turns(messages)}
+    # OpenAI infers the type of an assistant's message, but llama.cpp does not.
+    return body | {"input": _turns(messages, type="message")}
 
 
 def _read_responses(body: Json) -> Answer:

@@ -27,9 +27,12 @@ class Action:
     """Slips that did not stop it from running, for the model."""
 
 
-def make_action(keys: Sequence[Keys], complete: bool, warnings: Iterable[str]) -> Action:
-    if len(keys) > MAX_COMMANDS:
+def check_count(commands: int) -> None:
+    if commands > MAX_COMMANDS:
         raise BadReply(f"A reply may hold {MAX_COMMANDS} commands at most.")
+
+
+def make_action(keys: Sequence[Keys], complete: bool, warnings: Iterable[str]) -> Action:
     unfinished = [
         f"Command {number} does not end in a newline, so the next one was typed on the same line."
         for number, key in enumerate(keys[:-1], 1)

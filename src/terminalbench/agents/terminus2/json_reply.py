@@ -7,6 +7,7 @@ from typing import Any
 from terminalbench.agents.terminus2.action import (
     Action,
     BadReply,
+    check_count,
     check_order,
     make_action,
     pause_of,
@@ -30,6 +31,7 @@ def parse_json(reply: str) -> Action:
         raise BadReply(f"The object lacks these keys: {', '.join(missing)}.")
     if not isinstance(fields["commands"], list):
         raise BadReply('"commands" must be a list.')
+    check_count(len(fields["commands"]))
     check_order(fields, warnings)
     if not (isinstance(fields["analysis"], str) and isinstance(fields["plan"], str)):
         warnings.append('"analysis" and "plan" should be strings.')

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from terminalbench.agents.terminus2.action import (
     Action,
     BadReply,
+    check_count,
     check_order,
     make_action,
     pause_of,
@@ -19,6 +20,7 @@ from terminalbench.tasks.task import Keys
 _TAG = re.compile(r"<(?P<name>/?[A-Za-z_][\w-]{0,40})(?P<attributes>[\s/][^<>]{0,200})?>")
 _DURATION = re.compile(r"""\bduration\s*=\s*(["'])([^"']*)\1""")
 _ENTITY = re.compile(r"&(lt|gt|amp|quot|apos);")
+_MAX_TAGS = 10_000
 _WITH_TEXT = ("analysis", "plan", "keystrokes", "task_complete")
 
 
@@ -42,6 +44,7 @@ def parse_xml(reply: str) -> Action:
         elif name == "keystrokes":
             if in_commands:
                 keys.append(_keys(text, tag["attributes"] or "", warnings))
+                check_count(len(keys))
             else:
                 warnings.append("Only the <keystrokes> in the first <commands> were typed.")
         elif name in sections:
@@ -68,7 +71,9 @@ def _elements(source: str) -> Iterator[tuple[re.Match[str], str]]:
     """Each tag in turn, with its text if it is one of the elements that have text."""
     never_closed: set[str] = set()
     position = 0
-    while tag := _TAG.search(source, position):
+    for _ in range(_MAX_TAGS):
+        if not (tag := _TAG.search(source, position)):
+            return
         name, position, text = tag["name"], tag.end(), ""
         if name in _WITH_TEXT and name not in never_closed and not tag[0].endswith("/>"):
             end = source.find(f"</{name}>", position)
@@ -79,6 +84,7 @@ def _elements(source: str) -> Iterator[tuple[re.Match[str], str]]:
             else:
                 never_closed.add(name)
         yield tag, text
+    raise BadReply(f"It holds over {_MAX_TAGS} tags.")
 
 
 def _keys(text: str, attributes: str, warnings: list[str]) -> Keys:
