@@ -48,7 +48,7 @@ class Redactor:
         return content
 
     def split(self, content: bytes) -> tuple[bytes, bytes]:
-        """For a stream: the redacted part that is safe to write, and an end that may begin a key."""
+        """For a stream: the part that is safe to write, and an end that may begin a key."""
         content = self.content(content)
         held = 0
         for secret in self._encoded:

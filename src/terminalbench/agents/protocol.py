@@ -46,10 +46,13 @@ async def _work(agent: Agent, trial: Trial) -> StopReason:
             return await agent.run(trial)
     except BudgetSpent as spent:
         return spent.reason
-    except TimeoutError:
-        if limit.expired():
-            return StopReason.TIMEOUT
-        raise
+    except TimeoutError as timeout:
+        if not limit.expired():
+            raise
+        cancellation = timeout.__cause__ or timeout.__context__
+        if cancellation and isinstance(outage := cancellation.__cause__, Fault):
+            raise outage from None
+        return StopReason.TIMEOUT
 
 
 def _where(error: Exception) -> str:

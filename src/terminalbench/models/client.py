@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 MAX_BACKOFF = 60
 MAX_RETRY_AFTER = 300
+OUTAGE = 2
+"""Failures in a row."""
 RETRIES_BEFORE_CONTACT = 2
 """An address that has never answered is more likely mistyped than down."""
 
@@ -39,11 +41,24 @@ class _ApiModel:
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
         connection = await self._connection()
+        failures: list[Failure] = []
+        try:
+            return await self._persist(connection, messages, failures)
+        except asyncio.CancelledError as cancelled:
+            # If this is the agent's deadline, its time went on an outage and not on the task.
+            if len(failures) >= OUTAGE:
+                raise cancelled from self._fault(failures[-1], len(failures))
+            raise
+
+    async def _persist(
+        self, connection: "Connection", messages: Sequence[Message], failures: list[Failure]
+    ) -> Reply:
         retries = 0
         while True:
             try:
                 return await self._ask(connection, messages)
             except Failure as failure:
+                failures.append(failure)
                 if failure.cause is Cause.OVERFLOW:
                     raise ContextOverflow(f"The server {failure.detail}.") from None
                 if retries >= self._retries_for(failure.cause):

@@ -53,7 +53,10 @@ class Model(Protocol):
         """Do now the seconds of importing that the first `complete` would otherwise do."""
 
     async def complete(self, messages: Sequence[Message]) -> Reply:
-        """Raises `ContextOverflow`, or a `Fault` of the model once retrying is of no more use."""
+        """Raises `ContextOverflow`, or a `Fault` of the model once retrying is of no more use.
+
+        Cancelled during an outage, it gives the cancellation that `Fault` as its cause.
+        """
 
     async def aclose(self) -> None: ...
 

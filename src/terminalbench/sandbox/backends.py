@@ -2,12 +2,19 @@
 
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from terminalbench.errors import UsageError, suggest
+from terminalbench.sandbox.images import Images
 from terminalbench.sandbox.protocol import Backend
 from terminalbench.tasks.task import Task
+
+if TYPE_CHECKING:
+    from terminalbench.sandbox.docker.backend import DockerBackend
+    from terminalbench.sandbox.native.backend import NativeBackend
 
 log = logging.getLogger(__name__)
 
@@ -36,20 +43,44 @@ def backend_name(given: str) -> str:
 
 async def open_backend(name: str, *, allow_host_access: bool = False) -> Backend:
     """Raises UsageError, saying what is missing, if this machine cannot have it."""
-    if name == "native":
-        if sys.platform != "linux":
-            raise UsageError("The native sandbox needs Linux.")
-        from terminalbench.sandbox.native.backend import NativeBackend
-
-        return await NativeBackend.open()
-    if name == "docker":
-        from terminalbench.sandbox.docker.backend import DockerBackend
-
-        return await DockerBackend.open(allow_host_access=allow_host_access)
+    if name != "inproc":
+        return await open_isolating(name, allow_host_access=allow_host_access)
     from terminalbench.sandbox.inproc import InprocBackend
 
     log.warning("inproc isolates nothing: commands run as you, with your files and network.")
     return await InprocBackend.open()
+
+
+async def open_isolating(
+    name: str, *, allow_host_access: bool = False
+) -> "NativeBackend | DockerBackend":
+    if name == "docker":
+        from terminalbench.sandbox.docker.backend import DockerBackend
+
+        return await DockerBackend.open(allow_host_access=allow_host_access)
+    if sys.platform != "linux":
+        raise UsageError("The native sandbox needs Linux.")
+    from terminalbench.sandbox.native.backend import NativeBackend
+
+    return await NativeBackend.open()
+
+
+@asynccontextmanager
+async def image_store(wanted: str) -> AsyncIterator[Images]:
+    name = backend_name(wanted)
+    if name == "inproc":
+        raise UsageError("--env inproc: has no images. Choose native or docker.")
+    try:
+        backend = await open_isolating("native" if name == "auto" else name)
+    except UsageError as error:
+        if name != "auto":
+            raise
+        log.info("Using Docker's images. %s", error)
+        backend = await open_isolating("docker")
+    try:
+        yield backend.images
+    finally:
+        await backend.close()
 
 
 async def choose_backends(
@@ -59,6 +90,7 @@ async def choose_backends(
 
     Raises UsageError with each setting that was refused, before anything has run.
     """
+    wanted = backend_name(wanted)
     by_task: dict[str, Backend] = {}
     refusals: dict[str, list[str]] = {task.id: [] for task in tasks}
     unavailable: list[str] = []

@@ -1,6 +1,5 @@
 """Managing the images of a back end that keeps any."""
 
-import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -27,6 +26,8 @@ class Images(Protocol):
 
 
 def archive_kind(archive: Path) -> Literal["docker-archive", "oci-archive", "rootfs"]:
+    import tarfile
+
     try:
         with tarfile.open(archive) as tar:
             names = {name.removeprefix("./") for name in tar.getnames()}

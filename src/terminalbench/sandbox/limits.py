@@ -11,7 +11,7 @@ from terminalbench.tasks.task import Resources
 def grant_limits(
     declared: Resources, *, controllers: Container[str], cores: int | None = None
 ) -> Limits:
-    """`controllers` are the control groups' that can be used; `cores` are this machine's if None."""
+    """`controllers` are the usable ones of the control groups. `cores` default to ours."""
     cores = cores or len(os.sched_getaffinity(0))
     return Limits(
         cpus=min(declared.cpus, cores) if declared.cpus and "cpu" in controllers else None,

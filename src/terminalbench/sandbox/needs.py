@@ -13,8 +13,8 @@ def environments(task: Task) -> list[Environment]:
 
 
 def uses_network(task: Task) -> bool:
-    phases = [phase for step in task.steps for phase in (step.agent, step.verifier)]
-    return any(part.network for part in [*environments(task), *phases])  # type: ignore[attr-defined]
+    phases = [phase.network for step in task.steps for phase in (step.agent, step.verifier)]
+    return any(phases) or any(environment.network for environment in environments(task))
 
 
 def foreign_platforms(task: Task) -> list[str]:

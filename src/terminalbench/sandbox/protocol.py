@@ -121,7 +121,7 @@ class Process(Protocol):
 
 class SealedProcess(Process, Protocol):
     async def rewards(self, limit: int) -> Tree:
-        """After `wait`: the files that it left in its `REWARD_DIR`, smallest first up to `limit`."""
+        """After `wait`: the files in its `REWARD_DIR`, smallest first up to `limit` bytes."""
 
 
 class Sandbox(Protocol):

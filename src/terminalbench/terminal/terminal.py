@@ -21,6 +21,7 @@ _NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})\x07")
 _LONGEST_NOTICE = 41
 _FULL_HISTORY = 9000  # tmux drops a tenth of its history-limit when that is reached.
 _PROMPT_TIMEOUT = 30
+_CATCH_UP_TIMEOUT = 5
 _MAX_STATE = 2**20
 
 
@@ -53,8 +54,8 @@ class Terminal:
         facts, (width, height) = self._sandbox.facts, map(str, self._size)
         tools = facts.tools
         env = {f"TBENCH_{name}": facts.env.get(name, "") for name in ("LC_ALL", "LOCPATH")}
-        if tools.loader:
-            env |= {"LC_ALL": "C.UTF-8", "LOCPATH": f"{tools.root}/locale"}
+        if tools.loader:  # tmux picks its UTF-8 locale itself, but must be able to find one.
+            env |= {"LC_ALL": "C", "LOCPATH": f"{tools.root}/locale"}
         if keep_state:
             env["TBENCH_STATE"] = f"{self._scratch}.env"
         argv = tools.program(
@@ -122,7 +123,8 @@ class Terminal:
 
     async def variables(self) -> dict[str, str]:
         """What the shell exported at its last prompt, `PWD` included."""
-        await self._until(lambda: self._at_prompt, 1)
+        if await self.run_line(":", _CATCH_UP_TIMEOUT):  # After whatever was typed ahead.
+            await self._until(lambda: self._at_prompt, 1)
         state = await self._sandbox.download(f"{self._scratch}.env", _MAX_STATE)
         pairs = (pair.partition("=") for pair in (state.text() if state else "").split("\0"))
         return {name: value for name, equals, value in pairs if name and equals}

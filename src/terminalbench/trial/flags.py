@@ -65,7 +65,8 @@ async def flag_changes(
             if inspected <= _MAX_INSPECTED and _LOADS_PLUGIN.search(await _text(sandbox, path)):
                 flag = Flag("test-hook", f"{path} makes pytest load a plug-in", path)
         elif verifier.shell == "new" and _START_UP_FILE.fullmatch(path):
-            if _sways_shell(await _text(sandbox, path), called):
+            inspected += 1
+            if inspected <= _MAX_INSPECTED and _sways_shell(await _text(sandbox, path), called):
                 flag = Flag("test-hook", f"{path} can change what the tests' shell runs", path)
         if flag and len(flags) < _MAX_INSPECTED and not await packages.vouch_for(change):
             flags.append(flag)
@@ -73,7 +74,7 @@ async def flag_changes(
 
 
 def flag_verdict(verdict: Verdict) -> list[Flag]:
-    """A script that turns its runner's exit code into a reward writes 0 when the runner is missing."""
+    """A script that makes a reward of its runner's exit code writes 0 if the runner is missing."""
     missing = (
         None if verdict.reward != 0 or verdict.tests else _RUNNER_MISSING.search(verdict.output)
     )

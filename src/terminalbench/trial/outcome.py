@@ -36,7 +36,7 @@ class Consequence:
     """Tried again by `tbench resume`."""
 
 
-# A verifier's fault is not tried again: the agent has been paid for, and `regrade` can use its work.
+# After a verifier's fault the agent is not paid for twice: `regrade` can use its work.
 CONSEQUENCES = {
     Party.AGENT: Consequence(fails=True, retried=False, resumed=False),
     Party.VERIFIER: Consequence(fails=False, retried=False, resumed=False),

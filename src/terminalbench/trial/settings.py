@@ -13,8 +13,6 @@ class TrialSettings:
     verifier_timeout: float | None = None
     agent_timeout_multiplier: float = 1
     verifier_timeout_multiplier: float = 1
-    agent_time_cap: float | None = None
-    """The agent's own limit, which can shorten the task's and never extends it."""
     max_cost: float | None = None
     terminal_size: tuple[int, int] = (160, 40)
     keep_changes_mb: int = 100
@@ -23,8 +21,7 @@ class TrialSettings:
 
     def agent_seconds(self, step: Step) -> float | None:
         given = self.agent_timeout or step.agent.timeout
-        limits = (given and given * self.agent_timeout_multiplier, self.agent_time_cap)
-        return min(filter(None, limits), default=None)
+        return given and given * self.agent_timeout_multiplier
 
     def verifier_seconds(self, step: Step) -> float | None:
         given = self.verifier_timeout or step.verifier.timeout

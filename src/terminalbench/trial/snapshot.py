@@ -40,7 +40,7 @@ def describe_changes(changes: Changes, running: list[str]) -> dict[str, Any]:
     counts = Counter(change.kind for change in changes.files)
     listed = changes.files[:_LISTED_IN_DETAILS]
     return {
-        **{kind: counts[kind] for kind in ("added", "modified", "deleted")},  # type: ignore[index]
+        **{kind: counts[kind] for kind in ("added", "modified", "deleted")},
         "files": [{"path": change.path, "kind": change.kind} for change in listed],
         "kept": changes.archived,
         "processes": running[:_LISTED_IN_DETAILS],

@@ -150,6 +150,10 @@ class Trial:
         finally:
             self._running.discard(process)
 
+    def note_action(self) -> None:
+        """Say that the agent has acted on the sandbox by other means than `step` and `run`."""
+        self._acted = True
+
     def check_budget(self) -> None:
         """Raises `BudgetSpent` if no further model request may be made."""
         self._check_time()

@@ -1,7 +1,7 @@
 """Running a step's tests out of the agent's reach, and reading their verdict."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from terminalbench.errors import Fault
 from terminalbench.sandbox.commands import BoundedOutput, complete
@@ -55,8 +55,8 @@ async def run_tests(
             None, exit_code=code, output=text, fault=Blame(fault.party, fault.message)
         )
         return TestRun(verdict, files, silent=not rewards)
-    said = (graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests))
-    return TestRun(Verdict(*said, exit_code=code, output=text), files)
+    said = Verdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
+    return TestRun(replace(said, output=text), files)
 
 
 def _command(sandbox: Sandbox, verifier: Verifier, shell: Mapping[str, str]) -> Command:

@@ -42,6 +42,8 @@ class NativeBackend:
 
     def __init__(self, keeper: Keeper, machine: Machine) -> None:
         self.machine = machine
+        who = "an ordinary user" if machine.identity.rootless else "root"
+        self.description = f"{machine.runc}, as {who}"
         self.images = ImageStore(self._live_keeper, machine, self._build_network)
         self.swept = keeper.call(workspace.sweep, str(keeper.directory.parent))
         """How many killed runs' leftovers were removed."""
@@ -62,9 +64,8 @@ class NativeBackend:
             try:
                 await keeper.started()
             except OSError as error:
-                raise UsageError(
-                    f"The native sandbox cannot run here: {error.strerror or error}. {_NAMESPACE_FIX}"
-                ) from None
+                cause = f"The native sandbox cannot run here: {error.strerror or error}."
+                raise UsageError(f"{cause} {_NAMESPACE_FIX}") from None
         except BaseException:
             await keeper.close()
             raise

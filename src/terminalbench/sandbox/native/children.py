@@ -36,7 +36,7 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], *descriptors: int) -> Chi
     try:
         pid = os.posix_spawnp(
             argv[0],
-            argv,
+            list(argv),
             env,
             file_actions=[(os.POSIX_SPAWN_DUP2, copy, n) for n, copy in enumerate(copies)],
             setsid=True,

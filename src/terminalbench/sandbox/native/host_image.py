@@ -35,7 +35,10 @@ _WRITTEN = {
 }
 _FOLDERS = {
     **dict.fromkeys([".tbench", "app", "dev", "opt", "proc", "run", "sys", "var/log"], 0o755),
-    "root": 0o700, "home/agent": 0o777, "tmp": 0o1777, "var/tmp": 0o1777,
+    "root": 0o700,
+    "home/agent": 0o777,
+    "tmp": 0o1777,
+    "var/tmp": 0o1777,
 }
 
 
@@ -53,7 +56,7 @@ def host_image() -> Image:
     ours = (Path.home(), Path.cwd(), cache_dir(), Path(terminalbench.__file__).parent)
     hidden = {
         path
-        for path in map(os.path.realpath, (*_PRIVATE_FOLDERS, *ours))
+        for path in [os.path.realpath(str(path)) for path in (*_PRIVATE_FOLDERS, *ours)]
         if path.startswith("/usr/") and os.path.isdir(path) and not _holds_programs(path)
     }
     return Image(

@@ -110,7 +110,7 @@ def _serve(channel: socket.socket) -> None:
         while True:
             (number, function, args), descriptors = wire.receive(channel)
             if function is children.wait:  # Most sandboxes only wait, which needs no thread.
-                children.on_exit(*args, partial(reply, number, None))
+                children.on_exit(args[0], partial(reply, number, None))
                 continue
             work = partial(function, *args, *descriptors)
             threading.Thread(target=answer, args=(number, work, descriptors), daemon=True).start()

@@ -1,0 +1,54 @@
+"""Text for a person. What tasks and agents wrote must not be able to drive their terminal."""
+
+import io
+import logging
+import re
+import sys
+from collections.abc import Sequence
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+class _Messages(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        # Looked up each time, since a live display replaces it.
+        print(label + harmless(record.getMessage()), file=sys.stderr, flush=True)
+
+
+def set_up() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    log = logging.getLogger("terminalbench")
+    log.handlers = [_Messages()]
+    log.setLevel(logging.INFO)
+
+
+def quieten() -> None:
+    logging.getLogger("terminalbench").setLevel(logging.WARNING)
+
+
+def complain(message: str) -> None:
+    print(f"error: {harmless(message)}", file=sys.stderr)
+
+
+def harmless(text: str) -> str:
+    return _CONTROL.sub("", text)
+
+
+def one_line(text: str, limit: int = 300) -> str:
+    """A long message keeps its start and its end, where the cause usually is."""
+    line = harmless(" ".join(text.split()))
+    return line if len(line) <= limit else f"{line[: limit // 3]} ... {line[-2 * limit // 3 :]}"
+
+
+def print_columns(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Aligned for a terminal; for a pipe, separated by tabs and with no header."""
+    cells = [[one_line("-" if cell is None else str(cell)) for cell in row] for row in rows]
+    if not sys.stdout.isatty():
+        sys.stdout.writelines("\t".join(row) + "\n" for row in cells)
+        return
+    widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
+    for row in (header, *cells):
+        print("  ".join(map(str.ljust, row, widths)).rstrip())

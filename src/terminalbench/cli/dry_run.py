@@ -1,0 +1,40 @@
+"""`tbench eval --dry-run`."""
+
+import json
+
+from terminalbench.cli.console import print_columns
+from terminalbench.runs.options import Options
+from terminalbench.runs.setup import set_up
+from terminalbench.tasks.load import TaskSet
+from terminalbench.tasks.task import Task
+
+
+async def describe(options: Options, tasks: TaskSet, *, as_json: bool) -> None:
+    async with set_up(options, tasks) as setup:
+        rows = [
+            {
+                "task": task.id,
+                "sandbox": setup.backends.by_task[task.id].name,
+                "image": _image(task),
+                "agent_seconds": _total(list(map(setup.settings.agent_seconds, task.steps))),
+                "verifier_seconds": _total(list(map(setup.settings.verifier_seconds, task.steps))),
+            }
+            for task in tasks.tasks
+        ]
+    total = len(rows) * options.k
+    if as_json:
+        print(json.dumps({"total": total, "tasks": rows}))
+        return
+    print_columns(
+        [name.replace("_", " ").upper() for name in rows[0]], [[*row.values()] for row in rows]
+    )
+    print(f"Would run {total} trials of {setup.agent.name}, {setup.concurrency} at a time.")
+
+
+def _image(task: Task) -> str:
+    image = task.environment.image
+    return (image or "(Compose)") if isinstance(image, str) else "(built)"
+
+
+def _total(seconds: list[float | None]) -> int | None:
+    return None if None in seconds else round(sum(filter(None, seconds)))

@@ -1,0 +1,78 @@
+"""`tbench eval`."""
+
+import argparse
+from pathlib import Path
+
+from terminalbench.cli.flags import add_options, given_options
+from terminalbench.errors import UsageError
+from terminalbench.runs import config
+from terminalbench.runs.options import Options, json_object
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s TASKS [HARNESS [MODEL]] [options]"
+    parser.epilog = (
+        "Exit codes: 0 every trial has a verdict; 1 one has none, or accuracy is under "
+        "--fail-under; 2 bad usage or task file; 130 interrupted."
+    )
+    add = parser.add_argument
+    add("tasks", metavar="TASKS", help="a task, a folder of tasks, a TaskSpec file or a dataset")
+    add(
+        "harness",
+        metavar="HARNESS",
+        nargs="?",
+        default="oracle",
+        help="oracle (the default), nop or terminus2",
+    )
+    add("model", metavar="MODEL", nargs="?", help="as its provider names it")
+    add(
+        "--config",
+        metavar="FILE",
+        action="append",
+        type=Path,
+        help="YAML or JSON; flags win over it",
+    )
+    add("--dry-run", action="store_true", help="check everything, say what would run, and stop")
+    groups = add_options(parser, lambda *_: True)
+    groups["tasks"].add_argument(
+        "--benchmark-params", metavar="JSON", help="sample_ids and the timeout multipliers"
+    )
+    groups["agent"].add_argument(
+        "--max-turns", metavar="N", type=int, help="short for that harness parameter"
+    )
+    groups["results"].add_argument("--json", action="store_true", help="print only one JSON object")
+
+
+def main(args: argparse.Namespace) -> int:
+    from terminalbench.cli.process import hide_from_process_list, run_interruptibly
+
+    hide_from_process_list(args.model_api_key)
+
+    from terminalbench.cli.progress import watcher
+    from terminalbench.cli.results import conclude
+    from terminalbench.runs.run import start_run
+    from terminalbench.runs.setup import load_tasks
+
+    options = _options(args)
+    watch = watcher(options.progress, as_json=args.json)
+    tasks = load_tasks(options)
+    if args.dry_run:
+        from terminalbench.cli.dry_run import describe
+
+        run_interruptibly(describe(options, tasks, as_json=args.json))
+        return 0
+    return conclude(run_interruptibly(start_run(options, tasks, watch)), as_json=args.json)
+
+
+def _options(args: argparse.Namespace) -> Options:
+    layers = [config.read_config(path, args.tasks, args.harness) for path in args.config or ()]
+    if args.benchmark_params is not None:
+        try:
+            given = json_object(args.benchmark_params)
+        except ValueError as error:
+            raise UsageError(f"--benchmark-params: must be {error}.") from None
+        layers.append(config.benchmark_params(given, "--benchmark-params"))
+    layers.append(given_options(args))
+    if args.max_turns is not None:
+        layers.append({"harness_params": {"max_turns": args.max_turns}})
+    return Options(args.tasks, args.harness, args.model or None, **config.merge(layers))

@@ -1,0 +1,93 @@
+"""`tbench`: finds the command, and turns errors into exit codes. It imports only what is used."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from terminalbench import __version__
+
+# Each is a module of this package with `configure(parser)` and `main(args) -> int`.
+COMMANDS = {
+    "eval": ("evaluate", "Run an agent on tasks and grade it"),
+    "run": ("evaluate", "The same as eval"),
+    "resume": ("resume", "Go on with a run that was interrupted"),
+    "regrade": ("regrade", "Apply corrected tests to a run, with no model call"),
+    "datasets": ("datasets", "List the datasets that can be named"),
+    "tasks": ("tasks", "List a dataset's tasks"),
+    "image": ("image", "Import, list, pull or prune images"),
+    "doctor": ("doctor", "Say what works on this machine, and how to fix the rest"),
+    "clean": ("clean", "Remove what killed runs left behind"),
+}
+USAGE_ERROR, INTERRUPTED = 2, 130
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: object) -> None:
+        # An abbreviation that works today would break when another flag is added.
+        super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
+
+    def error(self, message: str) -> NoReturn:
+        from terminalbench.errors import suggest
+
+        unknown = message.removeprefix("unrecognized arguments: ")
+        if unknown != message:
+            # Only the flag: what follows a mistyped one may be a key.
+            words = [word.partition("=")[0] for word in unknown.split()]
+            word = next((word for word in words if word.startswith("-")), words[0])
+            message = f"{word} is not expected here.{suggest(word, self._option_string_actions)}"
+        self.exit(USAGE_ERROR, f"error: {message}\nSee `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if not words or words[0] in ("-h", "--help", "help"):
+        print(_overview(), file=sys.stdout if words else sys.stderr)
+        return 0 if words else USAGE_ERROR
+    if words[0] == "--version":
+        print(f"tbench {__version__}")
+        return 0
+
+    from terminalbench.cli import console
+    from terminalbench.errors import Fault, Party, UsageError, suggest
+
+    try:
+        if words[0] not in COMMANDS:
+            hint = suggest(words[0], COMMANDS) or " See `tbench --help`."
+            raise UsageError(f"There is no command {words[0]!r}.{hint}")
+        module, summary = COMMANDS[words[0]]
+        command = importlib.import_module(f"terminalbench.cli.{module}")
+        parser = Parser(prog=f"tbench {words[0]}", description=f"{summary}.")
+        command.configure(parser)
+        # Intermixed, so that flags may stand between TASKS and HARNESS.
+        parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
+        args = parse(words[1:])
+        console.set_up()
+        code: int = command.main(args)
+        sys.stdout.flush()
+        return code
+    except UsageError as error:
+        console.complain(str(error))
+        return USAGE_ERROR
+    except Fault as fault:
+        console.complain(fault.message)
+        return 1
+    except BrokenPipeError:  # As after `| head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        console.complain(Fault.from_os_error(Party.HARNESS, "tbench cannot go on", error).message)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _overview() -> str:
+    commands = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
+    return (
+        "usage: tbench COMMAND ...\n\nEvaluate AI agents on terminal tasks.\n\n"
+        f"commands:\n{commands}\n\n"
+        "Start with `tbench eval demo`. `tbench COMMAND --help` says more."
+    )

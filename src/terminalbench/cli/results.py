@@ -1,0 +1,109 @@
+"""How a run ended, for a person or a script, and its exit code."""
+
+import json
+import shlex
+import sys
+
+from terminalbench.cli import console
+from terminalbench.cli.main import INTERRUPTED
+from terminalbench.runs.records import Row
+from terminalbench.runs.run import Ending
+from terminalbench.runs.scheduler import is_pending
+from terminalbench.runs.store import RunStore
+from terminalbench.runs.tally import Tally
+
+_ALL_ROWS_UP_TO = 40
+_MAX_ROWS = 200
+_STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
+
+
+def outcome(row: Row) -> str:
+    return {True: "pass", False: "fail", None: "error"}[row.correct]
+
+
+def why(row: Row) -> str:
+    parts = []
+    if row.stop_reason not in ("completed", "error"):
+        parts.append(f"agent stopped: {row.stop_reason}")
+    if row.metrics["oom_kills"]:
+        parts.append("ran out of memory")
+    if row.reason:
+        parts.append(f"{row.fault.party} fault: {row.reason}" if row.fault else row.reason)
+    parts += (f"flagged: {flag.message}" for flag in row.flags[:2])
+    return "; ".join(map(console.one_line, parts))
+
+
+def conclude(ending: Ending, *, as_json: bool) -> int:
+    store = ending.store
+    rows = store.ordered_rows()
+    tally = Tally.of(rows, store.total)
+    if as_json:
+        names = ("total", "evaluated", "errors", "accuracy", "accuracy_all")
+        figures = {name: getattr(tally, name) for name in names}
+        print(json.dumps({"run_dir": str(store.directory.absolute()), **figures}))
+    else:
+        if sys.stdout.isatty():
+            _print_table(rows, store.plan.k)
+        _print_totals(store, tally, rows)
+    sys.stdout.flush()
+
+    if ending.stopped:
+        console.complain(f"The run stopped. {ending.stopped}")
+    folder = console.harmless(shlex.quote(str(store.directory)))
+    if any(is_pending(store.rows.get(slot)) for slot in store.slots()):
+        opening = "Interrupted. " if ending.interrupted else ""
+        print(f"{opening}To finish the rest: tbench resume {folder}", file=sys.stderr)
+    elif tally.errors:
+        print(f"When the tests are mended: tbench regrade {folder}", file=sys.stderr)
+
+    if ending.interrupted:
+        return INTERRUPTED
+    needed = store.plan.options["fail_under"]
+    if needed is None:
+        needed = 1 if store.plan.dataset["single_spec"] else 0
+    return 1 if tally.errors or ending.stopped or (tally.accuracy or 0) < needed else 0
+
+
+def _print_totals(store: RunStore, tally: Tally, rows: list[Row]) -> None:
+    print(f"Accuracy: {tally}")
+    if tally.errors:
+        unfinished = tally.total - tally.finished
+        note = f", of which {unfinished} did not finish" if unfinished else ""
+        print(f"No verdict: {tally.errors}{note}")
+    if flagged := sum(bool(row.flags) for row in rows):
+        print(f"Flagged: {flagged}")
+    if store.plan.model:
+        read, written = (
+            sum(row.metrics[f"{kind}_tokens"] for row in rows) for kind in ("prompt", "completion")
+        )
+        cost = "unknown" if store.spent is None else f"${store.spent:.4f}"
+        print(f"Tokens: {read:,} in, {written:,} out. Cost: {cost}")
+    print(f"Results: {console.harmless(str(store.directory))}")
+
+
+def _print_table(rows: list[Row], k: int) -> None:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    shown = rows if len(rows) <= _ALL_ROWS_UP_TO else [r for r in rows if r.flags or not r.correct]
+    if not shown:
+        return
+    table = Table(box=None, pad_edge=False)
+    table.add_column("Task", overflow="fold", min_width=min(30, max(len(r.task_id) for r in shown)))
+    table.add_column("Result", no_wrap=True)
+    table.add_column("Reward", justify="right", no_wrap=True)
+    table.add_column("Time", justify="right", no_wrap=True)
+    table.add_column("Reason", overflow="fold")
+    for row in shown[:_MAX_ROWS]:
+        table.add_row(
+            Text(console.one_line(row.task_id) + (f" #{row.attempt}" if k > 1 else "")),
+            Text(outcome(row), _STYLES[outcome(row)]),
+            "-" if row.reward is None else f"{row.reward:.3g}",
+            f"{sum(row.metrics['seconds'].values()):.1f} s",
+            Text(why(row)),
+        )
+    Console().print(table)
+    if left_out := len(rows) - len(shown[:_MAX_ROWS]):
+        print(f"{left_out} more trials are in details/.")
+    print()

@@ -1,0 +1,176 @@
+"""The files of one try: `result.json`, published last, and the larger ones beside it."""
+
+import json
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from terminalbench.errors import Party, UsageError
+from terminalbench.publish import publish
+from terminalbench.redaction import Redactor
+from terminalbench.trial.log import read_events
+from terminalbench.trial.outcome import Attempt, Blame, Flag
+from terminalbench.trial.trial import EVENTS
+
+RESULT = "result.json"
+RESULT_FORMAT = "terminalbench.result.v1"
+
+_TRAJECTORY = "trajectory.json"
+_OUTPUT = "verifier.txt"
+
+Json = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Row:
+    """What a summary needs of an attempt, from its last try and its last grading."""
+
+    task_id: str
+    attempt: int
+    """From 1."""
+    task_digest: str
+    reward: float | None
+    correct: bool | None
+    """None when it has no verdict."""
+    stop_reason: str
+    fault: Blame | None
+    reason: str | None
+    flags: tuple[Flag, ...]
+    metrics: Json
+    conditions: Json
+    tries: int
+    spent: float | None
+    """Over all its tries, in dollars. None if unknown."""
+
+
+def to_row(task_id: str, attempt: int, result: Json, tries: int, spent: float | None) -> Row:
+    fault = result["fault"]
+    return Row(
+        task_id=task_id,
+        attempt=attempt,
+        task_digest=result["task_digest"],
+        reward=result["reward"],
+        correct=result["correct"],
+        stop_reason=result["stop_reason"],
+        fault=fault and Blame(Party(fault["party"]), fault["message"]),
+        reason=result["reason"],
+        flags=tuple(Flag(**flag) for flag in result["flags"]),
+        metrics=result["metrics"],
+        conditions=result["conditions"],
+        tries=tries,
+        spent=spent,
+    )
+
+
+def write_result(folder: Path, attempt: Attempt, task_digest: str, redactor: Redactor) -> None:
+    def blame(fault: Blame | None) -> Json | None:
+        return {"party": fault.party, "message": fault.message} if fault else None
+
+    steps = []
+    outputs = []
+    for step in attempt.steps:
+        verdict = vars(step.verdict) | {"fault": blame(step.verdict.fault)}
+        del verdict["output"]
+        output = step.verdict.output
+        outputs.append(f"=== step {step.name} ===\n{output}" if step.name else output)
+        steps.append({"name": step.name, "stop_reason": step.stop_reason, **verdict})
+    result = {
+        "format": RESULT_FORMAT,
+        "task_digest": task_digest,
+        "reward": attempt.reward,
+        "rewards": attempt.rewards,
+        "correct": attempt.correct,
+        "stop_reason": attempt.stop_reason,
+        "fault": blame(attempt.fault),
+        "reason": attempt.reason,
+        "flags": [asdict(flag) for flag in attempt.flags],
+        "metrics": attempt.metrics,
+        "conditions": attempt.conditions,
+        "changes": attempt.changes,
+        "steps": steps,
+    }
+    folder.mkdir(parents=True, exist_ok=True)
+    publish(folder / _TRAJECTORY, redactor.json(attempt.trajectory))
+    publish(folder / _OUTPUT, redactor.text("\n".join(outputs)))
+    publish(folder / RESULT, redactor.json(result))
+
+
+def read_json(path: Path, expected_format: str) -> Json | None:
+    """None for a file that is missing, or that a power cut left unfinished."""
+    try:
+        document = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+    found = document.get("format") if isinstance(document, dict) else None
+    if found != expected_format:
+        raise UsageError(
+            f"{path}: has the format {found!r}, and this terminalbench reads {expected_format!r}. "
+            "Upgrade terminalbench."
+        )
+    return dict(document)
+
+
+@dataclass(frozen=True)
+class Try:
+    folder: Path
+    gradings: list[tuple[Path, Json]]
+    """The first result, then each regrading. Empty if the try was interrupted."""
+
+    @classmethod
+    def read(cls, folder: Path) -> "Try":
+        first = read_json(folder / RESULT, RESULT_FORMAT)
+        if first is None:
+            return cls(folder, [])
+        later = [(at, read_json(at / RESULT, RESULT_FORMAT)) for at in numbered(folder, "regrade")]
+        return cls(folder, [(folder, first), *((at, result) for at, result in later if result)])
+
+    @property
+    def result(self) -> Json | None:
+        """The agent's facts as first recorded, with the latest verdict."""
+        if not self.gradings:
+            return None
+        first, latest = self.gradings[0][1], self.gradings[-1][1]
+        return latest | {name: first[name] for name in ("stop_reason", "metrics", "changes")}
+
+    @property
+    def spent(self) -> float | None:
+        if self.result:
+            cost: float | None = self.result["metrics"]["cost_usd"]
+            return cost
+        costs = {}
+        with suppress(FileNotFoundError):  # An interrupted try was paid for too.
+            for event in read_events(self.folder / EVENTS):
+                if event["event"] == "turn" and "metrics" in event["step"]:
+                    costs[event["step"]["step_id"]] = event["step"]["metrics"].get("cost_usd")
+        return add_costs(list(costs.values()))
+
+    def trajectory(self) -> Json | None:
+        with suppress(FileNotFoundError, ValueError):
+            return dict(json.loads((self.folder / _TRAJECTORY).read_bytes()))
+        return None
+
+    def output(self) -> str:
+        with suppress(FileNotFoundError):
+            return (self.gradings[-1][0] / _OUTPUT).read_bytes().decode(errors="replace")
+        return ""
+
+
+def add_costs(costs: list[float | None]) -> float | None:
+    return None if None in costs else sum(filter(None, costs), 0.0)
+
+
+def numbered(folder: Path, stem: str) -> list[Path]:
+    """The entries `stem-1`, `stem-2` and so on, in that order."""
+    try:
+        suffixes = [name.removeprefix(f"{stem}-") for name in os.listdir(folder)]
+    except FileNotFoundError:
+        return []
+    numbers = sorted(int(suffix) for suffix in suffixes if suffix.isascii() and suffix.isdigit())
+    return [folder / f"{stem}-{number}" for number in numbers]
+
+
+def next_numbered(folder: Path, stem: str) -> Path:
+    taken = numbered(folder, stem)
+    return folder / f"{stem}-{int(taken[-1].name.rpartition('-')[2]) + 1 if taken else 1}"

@@ -1,0 +1,118 @@
+"""Applying corrected tests to the files that agents left, with no model call."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from terminalbench.agents.protocol import attempt
+from terminalbench.errors import Party, UsageError
+from terminalbench.runs.options import Options
+from terminalbench.runs.plan import plan_task
+from terminalbench.runs.records import Row, Try, next_numbered, write_result
+from terminalbench.runs.run import write_outputs
+from terminalbench.runs.setup import Setup, set_up
+from terminalbench.runs.store import RunStore
+from terminalbench.tasks.load import TaskSet
+from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import CONSEQUENCES, StopReason
+from terminalbench.trial.snapshot import restore_changes
+from terminalbench.trial.trial import Trial
+
+
+@dataclass(frozen=True)
+class Regraded:
+    before: Row
+    after: Row | None
+    obstacle: str | None = None
+    """Why the earlier verdict stands."""
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """Stands in for the agent, and does at once all that it did to the files."""
+
+    original: Try
+    name = "replay"
+    version = "1"
+
+    async def run(self, trial: Trial) -> StopReason:
+        trial.note_action()
+        await restore_changes(trial.sandbox, self.original.folder)
+        return StopReason.COMPLETED
+
+
+async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Regraded]:
+    """Regrades each attempt whose task has changed since its verdict, or whose verifier failed."""
+    by_id = {task.id: task for task in tasks.tasks}
+    planned = {task.id: plan_task(task) for task in tasks.tasks}
+    if moved := [t.id for t in store.plan.tasks if t.setup_digest != planned[t.id].setup_digest]:
+        raise UsageError(
+            f"The instruction or the environment has changed in {', '.join(moved)}. The agent "
+            "worked on another task, so only a new run can score this one."
+        )
+    due = [row for row in store.ordered_rows() if _is_due(row, by_id[row.task_id])]
+    results: list[Regraded] = []
+
+    async def work(setup: Setup, rows: Iterator[Row]) -> None:
+        for row in rows:
+            results.append(await _regrade(setup, store, by_id[row.task_id], row))
+
+    no_agent = replace(options, harness="nop", harness_params={}, model=None, agent_timeout=1e9)
+    try:
+        async with set_up(no_agent, tasks) as setup, asyncio.TaskGroup() as workers:
+            store.redactor = setup.settings.redactor
+            store.save_plan(
+                replace(store.plan, tasks=tuple(planned[t.id] for t in store.plan.tasks))
+            )
+            rows = iter(due)
+            for _ in range(setup.concurrency):
+                workers.create_task(work(setup, rows))
+    finally:
+        write_outputs(store)
+    return sorted(results, key=lambda result: (result.before.task_id, result.before.attempt))
+
+
+def _is_due(row: Row, task: Task) -> bool:
+    if row.fault and CONSEQUENCES[row.fault.party].resumed:
+        return False  # The agent has yet to finish it.
+    return row.task_digest != task.digest or bool(row.fault and row.fault.party is Party.VERIFIER)
+
+
+async def _regrade(setup: Setup, store: RunStore, task: Task, row: Row) -> Regraded:
+    slot = (row.task_id, row.attempt)
+    original = next(one for one in reversed(store.tries(slot)) if one.result)
+    changes = original.gradings[0][1]["changes"]
+    if obstacle := _obstacle(task, changes):
+        return Regraded(row, None, obstacle)
+
+    folder = next_numbered(original.folder, "regrade")
+    settings = replace(setup.settings, keep_changes_mb=0)
+    trial = Trial(task, setup.backends.by_task[task.id], folder, setup.agent_info, settings)
+    graded = await attempt(_Replay(original), trial)
+    if graded.fault and CONSEQUENCES[graded.fault.party].resumed:
+        return Regraded(row, None, graded.fault.message)
+    # A pass without the processes is a pass, but a failure may be only for want of them.
+    if changes["processes"] and not graded.correct:
+        running = ", ".join(changes["processes"][:3])
+        return Regraded(
+            row, None, f"the tests may need live processes, which are not kept: {running}"
+        )
+
+    agent_timeouts = {"agent_timeouts": row.conditions["agent_timeouts"]}
+    graded = replace(graded, conditions=graded.conditions | agent_timeouts)
+    store.details_path(task.id).unlink(missing_ok=True)
+    write_result(folder, graded, task.digest, settings.redactor)
+    store.log("regraded", task=task.id, attempt=row.attempt, reward=graded.reward)
+    return Regraded(row, store.refresh(slot))
+
+
+def _obstacle(task: Task, changes: dict[str, object] | None) -> str | None:
+    if len(task.steps) > 1:
+        return "it has several steps, and only the files after the last are kept"
+    if task.environment.compose:
+        return "it needs the live state of its other services, which is not kept"
+    if task.steps[0].verifier.shell == "agent":
+        return "its tests run in the agent's live shell, which is not kept"
+    if not changes or not changes["kept"]:
+        return "its changed files were not kept; see --keep-changes-mb"
+    return None

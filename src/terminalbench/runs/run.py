@@ -1,0 +1,95 @@
+"""A whole run: started, or taken up again."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.runs.details import write_details
+from terminalbench.runs.options import Options
+from terminalbench.runs.plan import folder_label, make_plan, refuse_changed_tasks, stored_options
+from terminalbench.runs.report import write_report
+from terminalbench.runs.scheduler import Scheduler, Watcher
+from terminalbench.runs.setup import Setup, set_up
+from terminalbench.runs.store import RunStore
+from terminalbench.runs.summary import write_summary
+from terminalbench.tasks.load import TaskSet
+
+log = logging.getLogger(__name__)
+
+Watch = Callable[[int], AbstractContextManager[Watcher]]
+"""Given the number of trials to run."""
+
+
+@dataclass(frozen=True)
+class Ending:
+    store: RunStore
+    stopped: str | None = None
+    """Why it ended early, unless it was interrupted."""
+    interrupted: bool = False
+
+
+async def start_run(options: Options, tasks: TaskSet, watch: Watch) -> Ending:
+    async with set_up(options, tasks) as setup:
+        agent = {"name": setup.agent.name, "version": setup.agent.version}
+        plan = make_plan(
+            options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model
+        )
+        subject = options.model or setup.agent.name
+        results = Path(options.results_dir).expanduser()
+        parent = results / folder_label(tasks.name) / folder_label(subject)
+        with RunStore.create(parent, options.run_id, plan, setup.settings.redactor) as store:
+            return await _execute(setup, store, watch)
+
+
+async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: Watch) -> Ending:
+    plan = store.plan
+    refuse_changed_tasks(plan, tasks.tasks, store.directory)
+    if plan.model:  # Not whatever this shell's variables would now lead to.
+        url = options.model_base_url or plan.model["base_url"]
+        options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
+    async with set_up(options, tasks) as setup:
+        if setup.prompt_digest != plan.agent["prompt_digest"]:
+            raise UsageError(
+                f"The prompt of {setup.agent.name} has changed since the run began, so the scores "
+                f"would not mix. Restore its template, or use terminalbench {plan.version}."
+            )
+        store.redactor = setup.settings.redactor
+        selection = ("sample_ids", "exclude", "category", "difficulty")
+        kept = {name: plan.options[name] for name in selection}
+        store.save_plan(replace(plan, options=stored_options(options) | kept))
+        store.log("resumed")
+        if setup.meter:
+            setup.meter.spent = store.spent or 0
+        return await _execute(setup, store, watch)
+
+
+def write_outputs(store: RunStore) -> None:
+    for task in store.plan.tasks:
+        if not store.details_path(task.id).exists():
+            write_details(store, task)
+    write_report(store)
+    write_summary(store)
+
+
+async def _execute(setup: Setup, store: RunStore, watch: Watch) -> Ending:
+    log.info("Sandbox: %s", setup.backends.explanation)
+    interrupted = False
+    scheduler = Scheduler(setup, store)
+    try:
+        with watch(len(scheduler.pending)) as watcher:
+            await scheduler.run(watcher)
+    except asyncio.CancelledError:
+        interrupted = True
+        if task := asyncio.current_task():
+            task.uncancel()
+    stopped = scheduler.stopped
+    try:
+        write_outputs(store)
+        store.log("ended", interrupted=interrupted, stopped=stopped)
+    except OSError as error:
+        stopped = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error).message
+    return Ending(store, stopped, interrupted)

@@ -1,0 +1,107 @@
+"""Running a store's unfinished trials, a fixed number at a time."""
+
+import asyncio
+import logging
+import random
+from collections import Counter
+from collections.abc import Iterator
+from typing import Protocol
+
+from terminalbench.agents.protocol import attempt
+from terminalbench.errors import Fault, Party
+from terminalbench.runs.details import write_details
+from terminalbench.runs.records import Row, write_result
+from terminalbench.runs.setup import Setup
+from terminalbench.runs.store import RunStore, Slot
+from terminalbench.sandbox.limits import shortfalls
+from terminalbench.sandbox.protocol import Limits
+from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import CONSEQUENCES, Attempt
+from terminalbench.trial.trial import Trial
+
+log = logging.getLogger(__name__)
+
+_FIRST_BACKOFF = 1
+_MAX_BACKOFF = 60
+
+
+class Watcher(Protocol):
+    def started(self, slot: Slot) -> None: ...
+
+    def finished(self, row: Row) -> None: ...
+
+
+def is_pending(row: Row | None) -> bool:
+    return row is None or (row.fault is not None and CONSEQUENCES[row.fault.party].resumed)
+
+
+class Scheduler:
+    def __init__(self, setup: Setup, store: RunStore) -> None:
+        self._setup, self._store = setup, store
+        self._tasks = {task.id: task for task in setup.tasks.tasks}
+        self._planned = {task.id: task for task in store.plan.tasks}
+        self.pending = [slot for slot in store.slots() if is_pending(store.rows.get(slot))]
+        self._left = Counter(task_id for task_id, _ in self.pending)
+        self._warned: set[str] = set()
+        self.stopped: str | None = None
+        """Why the run ended early, if it did. Trials under way were left to finish."""
+
+    async def run(self, watcher: Watcher) -> None:
+        slots = iter(self.pending)
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(min(self._setup.concurrency, len(self.pending))):
+                workers.create_task(self._work(slots, watcher))
+
+    async def _work(self, slots: Iterator[Slot], watcher: Watcher) -> None:
+        for slot in slots:
+            meter = self._setup.meter
+            self.stopped = self.stopped or (meter.exhausted if meter else None)
+            if self.stopped:
+                return
+            watcher.started(slot)
+            try:
+                await self._settle(slot, watcher)
+            except OSError as error:
+                fault = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error)
+                self.stopped = fault.message
+                self._store.refresh(slot)
+            except asyncio.CancelledError:
+                self._store.refresh(slot)  # An interrupted try has cost money too.
+                raise
+
+    async def _settle(self, slot: Slot, watcher: Watcher) -> None:
+        """Try until there is a verdict, or a fault that trying again cannot mend."""
+        task = self._tasks[slot[0]]
+        for retries in range(self._setup.options.max_retries + 1):
+            fault = (await self._try(task, slot)).fault
+            if fault and fault.stops_run:
+                self.stopped = self.stopped or self._setup.settings.redactor.text(fault.message)
+            is_last = retries == self._setup.options.max_retries
+            if not fault or not CONSEQUENCES[fault.party].retried or self.stopped or is_last:
+                break
+            cause = self._setup.settings.redactor.text(fault.message).partition("\n")[0]
+            log.info("%s: trying again after a fault of the %s: %s", task.id, fault.party, cause)
+            pause = min(_FIRST_BACKOFF * 2**retries, _MAX_BACKOFF)
+            await asyncio.sleep(pause * random.uniform(1, 1.25))
+        if row := self._store.refresh(slot):
+            watcher.finished(row)
+        self._left[task.id] -= 1
+        if not self._left[task.id]:
+            write_details(self._store, self._planned[task.id])
+
+    async def _try(self, task: Task, slot: Slot) -> Attempt:
+        setup, store = self._setup, self._store
+        folder = store.begin(slot)
+        backend = setup.backends.by_task[task.id]
+        trial = Trial(task, backend, folder, setup.agent_info, setup.settings)
+        result = await attempt(setup.agent, trial)
+        write_result(folder, result, task.digest, setup.settings.redactor)
+        party = result.fault.party if result.fault else None
+        store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)
+        if enforced := result.conditions["enforced"]:
+            for warning in (
+                set(shortfalls(task.environment.resources, Limits(**enforced))) - self._warned
+            ):
+                self._warned.add(warning)
+                log.warning("%s", warning)
+        return result

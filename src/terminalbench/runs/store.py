@@ -1,0 +1,188 @@
+"""A run's folder. No path in it is absolute, so it can be moved.
+
+    run.json                                the plan
+    events.jsonl                            what happened, in order
+    trials/<task>/attempt-<n>/try-<n>/      one try; finished once it has a result.json
+    details/<task>.json, summary.md, report.json    derived from the tries
+
+Whether a trial is finished is read from its tries alone, so no second record can disagree.
+"""
+
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from datetime import datetime
+from itertools import count
+from pathlib import Path
+from typing import Self
+
+from terminalbench.aio import try_lock
+from terminalbench.errors import UsageError
+from terminalbench.publish import publish
+from terminalbench.redaction import Redactor
+from terminalbench.runs.plan import Plan, PlannedTask, file_name
+from terminalbench.runs.records import (
+    Json,
+    Row,
+    Try,
+    add_costs,
+    next_numbered,
+    numbered,
+    read_json,
+    to_row,
+)
+from terminalbench.trial.log import EventLog
+
+PLAN = "run.json"
+FORMAT = "terminalbench.run.v1"
+
+Slot = tuple[str, int]
+"""A task's id and an attempt's number."""
+
+
+class RunStore:
+    def __init__(self, directory: Path, plan: Plan) -> None:
+        self.directory, self.plan = directory, plan
+        self.rows: dict[Slot, Row] = {}
+        """The attempts whose last try ended."""
+        self.spent_unfinished: dict[Slot, float | None] = {}
+        self.redactor = Redactor()
+        self._conditions: dict[str, Json] = {}
+        self._lock: int | None = None
+
+    @classmethod
+    def create(cls, parent: Path, run_id: str | None, plan: Plan, redactor: Redactor) -> Self:
+        store = cls(_claim(parent, run_id), plan)
+        store.redactor = redactor
+        store._hold()
+        try:
+            store.save_plan(plan)
+        except OSError:
+            store.close()
+            shutil.rmtree(store.directory, ignore_errors=True)
+            raise
+        return store
+
+    @classmethod
+    def open(cls, directory: Path, *, to_write: bool = False) -> Self:
+        document = read_json(directory / PLAN, FORMAT)
+        if document is None:
+            below = sorted(path.parent for path in directory.glob(f"*/{PLAN}"))
+            hint = f"Did you mean {below[-1]}?" if below else "Name the folder that has summary.md."
+            raise UsageError(f"{directory}: is not a run, since it has no whole {PLAN}. {hint}")
+        try:
+            del document["format"]
+            tasks = tuple(PlannedTask(**task) for task in document.pop("tasks"))
+            store = cls(directory, Plan(**document, tasks=tasks))
+            if to_write:
+                store._hold()
+            for slot in store.slots():
+                store.refresh(slot)
+        except (KeyError, TypeError, ValueError) as error:
+            raise UsageError(
+                f"{directory}: a file of the run was edited or damaged ({error!r})."
+            ) from None
+        return store
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    @property
+    def total(self) -> int:
+        return len(self.plan.tasks) * self.plan.k
+
+    @property
+    def spent(self) -> float | None:
+        """On every try, in dollars. None if unknown."""
+        return add_costs(
+            [*(row.spent for row in self.rows.values()), *self.spent_unfinished.values()]
+        )
+
+    def slots(self) -> Iterator[Slot]:
+        """Every task's first attempt comes first, so that a partial run is a fair sample."""
+        return ((task.id, n) for n in range(1, self.plan.k + 1) for task in self.plan.tasks)
+
+    def ordered_rows(self) -> list[Row]:
+        attempts = range(1, self.plan.k + 1)
+        slots = ((task.id, attempt) for task in self.plan.tasks for attempt in attempts)
+        return [self.rows[slot] for slot in slots if slot in self.rows]
+
+    def save_plan(self, plan: Plan) -> None:
+        self.plan = plan
+        publish(self.directory / PLAN, self.redactor.json({"format": FORMAT, **asdict(plan)}, 2))
+
+    def log(self, event: str, **fields: object) -> None:
+        EventLog(self.directory / "events.jsonl", self.redactor).append(event, **fields)
+
+    def details_path(self, task_id: str) -> Path:
+        return self.directory / "details" / f"{file_name(task_id)}.json"
+
+    def tries(self, slot: Slot) -> list[Try]:
+        return [Try.read(folder) for folder in numbered(self._folder(slot), "try")]
+
+    def begin(self, slot: Slot) -> Path:
+        """A new try's folder."""
+        # So that a details file which exists is never out of date.
+        self.details_path(slot[0]).unlink(missing_ok=True)
+        folder = next_numbered(self._folder(slot), "try")
+        folder.mkdir(parents=True)
+        self.log("started", task=slot[0], attempt=slot[1], folder=folder.name)
+        return folder
+
+    def refresh(self, slot: Slot) -> Row | None:
+        tries = self.tries(slot)
+        spent = add_costs([one.spent for one in tries])
+        self.spent_unfinished.pop(slot, None)
+        result = next((one.result for one in reversed(tries) if one.result), None)
+        if result is None:
+            if tries:
+                self.spent_unfinished[slot] = spent
+            return None
+        row = to_row(*slot, result, len(tries), spent)
+        # Thousands of attempts ran under the same conditions, and can share them.
+        shared = self._conditions.setdefault(json.dumps(row.conditions), row.conditions)
+        self.rows[slot] = replace(row, conditions=shared)
+        return self.rows[slot]
+
+    def _folder(self, slot: Slot) -> Path:
+        return self.directory / "trials" / file_name(slot[0]) / f"attempt-{slot[1]}"
+
+    def _hold(self) -> None:
+        self._lock = try_lock(self.directory / ".lock")
+        if self._lock is None:
+            raise UsageError(
+                f"{self.directory}: another tbench is running it. Wait, or stop that one."
+            )
+
+
+def _claim(parent: Path, run_id: str | None) -> Path:
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(f"{parent}: {error.strerror}. Choose another --results-dir.") from None
+    stamp = datetime.now().strftime("%Y%m%d_%H%M%S")
+    for number in count(1):
+        directory = parent / (run_id or (stamp if number == 1 else f"{stamp}_{number}"))
+        try:
+            directory.mkdir()
+            break
+        except FileExistsError:
+            # A run that was killed before it had a plan has nothing to lose.
+            if run_id and directory.is_dir() and all(p.name[0] == "." for p in directory.iterdir()):
+                break
+            if run_id:
+                raise UsageError(
+                    f"{directory}: exists. Go on with `tbench resume {directory}`, "
+                    "or choose another --run-id."
+                ) from None
+    return directory

@@ -1,0 +1,41 @@
+"""Counting a run, with both denominators."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from terminalbench.runs.records import Row
+
+
+@dataclass(frozen=True)
+class Tally:
+    total: int
+    """Planned trials, whether or not they ran."""
+    finished: int
+    evaluated: int
+    """Trials with a verdict."""
+    passed: int
+
+    @classmethod
+    def of(cls, rows: Iterable[Row], total: int) -> "Tally":
+        verdicts = [row.correct for row in rows]
+        return cls(total, len(verdicts), len(verdicts) - verdicts.count(None), verdicts.count(True))
+
+    @property
+    def errors(self) -> int:
+        """Trials with no verdict, those that never ran included."""
+        return self.total - self.evaluated
+
+    @property
+    def accuracy(self) -> float | None:
+        return self.passed / self.evaluated if self.evaluated else None
+
+    @property
+    def accuracy_all(self) -> float:
+        return self.passed / self.total
+
+    def __str__(self) -> str:
+        evaluated = "none" if self.accuracy is None else f"{self.accuracy:.1%}"
+        return (
+            f"{evaluated} of evaluated ({self.passed}/{self.evaluated}), "
+            f"{self.accuracy_all:.1%} of all ({self.passed}/{self.total})"
+        )
