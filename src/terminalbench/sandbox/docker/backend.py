@@ -1,0 +1,183 @@
+"""The Docker back end."""
+
+import asyncio
+import logging
+import os
+import resource
+import weakref
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+from terminalbench.aio import Once, uninterrupted
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.sandbox.docker.cli import Cli
+from terminalbench.sandbox.docker.compose import Project
+from terminalbench.sandbox.docker.compose_plan import Plan, make_plan
+from terminalbench.sandbox.docker.endpoint import find_endpoint
+from terminalbench.sandbox.docker.engine import Engine
+from terminalbench.sandbox.docker.kit import kit_volume
+from terminalbench.sandbox.docker.networks import Networks
+from terminalbench.sandbox.docker.owner import Owner
+from terminalbench.sandbox.docker.sandbox import DockerSandbox
+from terminalbench.sandbox.docker.single import Single
+from terminalbench.sandbox.docker.stage import Daemon, Stage
+from terminalbench.sandbox.docker.store import ImageStore
+from terminalbench.sandbox.needs import environments
+from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Need, Task
+
+log = logging.getLogger(__name__)
+
+HOST_STAND_IN = "debian:12-slim"
+
+_NOT_HERE = {
+    Feature.ALLOWLIST: "a container has a network or none, and we cannot filter by host",
+    Feature.OTHER_OS: "we run Linux containers only",
+    Feature.TPU: "Docker has no TPUs",
+    Feature.MCP: "we do not connect agents to MCP servers",
+    Feature.SKILLS: "we do not give skills to agents",
+}
+_OPEN_FILES = 10240
+
+
+class DockerBackend:
+    name = "docker"
+
+    def __init__(
+        self,
+        engine: Engine,
+        networks: Networks,
+        owner: Owner,
+        environ: Mapping[str, str],
+        allow_host_access: bool,
+    ) -> None:
+        cli = Cli(engine.endpoint, environ, owner)
+        self.images = ImageStore(engine, cli, owner)
+        self.daemon = Daemon(
+            engine, owner, cli, self.images, networks, self._kit, allow_host_access
+        )
+        product = "Podman" if engine.is_podman else "Docker"
+        version = engine.version["Version"]
+        self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
+        self.swept = asyncio.create_task(owner.sweep())
+        """How many containers, networks and volumes of dead runs were removed."""
+        self._kits: Once[str] = Once()
+        self._plans: Once[Plan] = Once()
+        self._sandboxes: weakref.WeakSet[DockerSandbox] = weakref.WeakSet()
+        self._told_of_stand_in = False
+        self._closing: asyncio.Future[None] | None = None
+
+    @classmethod
+    async def open(
+        cls, *, allow_host_access: bool = False, environ: Mapping[str, str] = os.environ
+    ) -> "DockerBackend":
+        """Raises UsageError, with the fix, if `environ` leads to no daemon that we can use."""
+        engine = await Engine.open(find_endpoint(environ))
+        try:
+            if engine.info["OSType"] != "linux":
+                raise UsageError(
+                    f"The Docker daemon at {engine.endpoint} runs {engine.info['OSType']} "
+                    "containers. Switch it to Linux containers."
+                )
+            networks = Networks(engine, environ)
+            owner = await Owner.claim(engine)
+        except BaseException:
+            await engine.close()
+            raise
+        _allow_connections()
+        return cls(engine, networks, owner, environ, allow_host_access)
+
+    async def refusals(self, task: Task) -> list[str]:
+        reasons = [(need.setting, await self._obstacle(need, task)) for need in task.needs]
+        return [f"{setting}: {reason}" for setting, reason in reasons if reason]
+
+    async def prepare(self, environment: Environment) -> str:
+        environment = self._runnable(environment)
+        if environment.compose:
+            return (await self._plan(environment)).identity
+        return str((await self.images.get(environment.image, environment.platform))["Id"])
+
+    async def start(self, environment: Environment) -> DockerSandbox:
+        environment = self._runnable(environment)
+        compose = environment.compose
+        stage: Stage
+        if compose:
+            stage = Project(self.daemon, environment, await self._plan(environment))
+        else:
+            stage = Single(self.daemon, environment)
+        sandbox = DockerSandbox(self.daemon, stage, compose.service if compose else None)
+        self._sandboxes.add(sandbox)
+        try:
+            await sandbox.start(environment.network)
+        except BaseException as error:
+            await sandbox.close()
+            if isinstance(error, OSError):
+                what = "The sandbox did not start"
+                raise Fault.from_os_error(Party.SANDBOX, what, error) from error
+            raise
+        return sandbox
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.ensure_future(self._tear_down())
+        await uninterrupted(self._closing)
+
+    async def _tear_down(self) -> None:
+        try:
+            await asyncio.gather(self._plans.cancel(), self._kits.cancel(), self.images.close())
+            await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
+            await asyncio.wait([self.swept])
+            await self.daemon.owner.release()
+        finally:
+            await self.daemon.engine.close()
+
+    async def _obstacle(self, need: Need, task: Task) -> str | None:
+        daemon, compose = self.daemon, task.environment.compose
+        if compose and f" services.{compose.service}.pid " in need.setting:
+            return "the agent's service must have processes of its own"
+        match need.feature:
+            case Feature.COMPOSE:
+                found = await daemon.cli.plugin("compose")
+                return None if found else "it needs Docker Compose 2, which is not installed"
+            case Feature.GPU:
+                runtimes = daemon.engine.info.get("Runtimes") or ()
+                return None if "nvidia" in runtimes else "the daemon has no nvidia runtime"
+            case Feature.HOST_ACCESS if not daemon.allow_host_access:
+                return "it reaches outside its containers; --allow-host-access allows that"
+            case Feature.HOST_ACCESS:
+                phases = [phase for step in task.steps for phase in (step.agent, step.verifier)]
+                wanted = [part.network for part in environments(task)]
+                wanted += [phase.network is not False for phase in phases]
+                shared = ".network_mode" in need.setting or "networks." in need.setting
+                return "that network cannot be turned off" if shared and not all(wanted) else None
+        return _NOT_HERE.get(need.feature, "the Docker back end has no such thing")
+
+    def _runnable(self, environment: Environment) -> Environment:
+        if environment.image != HOST_IMAGE:
+            return environment
+        if not self._told_of_stand_in:
+            self._told_of_stand_in = True
+            log.info("On Docker, %s stands in for the image %s", HOST_STAND_IN, HOST_IMAGE)
+        return replace(
+            environment,
+            image=HOST_STAND_IN,
+            workdir=environment.workdir or "/app",
+            command=environment.command or (),
+            env={"LANG": "C.UTF-8", **environment.env},
+        )
+
+    async def _kit(self, image: str) -> str:
+        engine, owner = self.daemon.engine, self.daemon.owner
+        return await self._kits.get("kit", lambda: kit_volume(engine, owner, image))
+
+    async def _plan(self, environment: Environment) -> Plan:
+        # The plan holds on to `environment`, so its id cannot come to mean another.
+        return await self._plans.get(id(environment), lambda: make_plan(self.daemon, environment))
+
+
+def _allow_connections() -> None:
+    """A trial holds three connections or more, and macOS starts a program with room for 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < _OPEN_FILES:
+        with suppress(ValueError, OSError):
+            wanted = _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

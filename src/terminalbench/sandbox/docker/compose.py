@@ -1,0 +1,154 @@
+"""A sandbox of several services, which Compose starts."""
+
+import asyncio
+import tempfile
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker import archives
+from terminalbench.sandbox.docker.cli import CliError
+from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
+from terminalbench.sandbox.docker.compose_plan import Plan, run_compose
+from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.kit import mounted
+from terminalbench.sandbox.docker.owner import remove_labelled
+from terminalbench.sandbox.docker.stage import Daemon, Opening, attach
+from terminalbench.sandbox.launch import PINNED_FOLDERS
+from terminalbench.tasks.task import Environment
+from terminalbench.tasks.tree import Entry
+
+_POLL = 0.05
+_FILLING = "/.tbench-filling"
+_SERVICE = "com.docker.compose.service"
+
+
+class Project:
+    def __init__(self, daemon: Daemon, environment: Environment, plan: Plan) -> None:
+        self._daemon, self._engine = daemon, daemon.engine
+        self._environment, self._plan = environment, plan
+        self._name = daemon.owner.new_name()
+        self._switchable: list[dict[str, Any]] = []
+        self._members: dict[str, list[str]] = {}
+        """The containers of each service."""
+        self._up: asyncio.Task[None] | None = None
+        self._init: Stream | None = None
+
+    async def open(self) -> Opening:
+        daemon, plan, environment = self._daemon, self._plan, self._environment
+        rewrite = Rewrite(daemon, plan, self._name, await daemon.kit(plan.identity))
+        # `network_mode: none` on the agent's service says nothing of the others.
+        closed = not environment.network and rewrite.agent.get("network_mode") != "none"
+        # Fixed subnets are taken in one order, so that two trials cannot each hold half.
+        for network in sorted(rewrite.networks, key=lambda network: str(network["IPAM"])):
+            made = await daemon.networks.create(
+                {**network, "Internal": network["Internal"] or closed}
+            )
+            if not network["Internal"]:
+                self._switchable.append(made)
+        await self._compose(rewrite, "create", "--no-build")
+        filters = {"label": [f"{TRIAL}={self._name}"]}
+        for made in await self._engine.call("GET", "containers/json", all=True, filters=filters):
+            self._members.setdefault(made["Labels"][_SERVICE], []).append(made["Id"])
+        await self._furnish(rewrite)
+
+        agent = self._members[plan.compose.service][0]
+        self._init = await attach(self._engine, agent)
+        # In the background: a service may wait for the agent's, whose entrypoint waits for us.
+        starting = self._compose(rewrite, "up", "--detach", "--no-build", "--no-recreate")
+        self._up = asyncio.create_task(starting)
+        while (await self._inspect(agent))["State"]["Status"] not in ("running", "exited"):
+            if self._up.done():
+                await self._up
+            await asyncio.wait([self._up], timeout=_POLL)
+
+        launch, mounts = rewrite.launch, rewrite.agent["volumes"]
+        theirs = {
+            m["target"] for m in mounts if not m.get("source", "").startswith("tbench-pinned")
+        }
+        wanted = () if rewrite.agent.get("read_only") else environment.scratch
+        return Opening(
+            Container(self._engine, agent, launch.env, launch.workdir, launch.user),
+            self._init,
+            plan.identity,
+            launch,
+            rewrite.limits,
+            open_folders=tuple(path for path in (*PINNED_FOLDERS, *wanted) if path not in theirs),
+            files={},
+            foreign=tuple(mount["target"] for mount in mounts if mount["type"] == "bind"),
+        )
+
+    async def ready(self) -> Mapping[str, Container]:
+        assert self._up
+        await self._up
+        others = {}
+        for service, (member, *_) in self._members.items():
+            if service == self._plan.compose.service:
+                continue
+            while _is_starting(found := await self._inspect(member)):
+                await asyncio.sleep(4 * _POLL)
+            config = found["Config"]
+            env = dict(pair.partition("=")[::2] for pair in config["Env"] or ())
+            place = (config["WorkingDir"] or "/", config["User"] or "0")
+            others[service] = Container(self._engine, member, env, *place)
+        return others
+
+    async def set_network(self, connected: bool) -> None:
+        """The services reach each other either way."""
+        for network in self._switchable:
+            await self._daemon.networks.set_internal(network, not connected)
+
+    async def remove(self) -> None:
+        try:
+            if self._up:
+                self._up.cancel()
+                await asyncio.gather(self._up, return_exceptions=True)
+            await remove_labelled(self._engine, f"{TRIAL}={self._name}")
+        finally:
+            if self._init:
+                self._init.close()
+
+    async def _compose(self, rewrite: Rewrite, *words: str) -> None:
+        try:
+            await run_compose(self._daemon, self._name, rewrite.model, *words)
+        except CliError as error:
+            if (failure := EngineError(500, str(error))).stops_run:
+                raise failure from None
+            progress = ("Container ", "Volume ", "Network ")
+            lines = [
+                line for line in str(error).splitlines() if not line.strip().startswith(progress)
+            ]
+            said = "\n".join(lines) or str(error)
+            theirs = ("dependency failed", "didn't complete successfully", "unable to find user")
+            party = Party.TASK if any(sign in said for sign in theirs) else Party.SANDBOX
+            raise Fault(party, f"The task's services did not start:\n{said}") from None
+
+    async def _furnish(self, rewrite: Rewrite) -> None:
+        if rewrite.fillings:
+            entries = []
+            for volume, (files, mode) in rewrite.fillings.items():
+                inside = (*archives.folders_of(files), *archives.leaves_of(files))
+                entries.append(Entry(volume, None, mode))
+                entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)
+            places = {volume: f"{_FILLING}/{volume}" for volume in rewrite.fillings}
+            parts = (self._engine, self._daemon.owner, self._plan.identity, places)
+            async with mounted(*parts) as filler:
+                await self._put(filler, _FILLING, entries)
+        for service, copies in rewrite.copies.items():
+            for member in self._members.get(service, ()):
+                await self._put(member, "/", copies)
+
+    async def _put(self, container: str, folder: str, entries: Iterable[Entry]) -> None:
+        with tempfile.TemporaryFile() as archive:
+            await asyncio.to_thread(archives.pack, entries, archive)
+            await self._engine.call("PUT", f"containers/{container}/archive", archive, path=folder)
+
+    async def _inspect(self, container: str) -> Any:
+        return await self._engine.call("GET", f"containers/{container}/json")
+
+
+def _is_starting(container: dict[str, Any]) -> bool:
+    state = container["State"]
+    return bool(state["Running"]) and (state.get("Health") or {}).get("Status") == "starting"

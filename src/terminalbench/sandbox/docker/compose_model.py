@@ -1,0 +1,217 @@
+"""A Compose project rewritten for one trial, so that it shares nothing with another or the host."""
+
+import copy
+import posixpath
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker.compose_plan import Model, Plan
+from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
+from terminalbench.sandbox.toolkit import MOUNT, TOOLS
+from terminalbench.tasks.compose_file import is_trial_logs
+from terminalbench.tasks.tree import Entry, Tree
+
+TRIAL = "terminalbench.trial"
+
+_KIT = "terminalbench-kit"
+
+
+class Rewrite:
+    def __init__(self, daemon: Daemon, plan: Plan, project: str, kit: str) -> None:
+        self._daemon, self._plan, self._project = daemon, plan, project
+        self._labels = daemon.owner.labels("sandbox") | {TRIAL: project}
+        self._sources: dict[str, str] = {}
+        self.model: Model = copy.deepcopy(plan.model) | {"name": project}
+        self.networks: list[dict[str, Any]] = []
+        """To make before Compose runs, as the Engine API takes them."""
+        self.fillings: dict[str, tuple[Tree, int]] = {}
+        """The content and mode of each volume that stands in for a folder of the host."""
+        self.copies: dict[str, list[Entry]] = defaultdict(list)
+        """By service: the files that stand in for mounted ones, relative to the root."""
+        self.limits = daemon.limits(plan.environment.resources)
+
+        for name, volume in self.model.setdefault("volumes", {}).items():
+            if not volume.get("external"):
+                self._own(volume, name)
+        self.model["volumes"][_KIT] = {"name": kit, "external": True}
+        for name, service in self.model["services"].items():
+            self._isolate(name, service)
+            self._replace_binds(name, service)
+        self._place_networks()
+        self.agent = self.model["services"][plan.compose.service]
+        self.launch = self._seat_agent(self.agent)
+
+    def _own(self, resource: dict[str, Any], name: str) -> None:
+        resource["name"] = f"{self._project}_{name}"
+        resource["labels"] = {**resource.get("labels", {}), **self._labels}
+
+    def _isolate(self, name: str, service: dict[str, Any]) -> None:
+        service["image"], service["pull_policy"] = self._plan.images[name]["Id"], "never"
+        service["labels"] = {**service.get("labels", {}), **self._labels}
+        for key in ("build", "ports", "profiles", "develop"):  # Ports are published for people.
+            service.pop(key, None)
+        if service.get("network_mode") in ("bridge", "default"):  # Which every trial would share.
+            del service["network_mode"]
+            service["networks"] = {"default": None}
+            self.model.setdefault("networks", {}).setdefault("default", {})
+        if fixed := service.pop("container_name", None):
+            for network, place in service.get("networks", {}).items():
+                aliases = [*(place or {}).get("aliases", ()), fixed]
+                service["networks"][network] = {**(place or {}), "aliases": aliases}
+
+    def _replace_binds(self, name: str, service: dict[str, Any]) -> None:
+        mounts = []
+        for mount in service.get("volumes", ()):
+            source, target = mount.get("source", ""), mount["target"]
+            if mount["type"] != "bind":
+                mounts.append(mount)
+            elif is_trial_logs(source):
+                mounts.append(self._volume_for(mount, Tree(), 0o777))
+            elif (found := self._task_files(source)) is None:
+                self._require_host_access(source)
+                mounts.append(mount)
+            elif isinstance(found, Tree):
+                mounts.append(self._volume_for(mount, found, 0o755))
+            else:
+                self.copies[name].append(replace(found, path=target.lstrip("/")))
+        kit = {"source": _KIT, "target": MOUNT, "read_only": True, "volume": {"nocopy": True}}
+        service["volumes"] = [*mounts, {"type": "volume", **kit}]
+
+        for section, folder in (("secrets", "/run/secrets"), ("configs", "/")):
+            for use in list(service.get(section, ())):
+                source = self.model[section][use["source"]].get("file")
+                if source and isinstance(found := self._task_files(source), Entry):
+                    target = posixpath.join(folder, use.get("target") or use["source"])
+                    self.copies[name].append(replace(found, path=target.lstrip("/")))
+                    service[section].remove(use)
+                elif source:
+                    self._require_host_access(source)
+
+    def _volume_for(self, mount: dict[str, Any], files: Tree, mode: int) -> dict[str, Any]:
+        """One for each source, so that services which mount the same folder still share it."""
+        name = self._sources.setdefault(mount["source"], f"tbench-folder{len(self._sources)}")
+        self._own(self.model["volumes"].setdefault(name, {}), name)
+        self.fillings[self.model["volumes"][name]["name"]] = (files, mode)
+        return {
+            "type": "volume",
+            "source": name,
+            "target": mount["target"],
+            "read_only": mount.get("read_only", False),
+            "volume": {"nocopy": True},
+        }
+
+    def _task_files(self, source: str) -> Tree | Entry | None:
+        """A folder or a file of the task. Docker makes a missing source an empty folder."""
+        real = Path(source).resolve()
+        if not real.is_relative_to(self._plan.origin):
+            return None
+        path = real.relative_to(self._plan.origin).as_posix()
+        prefix = "" if path == "." else f"{path}/"
+        below = []
+        for entry in self._plan.compose.files.entries:
+            if entry.path == path and entry.content is not None:
+                return entry
+            if entry.path.startswith(prefix):
+                below.append(replace(entry, path=entry.path.removeprefix(prefix)))
+        return Tree(tuple(below))
+
+    def _require_host_access(self, source: str) -> None:
+        if not self._daemon.allow_host_access:
+            message = (
+                f"The task mounts {source}, which is outside it. --allow-host-access allows that."
+            )
+            raise Fault(Party.TASK, message)
+
+    def _place_networks(self) -> None:
+        for name, network in self.model.get("networks", {}).items():
+            if network.get("external"):
+                continue
+            self._own(network, name)
+            ipam = network.get("ipam") or {}
+            keys = {"subnet": "Subnet", "ip_range": "IPRange", "gateway": "Gateway"}
+            pools = [
+                {keys[key]: value for key, value in pool.items() if key in keys}
+                for pool in ipam.get("config", ())
+            ]
+            self.networks.append(
+                {
+                    "Name": network["name"],
+                    "Labels": network["labels"],
+                    "Driver": network.get("driver", "bridge"),
+                    "Options": network.get("driver_opts", {}),
+                    "Internal": network.get("internal", False),
+                    "EnableIPv6": network.get("enable_ipv6", False),
+                    "IPAM": {"Driver": ipam.get("driver", "default"), "Config": pools},
+                }
+            )
+            self.model["networks"][name] = {"name": network["name"], "external": True}
+
+    def _seat_agent(self, service: dict[str, Any]) -> Launch:
+        plan = self._plan
+        given = plan.environment
+
+        def words(ours: tuple[str, ...] | None, key: str) -> tuple[str, ...] | None:
+            return ours if ours is not None or service.get(key) is None else tuple(service[key])
+
+        # What the service takes from other files, by `extends`, only Compose has read.
+        theirs = {k: v for k, v in service.get("environment", {}).items() if v is not None}
+        environment = replace(
+            given,
+            env={**theirs, **given.env},
+            user=given.user or service.get("user"),
+            workdir=given.workdir or service.get("working_dir"),
+            hostname=given.hostname or service.get("hostname"),
+            entrypoint=words(given.entrypoint, "entrypoint"),
+            command=words(given.command, "command"),
+        )
+        launch = plan_launch(environment, plan.images[plan.compose.service].get("Config") or {})
+        mounted = {mount["target"] for mount in service["volumes"]}
+        mounted |= {entry.partition(":")[0] for entry in service.get("tmpfs", ())}
+        for number, path in enumerate(PINNED_FOLDERS):
+            if path not in mounted:
+                name = f"tbench-pinned{number}"
+                self._own(self.model["volumes"].setdefault(name, {}), name)
+                service["volumes"].append({"type": "volume", "source": name, "target": path})
+        security = service.get("security_opt", [])
+        chosen = {option.replace(":", "=").partition("=")[0] for option in security}
+        ours = self._daemon.security_options()
+        service |= {
+            "entrypoint": list(TOOLS.script("init", *launch.service)),
+            "command": [],
+            "environment": dict(launch.env),
+            "user": launch.user,
+            "working_dir": launch.workdir,
+            "stdin_open": True,
+            "tty": False,
+            "init": False,
+            "restart": "no",
+            "logging": {"driver": "none"},
+            "security_opt": security + [one for one in ours if one.split("=")[0] not in chosen],
+        }
+        if "networks" in service:
+            service["hostname"] = launch.hostname
+        self._limit(service)
+        return launch
+
+    def _limit(self, service: dict[str, Any]) -> None:
+        limits, gpus = self.limits, self._plan.environment.gpus
+        deploy = service.setdefault("deploy", {})
+        deploy.pop("restart_policy", None)
+        resources = deploy.setdefault("resources", {})
+        # Compose refuses a limit that is given twice with two values.
+        pids = resources.pop("limits", {}).get("pids") or service.get("pids_limit")
+        memory = limits.memory_mb and limits.memory_mb * 2**20
+        swap = service.get("memswap_limit") or (
+            self._daemon.engine.info.get("SwapLimit") and memory
+        )
+        wanted = {"cpus": limits.cpus, "mem_limit": memory, "memswap_limit": swap}
+        for key, value in (wanted | {"pids_limit": pids or limits.processes}).items():
+            service.pop(key, None)
+            service |= {key: value} if value else {}
+        if gpus:
+            devices = resources.setdefault("reservations", {}).setdefault("devices", [])
+            devices += [] if devices else [{"count": gpus, "capabilities": ["gpu"]}]

@@ -1,0 +1,156 @@
+"""A task's Compose project as Compose reads it, with its images ready. Its trials share this."""
+
+import asyncio
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker.builds import BUILD_LABELS, written
+from terminalbench.sandbox.docker.cli import CliError
+from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.docker.store import Image
+from terminalbench.sandbox.image_names import BUILT
+from terminalbench.tasks.compose_file import TRIAL_LOGS
+from terminalbench.tasks.task import Compose, Environment
+
+Model = dict[str, Any]
+"""What `docker compose config` prints: every file merged and every short form written out."""
+
+PROJECT = "tbench-project"
+"""Stands for a trial's project in the names that Compose makes up."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    environment: Environment
+    compose: Compose
+    origin: Path
+    model: Model
+    images: Mapping[str, Image]
+    """By service."""
+
+    @property
+    def identity(self) -> str:
+        return str(self.images[self.compose.service]["Id"])
+
+
+async def make_plan(daemon: Daemon, environment: Environment) -> Plan:
+    compose = environment.compose
+    assert compose and compose.origin
+    model = await _read(daemon, environment, compose, compose.origin)
+    services = model["services"]
+    if compose.service not in services:
+        raise Fault(Party.TASK, f"{compose.file}: the service {compose.service} is never started.")
+    builders = {
+        service.get("image"): name for name, service in services.items() if "build" in service
+    }
+
+    async def image_of(name: str) -> Image:
+        service = services[name]
+        if "build" in service:
+            return await _build(daemon, compose, model, name)
+        if name == compose.service and environment.image:
+            return await daemon.images.get(environment.image, environment.platform)
+        if service["image"] in builders:
+            return await image_of(builders[service["image"]])
+        return await daemon.images.get(service["image"], service.get("platform"))
+
+    images = dict(zip(services, await asyncio.gather(*map(image_of, services)), strict=True))
+    return Plan(environment, compose, compose.origin, model, images)
+
+
+async def run_compose(daemon: Daemon, project: str, model: Model, *words: str) -> bytes:
+    """The model goes in through a pipe, since it may hold secrets. Raises CliError."""
+    argv = [*await _program(daemon), f"--project-name={project}", "--file=-", *words]
+    return await daemon.cli.run(argv, json.dumps(model).replace("$", "$$").encode())
+
+
+async def _program(daemon: Daemon) -> tuple[str, ...]:
+    if found := await daemon.cli.plugin("compose"):
+        return found
+    raise Fault(Party.SANDBOX, "The task needs Docker Compose 2, which is not installed.")
+
+
+async def _read(daemon: Daemon, environment: Environment, compose: Compose, origin: Path) -> Model:
+    file = origin / compose.file
+    variables = {**compose.variables, **_trial_variables(compose, file)}
+    # The task's variables go in a file: in Compose's own environment they could steer it.
+    environ = {
+        name: value
+        for name, value in daemon.cli.environ.items()
+        if name.startswith("DOCKER_") or not (name in variables or name.startswith("COMPOSE_"))
+    }
+    # Harbor's `main` need not name an image.
+    below = {"services": {compose.service: {"image": "main"}}} if environment.image else {}
+    with tempfile.TemporaryDirectory(dir=daemon.owner.folder) as scratch:
+        Path(scratch, "below.json").write_text(json.dumps(below or {"services": {}}))
+        lines = (f'{name}="{_escaped(value)}"\n' for name, value in variables.items())
+        Path(scratch, "variables").write_text("".join(lines), encoding="utf-8")
+        defaults = [path for path in [file.with_name(".env")] if path.is_file()]
+        argv = [
+            *await _program(daemon),
+            *(f"--project-name={PROJECT}", f"--project-directory={file.parent}"),
+            *(f"--env-file={path}" for path in (*defaults, f"{scratch}/variables")),
+            *(f"--file={scratch}/below.json", f"--file={file}", "config", "--format=json"),
+        ]
+        try:
+            printed = await daemon.cli.run(argv, environ=environ)
+        except CliError as error:
+            raise Fault(Party.TASK, f"Compose cannot read {file}:\n{error}") from None
+    model: Model = json.loads(printed.replace(b"$$", b"$"))
+    return model
+
+
+def _trial_variables(compose: Compose, file: Path) -> dict[str, str]:
+    """The names and paths that each format makes up for a trial, as its loader has them."""
+    if prefix := compose.variables.get("T_BENCH_TASK_DOCKER_NAME_PREFIX"):
+        return {
+            "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": re.sub(
+                r"[^\w.-]", "-", f"{prefix}__trial"
+            ),
+            "T_BENCH_TASK_LOGS_PATH": f"{TRIAL_LOGS}/sessions",
+            "T_BENCH_TASK_AGENT_LOGS_PATH": f"{TRIAL_LOGS}/agent-logs",
+        }
+    logs = {
+        f"HOST_{name}_PATH": TRIAL_LOGS + compose.variables.get(f"ENV_{name}_PATH", "")
+        for name in ("AGENT_LOGS", "VERIFIER_LOGS", "ARTIFACTS")
+    }
+    return {**logs, "CONTEXT_DIR": str(file.parent), "MAIN_IMAGE_NAME": compose.service}
+
+
+def _escaped(value: str) -> str:
+    return re.sub(r'([\\"$])', r"\\\1", value).replace("\n", "\\n")
+
+
+async def _build(daemon: Daemon, compose: Compose, model: Model, name: str) -> Image:
+    service = model["services"][name]
+    build = {key: value for key, value in service["build"].items() if key != "tags"}
+    build["labels"] = {**build.get("labels", {}), **BUILD_LABELS}
+    secrets = model.get("secrets", {}) if "secrets" in build else {}
+    recipe = {"build": build} | ({"platform": service["platform"]} if "platform" in service else {})
+
+    def moved(value: Any, folder: object) -> Any:
+        """With each path into the task leading to `folder` instead."""
+        if isinstance(value, dict):
+            return {key: moved(inner, folder) for key, inner in value.items()}
+        inside = isinstance(value, str) and f"{value}/".startswith(f"{compose.origin}/")
+        return f"{folder}{value.removeprefix(str(compose.origin))}" if inside else value
+
+    digest = await asyncio.to_thread(lambda: compose.files.digest)
+    inputs = [digest, moved(recipe, "")]
+    if not f"{build['context']}/".startswith(f"{compose.origin}/"):
+        inputs.append(daemon.owner.folder.name)  # We know nothing of its content: once a run.
+    tag = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
+
+    async def make() -> None:
+        async with written(compose.files, daemon.owner) as scratch:
+            alone = {"services": {name: {**recipe, "image": f"{BUILT}:{tag}"}}, "secrets": secrets}
+            await run_compose(daemon, PROJECT, moved(alone, scratch / "files"), "build")
+
+    return await daemon.images.built(f"{BUILT}:{tag}", make)

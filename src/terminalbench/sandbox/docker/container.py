@@ -1,0 +1,76 @@
+"""Starting our scripts in a running container."""
+
+import asyncio
+import posixpath
+from collections.abc import Mapping, Sequence
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from terminalbench.sandbox.docker.engine import Engine, EngineError, Stream
+from terminalbench.sandbox.protocol import Command
+from terminalbench.sandbox.toolkit import MOUNT, TOOLS
+
+_EVENT_PATIENCE = 5
+
+
+@dataclass(frozen=True)
+class Exec:
+    id: str
+    stream: Stream
+
+
+@dataclass(frozen=True)
+class Container:
+    engine: Engine
+    id: str
+    env: Mapping[str, str]
+    workdir: str
+    user: str
+
+    def relayed(self, command: Command) -> dict[str, str]:
+        """The variables that tell scripts/relay.sh what to run."""
+        env = {**self.env, **command.env}
+        words = [*(f"{name}={value}" for name, value in env.items()), *command.argv]
+        variables = {f"TBENCH_{number}": word for number, word in enumerate(words)}
+        quoted = " ".join(f'"${{{name}}}"' for name in variables)
+        return variables | {
+            "TBENCH_WORDS": f'-i -- "HOME=${{HOME}}" {quoted}',
+            "TBENCH_CWD": posixpath.join(self.workdir, command.cwd or ""),
+        }
+
+    async def ending(self) -> tuple[int | None, bool]:
+        """Its exit code and whether it ran out of memory, from the daemon's recent events."""
+        ran_out = False
+        events = self.engine.follow("GET", "events", since=1, filters={"container": [self.id]})
+        with suppress(EngineError, TimeoutError):
+            async with asyncio.timeout(_EVENT_PATIENCE), aclosing(events):
+                async for event in events:
+                    ran_out |= event["Action"] == "oom"
+                    if event["Action"] in ("die", "died"):
+                        said = event["Actor"]["Attributes"]
+                        return int(said.get("exitCode") or said["containerExitCode"]), ran_out
+                    if event["Action"] == "kill":
+                        break
+        return None, False
+
+    def blanked(self, variables: Mapping[str, str]) -> list[str]:
+        """An exec inherits the container's variables, and none of them may steer our programs."""
+        env = {name: "" for name in self.env if name != "HOME"}
+        # Without SHELL, bash would look its user up, by whichever libraries the image names.
+        env |= {"LC_ALL": "C", "SHELL": f"{MOUNT}/bin/bash", "PATH": f"{MOUNT}/none", **variables}
+        return [f"{name}={value}" for name, value in env.items()]
+
+    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
+        return (await self.execute(TOOLS.script("clerk"), "0:0", variables)).stream
+
+    async def execute(self, argv: Sequence[str], user: str, variables: Mapping[str, str]) -> Exec:
+        config = {
+            "Cmd": list(argv),
+            "Env": self.blanked(variables),
+            "User": user,
+            "WorkingDir": "/",
+            **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
+        }
+        made = await self.engine.call("POST", f"containers/{self.id}/exec", config)
+        start = {"Detach": False, "Tty": False}
+        return Exec(made["Id"], await self.engine.connect(f"exec/{made['Id']}/start", start))

@@ -1,0 +1,133 @@
+"""A container's files and processes, as its clerk reports and changes them."""
+
+import asyncio
+import io
+import posixpath
+import tempfile
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from typing import IO
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker import archives
+from terminalbench.sandbox.docker.clerk import Clerk, ClerkLost, Starter
+from terminalbench.sandbox.docker.survey import MAX_SURVEY, Baseline, compare
+from terminalbench.sandbox.protocol import MAX_COMMAND_LINE, Changes, Download, Sink
+from terminalbench.sandbox.toolkit import MOUNT
+from terminalbench.tasks.tree import Tree
+
+_STOP_TIMEOUT = 20
+_UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT)
+# The daemon mounts these, and rewrites them when the network changes.
+_NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+
+
+class Filing:
+    def __init__(
+        self,
+        starter: Starter,
+        diagnose: Callable[[str], Awaitable[Fault]],
+        foreign: Sequence[str] = (),
+    ) -> None:
+        """`diagnose` gives the fault to raise when the clerk cannot be had."""
+        self._clerk, self._diagnose = Clerk(starter), diagnose
+        self._skipped = (*_UNSURVEYED, *foreign)
+        self._baseline: Baseline | None = None
+        self._network_changed = False
+
+    async def ping(self) -> None:
+        await self._ask("true")
+
+    async def stop(self, pid: int) -> None:
+        """Kill its session and its descendants."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_STOP_TIMEOUT):
+                await self._ask("stop", pid)
+
+    async def open_folders(self, paths: Sequence[str]) -> None:
+        code, said = await self._ask("open", *paths) if paths else (0, b"")
+        if code:
+            raise Fault(Party.TASK, f"A folder could not be made: {said.decode(errors='replace')}")
+
+    async def upload(self, files: Tree, folder: str, owner: tuple[int, int]) -> None:
+        with tempfile.TemporaryFile() as both:
+            sizes = [
+                await asyncio.to_thread(archives.pack, entries, both, owner) if entries else 0
+                for entries in (archives.folders_of(files), archives.leaves_of(files))
+            ]
+            words = ("upload", posixpath.normpath(folder), "+{}:+{}".format(*owner), *sizes)
+            code, said = await self._ask(*words, attachment=both)
+        if code:
+            why = said.decode(errors="replace").strip()[-500:]
+            raise Fault(Party.SANDBOX, f"Files could not be put in {folder}: {why}")
+
+    async def download(self, path: str, limit: int) -> Download | None:
+        size = limit + archives.HEADROOM
+        if "\0" in path:
+            return None
+        _, data = await self._ask("download", path, limit, size, limit=size)
+        return await asyncio.to_thread(archives.unpack, data, posixpath.basename(path), limit)
+
+    async def mark(self) -> None:
+        self._baseline = await asyncio.to_thread(Baseline.of, await self._survey(""))
+        self._network_changed = False
+
+    def forget_network_files(self) -> None:
+        self._network_changed = True
+
+    async def changes(self, archive: IO[bytes], limit: int) -> Changes:
+        if self._baseline is None:
+            raise RuntimeError("Call mark() first.")
+        survey = await self._survey(self._baseline.time)
+        found = await asyncio.to_thread(compare, self._baseline, survey)
+        ignored = _NETWORK_FILES if self._network_changed else ()
+        files = tuple(change for change in found.changes if change.path not in ignored)
+        # A mount cannot be put back from an archive.
+        restorable = found.complete and not any(file.path in _NETWORK_FILES for file in files)
+        paths = [path for path in found.to_archive if path.decode("latin-1") not in _NETWORK_FILES]
+        archived = restorable and await self._archive(paths, archive, limit)
+        return Changes(files, found.complete, archived)
+
+    async def processes(self) -> list[str]:
+        _, said = await self._ask("processes", MAX_COMMAND_LINE, limit=2**20)
+        lines = (line.strip() for line in said.decode(errors="replace").split("\0"))
+        return list(filter(None, lines))
+
+    async def oom_kills(self) -> int:
+        _, said = await self._ask("oom_kills", limit=100)
+        return sum(int(count) for count in said.split() if count.isdigit())
+
+    def close(self) -> None:
+        self._clerk.close()
+
+    async def _survey(self, since: str) -> bytes:
+        return (await self._ask("survey", since, MAX_SURVEY, *self._skipped, limit=MAX_SURVEY))[1]
+
+    async def _archive(self, paths: list[bytes], archive: IO[bytes], limit: int) -> bool:
+        names = b"".join(path[1:] + b"\0" for path in paths)
+        start = archive.tell()
+
+        def restart() -> Sink:
+            archive.seek(start)
+            archive.truncate()
+            return keep
+
+        def keep(data: bytes) -> None:
+            archive.write(data[: max(0, start + limit + 1 - archive.tell())])
+
+        words = ("archive", len(names), limit + 1)
+        try:
+            code = await self._clerk.stream(words, restart, io.BytesIO(names))
+        except ClerkLost as lost:
+            raise await self._diagnose(str(lost)) from None
+        archive.flush()
+        # 1 is a file that changed while it was read, as a server's log does.
+        return code in (0, 1) and archive.tell() - start <= limit
+
+    async def _ask(
+        self, *words: object, limit: int = 2**16, attachment: IO[bytes] | None = None
+    ) -> tuple[int, bytes]:
+        try:
+            return await self._clerk.ask(*words, limit=limit, attachment=attachment)
+        except ClerkLost as lost:
+            raise await self._diagnose(str(lost)) from None

@@ -1,0 +1,113 @@
+"""Whose each container, network and volume is, and the removal of those whose owner is dead.
+
+A run holds a lock on a folder in the cache, and labels what it makes with that folder's name. The
+kernel frees the lock however the run ends. So a run is never taken for dead by its pid's being
+reused, or by a process on another machine or in another container.
+"""
+
+import asyncio
+import hashlib
+import logging
+import os
+import shutil
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from terminalbench.aio import locked, try_lock
+from terminalbench.paths import cache_dir
+from terminalbench.sandbox.docker.engine import Engine, EngineError
+
+log = logging.getLogger(__name__)
+
+LABEL = "terminalbench"
+"""On all that we make. Its value says what the thing is for."""
+OWNER = "terminalbench.owner"
+
+_REMOVAL_PATIENCE = 30
+
+
+class Owner:
+    def __init__(self, engine: Engine, folder: Path, lock: int) -> None:
+        self._engine = engine
+        self.folder = folder
+        """For scratch files. It goes when the run's leftovers do."""
+        self.lock = lock
+        """A child that may make things after our death must inherit this."""
+        self._count = 0
+
+    @classmethod
+    async def claim(cls, engine: Engine) -> "Owner":
+        # Podman makes up a new ID for each request.
+        daemon = engine.endpoint.url if engine.is_podman else engine.info["ID"]
+        runs = cache_dir() / "docker" / hashlib.sha256(daemon.encode()).hexdigest()[:16]
+        folder = runs / f"{socket.gethostname()[:64]}-{os.getpid()}-{os.urandom(4).hex()}"
+        async with locked(runs.with_suffix(".lock")):
+            folder.mkdir(mode=0o700, parents=True)
+            lock = try_lock(folder / "lock")
+        assert lock is not None
+        return cls(engine, folder, lock)
+
+    def labels(self, purpose: str) -> dict[str, str]:
+        return {LABEL: purpose, OWNER: self.folder.name}
+
+    def new_name(self) -> str:
+        self._count += 1
+        return f"tbench-{self.folder.name[-8:]}-{self._count}"
+
+    async def sweep(self) -> int:
+        """Remove what dead runs left, and return how many things that was."""
+        runs = self.folder.parent
+        async with locked(runs.with_suffix(".lock")):
+            locks = {folder: try_lock(folder / "lock") for folder in runs.iterdir()}
+        dead = [Owner(self._engine, path, lock) for path, lock in locks.items() if lock is not None]
+        return sum(await asyncio.gather(*(owner.release() for owner in dead)))
+
+    async def release(self) -> int:
+        """Remove all that bears our name. If that fails, a later run will try again."""
+        try:
+            removed = await remove_labelled(self._engine, f"{OWNER}={self.folder.name}")
+            async with locked(self.folder.parent.with_suffix(".lock")):
+                shutil.rmtree(self.folder, ignore_errors=True)
+            return removed
+        except EngineError as error:
+            log.warning("Some containers may be left; `tbench clean` removes them. %s", error)
+            return 0
+        finally:
+            os.close(self.lock)
+
+
+async def remove_labelled(engine: Engine, label: str) -> int:
+    filters = {"label": [label]}
+    containers, networks, volumes = await asyncio.gather(
+        engine.call("GET", "containers/json", all=True, filters=filters),
+        engine.call("GET", "networks", filters=filters),
+        engine.call("GET", "volumes", filters=filters),
+    )
+    await asyncio.gather(*(remove_container(engine, found["Id"]) for found in containers))
+    paths = [f"networks/{network['Id']}" for network in networks or ()]
+    for volume in volumes["Volumes"] or ():
+        # A kit outlives the run that filled it, once a marker has published it.
+        kit = volume["Labels"][LABEL] == "kit" and volume["Name"].rpartition("-")[0]
+        marker = await engine.find(f"volumes/{kit}") if kit else None
+        if not marker or volume["Name"] not in marker["Labels"].values():
+            paths.append(f"volumes/{volume['Name']}")
+    await asyncio.gather(*map(engine.remove, paths))
+    return len(containers) + len(paths)
+
+
+async def remove_container(engine: Engine, container: str) -> None:
+    """Kill it at once, and return when it and its unnamed volumes are gone."""
+    path = f"containers/{container}"
+    try:
+        if engine.is_podman:  # Its forced removal first waits for a polite stop.
+            with suppress(EngineError):
+                await engine.call("POST", f"{path}/kill")
+        await engine.remove(path, force=True, v=True)
+    except EngineError:
+        # The daemon may be removing it already, since it ended.
+        for _ in range(_REMOVAL_PATIENCE * 50):
+            if await engine.find(f"{path}/json") is None:
+                return
+            await asyncio.sleep(0.02)
+        raise

@@ -1,0 +1,323 @@
+"""One sandbox on a daemon."""
+
+import asyncio
+import logging
+import posixpath
+import tempfile
+from collections.abc import Awaitable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import IO
+
+from terminalbench.aio import uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.commands import BoundedOutput, run
+from terminalbench.sandbox.docker import archives
+from terminalbench.sandbox.docker.container import Container, Exec
+from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.filing import Filing
+from terminalbench.sandbox.docker.marks import new_mark
+from terminalbench.sandbox.docker.process import KILLED, DockerProcess, Unstarted
+from terminalbench.sandbox.docker.stage import Daemon, Stage
+from terminalbench.sandbox.docker.warden import Warden
+from terminalbench.sandbox.protocol import (
+    Changes,
+    Command,
+    Download,
+    Facts,
+    SealedProcess,
+    Sink,
+)
+from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.tasks.task import TESTS_DIR
+from terminalbench.tasks.tree import Tree
+from terminalbench.tasks.walk import overlay
+
+log = logging.getLogger(__name__)
+
+_ROOT = ("0", "root", "0:0", "root:root")
+_MAX_IMAGE_TESTS = 2**30
+_START_TIMEOUT = 120
+_DEATH_PATIENCE = 5
+_SETTLE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class _User:
+    uid: int
+    groups: tuple[int, ...]
+    """Its own first."""
+    home: str
+
+
+class DockerSandbox:
+    facts: Facts
+
+    def __init__(self, daemon: Daemon, stage: Stage, service: str | None) -> None:
+        """`service` is the agent's own, if the stage has several."""
+        self._daemon, self._stage, self._service = daemon, stage, service
+        self._warden: Warden | None = None
+        self._containers: dict[str | None, Container] = {}
+        self._filings: dict[str | None, Filing] = {}
+        self._processes: set[DockerProcess] = set()
+        self._users: dict[str, _User] = {}
+        self._image_tests = Tree()
+        self._said = BoundedOutput(2000)
+        self._watcher: asyncio.Task[None] | None = None
+        self._death: Fault | None = None
+        self._oom_kills = 0
+        self._connected: bool | None = None
+        self._closing: asyncio.Future[None] | None = None
+
+    async def start(self, connected: bool) -> None:
+        opening = await self._stage.open()
+        launch, self._connected = opening.launch, connected
+        facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
+        self.facts = Facts(*facts, starts_service=bool(launch.service))
+        self._containers[None] = opening.container
+        self._warden = Warden(self._daemon, opening.container, opening.image)
+        self._filings[None] = filing = Filing(self._warden.start_clerk, self._lost, opening.foreign)
+        self._watcher = asyncio.create_task(self._watch(opening.init))
+        try:
+            await filing.open_folders(opening.open_folders)
+            for folder, files in opening.files.items():
+                await self.upload(files, folder)
+            if found := await filing.download(TESTS_DIR, _MAX_IMAGE_TESTS):
+                self._image_tests = found.files
+        except Fault as fault:  # No agent has acted yet.
+            party = Party.SANDBOX if fault.party is Party.AGENT else fault.party
+            message = f"The sandbox did not start. {fault.message} {self._said.text()}".strip()
+            raise Fault(party, message, stops_run=fault.stops_run) from None
+        opening.init.write(b"\n")
+        others = await self._stage.ready()
+        for name, container in others.items():
+            self._containers[name] = container
+            self._filings[name] = Filing(container.start_clerk, _service_lost)
+        await asyncio.gather(*map(self._settle, others))
+
+    async def spawn(
+        self, command: Command, stdout: Sink, stderr: Sink | None = None
+    ) -> SealedProcess:
+        container, mark = self._container(command.service), new_mark()
+        if container is None:
+            return _unstarted(f"the task has no service {command.service!r}", stderr or stdout)
+        variables = container.relayed(command) | {"TBENCH_MARK": mark}
+        variables |= {"TBENCH_SPLIT": "1" if stderr else "", "TBENCH_TESTS": ""}
+        try:
+            starting = container.execute(
+                TOOLS.script("relay"), command.user or container.user, variables
+            )
+            return await self._follow(starting, command.service, mark, (stdout, stderr))
+        except EngineError as error:
+            await self._check()
+            return _unstarted(error.said, stderr or stdout)
+
+    async def spawn_sealed(self, command: Command, tests: Tree, output: Sink) -> SealedProcess:
+        container, mark = self._agents(), new_mark()
+        wanted = command.user or container.user
+        becoming: tuple[str, ...] = ("0",)
+        if wanted not in _ROOT:
+            try:
+                user = await self._user(wanted)
+            except LookupError as error:
+                return _unstarted(str(error), output)
+            becoming = (str(user.uid), str(user.groups[0]), ",".join(map(str, user.groups)))
+            command = replace(command, env={"HOME": user.home, **container.env, **command.env})
+        files = overlay(self._image_tests, tests)
+        with tempfile.TemporaryFile() as archive:
+            entries = (*archives.folders_of(files), *archives.leaves_of(files))
+            size = await asyncio.to_thread(archives.pack, entries, archive)
+            variables = container.relayed(command) | {
+                "TBENCH_MARK": mark,
+                "TBENCH_TESTS": str(size),
+            }
+            said = BoundedOutput(2000)
+            try:
+                assert self._warden
+                await self._check()  # Which also brings back a warden that was killed.
+                starting = self._warden.execute_sealed(variables, *becoming)
+                process = await self._follow(starting, None, mark, (output, said), sealed=True)
+            except EngineError as error:
+                raise await self._lost(error.said) from None
+            if not process.started:
+                raise await self._lost(f"the tests could not be sealed off: {said.text().strip()}")
+            archive.seek(0)
+            await process.send(archive)
+        return process
+
+    async def upload(self, files: Tree, directory: str) -> None:
+        wanted, owner = self._agents().user, (0, 0)
+        if wanted not in _ROOT:
+            try:
+                user = await self._user(wanted)
+            except LookupError as error:
+                raise Fault(Party.AGENT, f"The sandbox's user is gone: {error}") from None
+            owner = (user.uid, user.groups[0])
+        await self._filings[None].upload(
+            files, posixpath.join(self.facts.workdir, directory), owner
+        )
+
+    async def download(self, path: str, limit: int, service: str | None = None) -> Download | None:
+        container = self._container(service)
+        if container is None:
+            return None
+        path = posixpath.join(container.workdir, path)
+        if container is self._agents():
+            return await self._filings[None].download(path, limit)
+        try:
+            return await self._filings[service].download(path, limit)
+        except Fault:
+            await self._check()
+            return None
+
+    async def set_network(self, connected: bool) -> None:
+        self._agents()
+        if connected != self._connected:
+            try:
+                await uninterrupted(self._stage.set_network(connected))
+            except EngineError:
+                await self._check()
+                raise
+            self._connected = connected
+            self._filings[None].forget_network_files()
+
+    async def mark(self) -> None:
+        await self._filings[None].mark()
+
+    async def changes(self, archive: IO[bytes], limit: int) -> Changes:
+        return await self._filings[None].changes(archive, limit)
+
+    async def processes(self) -> list[str]:
+        return await self._filings[None].processes()
+
+    async def oom_kills(self) -> int:
+        if self.facts.limits.memory_mb and not self._death and not self._closing:
+            with suppress(Fault):
+                self._oom_kills = await self._filings[None].oom_kills()
+        return self._oom_kills
+
+    async def close(self) -> None:
+        self._closing = self._closing or asyncio.ensure_future(self._tear_down())
+        await uninterrupted(self._closing)
+
+    async def _tear_down(self) -> None:
+        try:
+            await self._remove()
+        except EngineError as error:  # The back end tries again when it closes.
+            log.debug("A sandbox could not be removed: %s", error)
+        finally:
+            for process in self._processes:
+                process.close()
+            for filing in self._filings.values():
+                filing.close()
+            if self._watcher:
+                self._watcher.cancel()
+
+    async def _remove(self) -> None:
+        warden = asyncio.create_task(self._warden.remove() if self._warden else asyncio.sleep(0))
+        try:
+            if self._daemon.engine.is_podman:  # It keeps a container that another depends on.
+                await asyncio.wait([warden])
+            await self._stage.remove()
+        finally:
+            await warden
+
+    async def _follow(
+        self,
+        starting: Awaitable[Exec],
+        service: str | None,
+        mark: str,
+        sinks: tuple[Sink, Sink | None],
+        *,
+        sealed: bool = False,
+    ) -> DockerProcess:
+        async def stop(pid: int) -> None:
+            await self._filings[None if service == self._service else service].stop(pid)
+
+        async def begin() -> DockerProcess:
+            async with asyncio.timeout(_START_TIMEOUT):
+                parts = (await starting, mark, sinks, self._check, stop)
+                process = DockerProcess(self._containers[None].engine, *parts, sealed=sealed)
+                self._processes.add(process)
+                process.reader.add_done_callback(lambda _: self._processes.discard(process))
+                await process.began.wait()
+            return process
+
+        beginning = asyncio.ensure_future(begin())
+        try:
+            return await uninterrupted(beginning)
+        except TimeoutError:
+            raise await self._lost("no command starts in it") from None
+        except asyncio.CancelledError:  # Nobody else will ever learn of this process.
+            if not beginning.exception():
+                with suppress(Fault):
+                    await uninterrupted(beginning.result().kill())
+            raise
+
+    async def _settle(self, service: str) -> None:
+        """Tasks rely on the seconds that other harnesses take to start an agent."""
+        command = Command(TOOLS.script("settle", str(_SETTLE_SECONDS)), "/", "0:0", service=service)
+        await run(self, command, timeout=2 * _SETTLE_SECONDS)
+
+    async def _user(self, wanted: str) -> _User:
+        """As the daemon resolves it, and without privileges, since the agent writes /etc/passwd."""
+        if wanted not in self._users:
+            argv = TOOLS.program("bash", "-pc", 'printf "\\0%s" "$HOME" $UID ${GROUPS[*]}')
+            command = Command(argv, "/", wanted, {"LD_PRELOAD": "", "SHELL": "sh"})
+            result = await run(self, command, timeout=_START_TIMEOUT, limit=2**16)
+            try:
+                _, home, uid, own, *others = result.output.split("\0")
+                self._users[wanted] = _User(int(uid), (int(own), *map(int, others)), home)
+            except ValueError:
+                raise LookupError(result.output.strip()[:500]) from None
+        return self._users[wanted]
+
+    def _container(self, service: str | None) -> Container | None:
+        agents = self._agents()
+        return agents if service in (None, self._service) else self._containers.get(service)
+
+    def _agents(self) -> Container:
+        if self._closing:
+            raise Fault(Party.SANDBOX, "The sandbox is not running.")
+        if self._death:
+            raise self._death
+        return self._containers[None]
+
+    async def _watch(self, init: Stream) -> None:
+        while piece := await init.read():
+            self._said(piece[1])
+
+    async def _check(self) -> None:
+        """Raise if the sandbox has ended."""
+        self._agents()
+        await self._filings[None].ping()
+
+    async def _lost(self, symptom: str) -> Fault:
+        """Why nothing can be done in the agent's container."""
+        container = self._agents()
+        assert self._watcher
+        await asyncio.wait([self._watcher], timeout=_DEATH_PATIENCE)
+        self._agents()
+        if not self._watcher.done():
+            return Fault(Party.AGENT, f"The sandbox is running but cannot be used: {symptom}")
+        code, ran_out = await container.ending()
+        if ran_out and code == KILLED:
+            self._oom_kills += 1
+            self._death = Fault(Party.AGENT, "The sandbox ran out of memory and ended.")
+        elif code in (KILLED, 0, None):
+            # No process can send SIGKILL to the first one of its own namespace, and that one ends
+            # with 0 when its connection to us breaks.
+            self._death = Fault(Party.SANDBOX, "The sandbox was killed from outside.")
+        else:
+            message = f"The sandbox's first process was made to exit (code {code})."
+            self._death = Fault(Party.AGENT, message)
+        return self._death
+
+
+async def _service_lost(symptom: str) -> Fault:
+    return Fault(Party.TASK, symptom)
+
+
+def _unstarted(reason: str, sink: Sink) -> Unstarted:
+    sink(f"The command cannot start: {reason}\n".encode())
+    return Unstarted()

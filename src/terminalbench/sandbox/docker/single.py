@@ -1,0 +1,129 @@
+"""A sandbox of one container, which ends and goes by itself when we do."""
+
+import posixpath
+from collections.abc import Mapping
+from typing import Any
+
+from terminalbench.aio import uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.owner import remove_container
+from terminalbench.sandbox.docker.stage import Daemon, Opening, attach, kit_mount
+from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
+from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.tasks.task import Environment
+from terminalbench.tasks.tree import Tree
+
+
+class Single:
+    def __init__(self, daemon: Daemon, environment: Environment) -> None:
+        self._daemon, self._engine, self._environment = daemon, daemon.engine, environment
+        self._name = daemon.owner.new_name()
+        """Of the container and of its network."""
+        self._labels = daemon.owner.labels("sandbox")
+        self._has_network = False
+        self._joined: str | None = None
+        self._init: Stream | None = None
+
+    async def open(self) -> Opening:
+        engine, environment = self._engine, self._environment
+        image = await self._daemon.images.get(environment.image, environment.platform)
+        kit = await self._daemon.kit(image["Id"])
+        launch = plan_launch(environment, image.get("Config") or {})
+        limits = self._daemon.limits(environment.resources)
+        # Podman cannot give a network to a container that began with none.
+        self._joined = await self._network() if environment.network or engine.is_podman else "none"
+        config = self._config(image["Id"], kit, launch, limits)
+        params = {"name": self._name, "platform": environment.platform}
+        await uninterrupted(engine.call("POST", "containers/create", config, **params))
+        self._init = await attach(engine, self._name)
+        try:
+            await uninterrupted(engine.call("POST", f"containers/{self._name}/start"))
+        except EngineError as error:
+            if "unable to find user" in error.said or "unable to find group" in error.said:
+                raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
+            raise
+        await self.set_network(environment.network)
+        files = {launch.workdir: Tree()} | {
+            posixpath.normpath(posixpath.join(launch.workdir, path)): tree
+            for path, tree in environment.files.items()
+        }
+        container = Container(engine, self._name, launch.env, launch.workdir, launch.user)
+        folders = (*PINNED_FOLDERS, *environment.scratch)
+        return Opening(container, self._init, image["Id"], launch, limits, folders, files)
+
+    async def ready(self) -> Mapping[str, Container]:
+        return {}
+
+    async def set_network(self, connected: bool) -> None:
+        if connected == (self._joined == self._name):
+            return
+        member = {"Container": self._name}
+        if self._joined:
+            await self._engine.call("POST", f"networks/{self._joined}/disconnect", member)
+            self._joined = None
+        if connected:
+            await self._engine.call("POST", f"networks/{await self._network()}/connect", member)
+            self._joined = self._name
+
+    async def remove(self) -> None:
+        try:
+            if self._joined or self._has_network:
+                await remove_container(self._engine, self._name)
+            if self._has_network:
+                await self._engine.remove(f"networks/{self._name}")
+        finally:
+            if self._init:
+                self._init.close()
+
+    async def _network(self) -> str:
+        if not self._has_network:
+            self._has_network = True
+            await self._daemon.networks.create({"Name": self._name, "Labels": self._labels})
+        return self._name
+
+    def _config(self, image: str, kit: str, launch: Launch, limits: Limits) -> dict[str, Any]:
+        environment = self._environment
+        hosts = dict(environment.extra_hosts)
+        if not environment.network:
+            hosts.setdefault(launch.hostname, "127.0.1.1")
+        pinned = [
+            {"Type": "volume", "Target": path, "VolumeOptions": {"Labels": self._labels}}
+            for path in PINNED_FOLDERS
+            if path not in environment.tmpfs
+        ]
+        memory = (limits.memory_mb or 0) * 2**20
+        host = {
+            "AutoRemove": True,
+            "Init": False,
+            "LogConfig": {"Type": "none"},
+            "Mounts": [kit_mount(kit), *pinned],
+            "Tmpfs": {path: ",".join(options) for path, options in environment.tmpfs.items()},
+            "NetworkMode": self._joined,
+            "ExtraHosts": [f"{name}:{address}" for name, address in hosts.items()],
+            "Dns": list(environment.dns),
+            "SecurityOpt": self._daemon.security_options(),
+            "NanoCpus": int((limits.cpus or 0) * 1e9),
+            "Memory": memory,
+            "MemorySwap": memory if self._engine.info.get("SwapLimit") else 0,
+            "PidsLimit": limits.processes,
+        }
+        if environment.gpus:
+            host["DeviceRequests"] = [{"Count": environment.gpus, "Capabilities": [["gpu"]]}]
+        # Docker would make a missing working directory root's, so the entrypoint enters it later.
+        service = launch.service and TOOLS.program("env", "-C", launch.workdir, *launch.service)
+        return {
+            "Image": image,
+            "Entrypoint": TOOLS.script("init", *service),
+            "Cmd": [],
+            "WorkingDir": "/",
+            "User": launch.user,
+            "Env": [f"{name}={value}" for name, value in launch.env.items()],
+            "Hostname": launch.hostname,
+            "Labels": self._labels,
+            "Healthcheck": {"Test": ["NONE"]},
+            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
+            "HostConfig": host,
+        }

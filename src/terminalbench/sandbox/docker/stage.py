@@ -1,0 +1,101 @@
+"""What a sandbox stands on: one container, or a Compose project."""
+
+import json
+import sys
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from terminalbench.sandbox import confinement
+from terminalbench.sandbox.docker.cli import Cli
+from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.engine import Engine, Stream
+from terminalbench.sandbox.docker.networks import Networks
+from terminalbench.sandbox.docker.owner import Owner
+from terminalbench.sandbox.docker.store import ImageStore
+from terminalbench.sandbox.launch import Launch
+from terminalbench.sandbox.limits import grant_limits
+from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.toolkit import MOUNT
+from terminalbench.tasks.task import Resources
+from terminalbench.tasks.tree import Tree
+
+_CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+
+
+@dataclass(frozen=True)
+class Daemon:
+    """What all of one back end's sandboxes are started with."""
+
+    engine: Engine
+    owner: Owner
+    cli: Cli
+    images: ImageStore
+    networks: Networks
+    kit: Callable[[str], Awaitable[str]]
+    """The name of the kit's volume, given any image."""
+    allow_host_access: bool
+
+    def limits(self, declared: Resources) -> Limits:
+        info = self.engine.info
+        controllers = [name for name, key in _CONTROLLERS.items() if info.get(key)]
+        return grant_limits(declared, controllers=controllers, cores=info["NCPU"])
+
+    def security_options(self, *, warden: bool = False) -> list[str]:
+        """The agent's container keeps Docker's profiles, which would forbid the warden's work."""
+        engine = self.engine
+        available = " ".join(engine.info.get("SecurityOptions") or ())
+        lifted = {"apparmor": "apparmor=unconfined", "selinux": "label=disable"}
+        options = [option for name, option in lifted.items() if warden and name in available]
+        if "seccomp" not in available or not (warden or engine.is_podman):
+            return options
+        profile = confinement.seccomp_profile(engine.machine)
+        for rule in profile["syscalls"] if warden else ():
+            rule["names"] = [name for name in rule["names"] if name != "setns"]
+        if not engine.is_podman:
+            return [*options, f"seccomp={json.dumps(profile)}"]
+        # Podman's own profile allows user namespaces. It reads another only from its own machine.
+        if sys.platform != "linux" or not engine.endpoint.url.startswith("unix:"):
+            return options
+        file = self.owner.folder / f"seccomp-{'warden' if warden else 'agent'}.json"
+        if not file.exists():
+            file.write_text(json.dumps(profile))
+        return [*options, f"seccomp={file}"]
+
+
+@dataclass(frozen=True)
+class Opening:
+    """The agent's container, running, with its entrypoint waiting for a line on `init`."""
+
+    container: Container
+    init: Stream
+    image: str
+    launch: Launch
+    limits: Limits
+    open_folders: tuple[str, ...]
+    """Every user must be able to write them."""
+    files: Mapping[str, Tree]
+    """To be put in place, by absolute folder."""
+    foreign: tuple[str, ...] = ()
+    """Mounts of the daemon's machine, which are no part of the sandbox."""
+
+
+class Stage(Protocol):
+    async def open(self) -> Opening: ...
+
+    async def ready(self) -> Mapping[str, Container]:
+        """Wait for the other services, once the entrypoint has been let go."""
+
+    async def set_network(self, connected: bool) -> None: ...
+
+    async def remove(self) -> None:
+        """However far `open` got."""
+
+
+def kit_mount(volume: str) -> dict[str, object]:
+    options = {"ReadOnly": True, "VolumeOptions": {"NoCopy": True}}
+    return {"Type": "volume", "Source": volume, "Target": MOUNT, **options}
+
+
+async def attach(engine: Engine, container: str) -> Stream:
+    return await engine.connect(f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1")

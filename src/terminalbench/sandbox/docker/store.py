@@ -1,0 +1,209 @@
+"""The daemon's images: pulled, built or imported once, however many trials and runs ask.
+
+A pulled or loaded image cannot be given a label. It gets a second name, made from its first, and
+only an image that has both is ours to list and to prune.
+"""
+
+import asyncio
+import hashlib
+import logging
+import random
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from terminalbench.aio import Once, locked
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.paths import cache_dir
+from terminalbench.sandbox.docker.builds import build_image
+from terminalbench.sandbox.docker.cli import Cli, CliError
+from terminalbench.sandbox.docker.engine import Engine, EngineError
+from terminalbench.sandbox.docker.logins import as_header, login_for
+from terminalbench.sandbox.docker.owner import LABEL, Owner
+from terminalbench.sandbox.image_names import BUILT, full_name
+from terminalbench.sandbox.images import Listing, archive_kind
+from terminalbench.tasks.task import Build
+
+log = logging.getLogger(__name__)
+
+Image = dict[str, Any]
+"""As the daemon describes it."""
+
+_FETCHED = "localhost/terminalbench-fetched"
+_BACK_OFF = (1, 4, 15, 40)
+_RATE_LIMITED = re.compile(r"too ?many ?requests|(?:status|code|HTTP)\D{0,12}429\b", re.IGNORECASE)
+
+
+class ImageStore:
+    def __init__(self, engine: Engine, cli: Cli, owner: Owner) -> None:
+        self._engine, self._cli, self._owner = engine, cli, owner
+        self._ready: Once[Image] = Once()
+
+    async def get(self, source: str | Build, platform: str | None = None) -> Image:
+        try:
+            name = full_name(source)
+        except ValueError as error:
+            raise Fault(Party.TASK, str(error)) from None
+        if isinstance(source, str):
+            return await self._obtain(name, platform, lambda: self._pull(name, platform))
+        name += "-" + re.sub(r"\W", "-", platform) if platform else ""
+        parts = (self._engine, self._cli, self._owner, name, source, platform)
+        return await self.built(name, lambda: build_image(*parts))
+
+    async def built(self, name: str, build: Callable[[], Awaitable[object]]) -> Image:
+        """`build` makes the image `name`, or raises CliError."""
+
+        async def make() -> None:
+            log.info("Building %s", name)
+            try:
+                await _patiently(build)
+            except CliError as error:
+                if (failure := EngineError(500, str(error))).stops_run:
+                    raise failure from None
+                party = Party.SANDBOX if _RATE_LIMITED.search(str(error)) else Party.TASK
+                raise Fault(party, f"The image could not be built:\n{error}") from None
+
+        return await self._obtain(name, None, make)
+
+    async def import_archive(self, archive: Path, name: str) -> None:
+        try:
+            name = full_name(name)
+        except ValueError as error:
+            raise UsageError(str(error)) from None
+        kind = await asyncio.to_thread(archive_kind, archive)
+        replaced = await self._inspect(name)
+        try:
+            identity = await self._load(archive, kind == "rootfs")
+            await self._tag(identity, name)
+            await self._tag(identity, _second_name(name))
+        except EngineError as error:
+            raise UsageError(f"{archive} could not be imported:\n{error.said}") from None
+        await self._ready.cancel()
+        self._ready = Once()
+        image = await self._inspect(name)
+        if replaced and image and replaced["Id"] != image["Id"]:
+            await self._forget_builds_on(replaced)
+
+    async def listing(self) -> list[Listing]:
+        listings = []
+        for image in await self._engine.call("GET", "images/json"):
+            known = [*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())]
+            names = {full_name(name) for name in known if "<none>" not in name}
+            created = datetime.fromtimestamp(image["Created"], UTC).strftime("%Y-%m-%d %H:%M:%S")
+            facts = (image["Id"].removeprefix("sha256:")[:12], f"{image['Size'] / 1e6:.3g} MB")
+            listings += [
+                Listing(name, *facts, created)
+                for name in names
+                if name.startswith(f"{BUILT}:") or _second_name(name) in names
+            ]
+        return sorted(listings, key=lambda listing: listing.name)
+
+    async def prune(self, *, everything: bool) -> list[Listing]:
+        """An image that a container uses stays."""
+        containers = await self._engine.call("GET", "containers/json", all=True)
+        used = {container["ImageID"].removeprefix("sha256:")[:12] for container in containers}
+        removed = []
+        # Built images first: they stand on the others.
+        for image in sorted(await self.listing(), key=lambda one: not one.name.startswith(BUILT)):
+            if image.identity not in used and (everything or image.name.startswith(BUILT)):
+                try:
+                    await self._engine.remove(f"images/{image.name}")
+                    await self._engine.remove(f"images/{_second_name(image.name)}")
+                    removed.append(image)
+                except EngineError as error:
+                    log.warning("%s stays: %s", image.name, error.said)
+        if everything and not used:
+            volumes = await self._engine.call("GET", "volumes", filters={"label": [LABEL]})
+            for volume in volumes["Volumes"] or ():
+                if volume["Labels"][LABEL].startswith("kit"):
+                    with suppress(EngineError):
+                        await self._engine.remove(f"volumes/{volume['Name']}")
+        self._ready = Once()
+        return removed
+
+    async def close(self) -> None:
+        await self._ready.cancel()
+
+    async def _obtain(
+        self, name: str, platform: str | None, make: Callable[[], Awaitable[None]]
+    ) -> Image:
+        async def obtain() -> Image:
+            if image := await self._inspect(name, platform):
+                return image
+            key = hashlib.sha256(name.encode()).hexdigest()[:32]
+            async with locked(cache_dir() / "docker" / "images" / f"{key}.lock"):
+                if not await self._inspect(name, platform):  # Or another process has made it.
+                    await make()
+                image = await self._inspect(name)
+            if not image:
+                raise Fault(Party.SANDBOX, f"The daemon does not have the image {name}.")
+            return image
+
+        return await self._ready.get((name, platform), obtain)
+
+    async def _inspect(self, name: str, platform: str | None = None) -> Image | None:
+        image: Image | None = await self._engine.find(f"images/{name}/json")
+        wanted = (platform or "").removeprefix("linux/").partition("/")[0]
+        wanted = {"x86_64": "amd64", "aarch64": "arm64"}.get(wanted, wanted)
+        return image if image and wanted in ("", "linux", image["Architecture"]) else None
+
+    async def _pull(self, name: str, platform: str | None) -> None:
+        log.info("Pulling %s", name)
+        headers = {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
+
+        async def pull() -> None:
+            request = ("POST", "images/create", None, headers)
+            async for _ in self._engine.follow(*request, fromImage=name, platform=platform):
+                pass
+
+        try:
+            await _patiently(pull)
+        except EngineError as error:
+            if error.stops_run:
+                raise
+            message = f"The image {name} could not be pulled:\n{error.said}"
+            raise Fault(Party.SANDBOX, message) from None
+        await self._tag(name, _second_name(name))
+
+    async def _load(self, archive: Path, is_rootfs: bool) -> str:
+        path, params = ("images/create", {"fromSrc": "-"}) if is_rootfs else ("images/load", {})
+        said = ""
+        with archive.open("rb") as file:
+            async for report in self._engine.follow("POST", path, file, None, **params):
+                said += f"{report.get('status', '')}\n{report.get('stream', '')}\n"
+        loaded = re.findall(r"(?m)^(?:Loaded image(?: ID|\(s\))?: ([^\s,]+)|(sha256:\w+))", said)
+        if not loaded:
+            raise EngineError(500, f"it holds no image. {said.strip()}")
+        return "".join(loaded[-1])
+
+    async def _tag(self, image: str, name: str) -> None:
+        repository, _, tag = name.rpartition(":")
+        await self._engine.call("POST", f"images/{image}/tag", repo=repository, tag=tag)
+
+    async def _forget_builds_on(self, base: Image) -> None:
+        layers = base["RootFS"].get("Layers") or []
+        for listed in await self.listing():
+            image = await self._inspect(listed.name) if listed.name.startswith(BUILT) else None
+            if image and (image["RootFS"].get("Layers") or [])[: len(layers)] == layers:
+                with suppress(EngineError):
+                    await self._engine.remove(f"images/{listed.name}", force=True)
+
+
+def _second_name(name: str) -> str:
+    return f"{_FETCHED}:{hashlib.sha256(name.encode()).hexdigest()[:32]}"
+
+
+async def _patiently(work: Callable[[], Awaitable[object]]) -> None:
+    """Try again while a registry says that there were too many requests."""
+    for seconds in (*_BACK_OFF, None):
+        try:
+            await work()
+            return
+        except (EngineError, CliError) as error:
+            if seconds is None or not _RATE_LIMITED.search(str(error)[-1000:]):
+                raise
+            log.warning("The registry limits requests; trying again in about %d s", seconds)
+            await asyncio.sleep(seconds * random.uniform(0.75, 1.25))

@@ -1,0 +1,58 @@
+"""What changed in a container, from two lists of its paths.
+
+The daemon's own diff is ten times slower, omits volumes, and misses a file whose size and
+modification time were put back. The change time, which decides here, cannot be set.
+"""
+
+import os
+import posixpath
+import zlib
+from dataclasses import dataclass
+
+from terminalbench.sandbox.protocol import MAX_CHANGES, Change
+
+MAX_SURVEY = 256 * 2**20
+"""Bytes of paths: about three million files."""
+
+
+@dataclass(frozen=True)
+class Baseline:
+    time: str
+    """By the container's clock."""
+    packed: bytes
+
+    @classmethod
+    def of(cls, survey: bytes) -> "Baseline":
+        time, _, records = survey.partition(b"\n")
+        return cls(f"{float(time):.6f}", zlib.compress(records, 1))
+
+
+@dataclass(frozen=True)
+class Difference:
+    changes: tuple[Change, ...]
+    complete: bool
+    to_archive: list[bytes]
+    """Parents first. A folder that was there before is among them if its mode may have changed."""
+
+
+def compare(baseline: Baseline, survey: bytes) -> Difference:
+    """A record is a type's letter, `!` if it changed since the baseline or else `=`, and a path."""
+    earlier = zlib.decompress(baseline.packed)
+    complete = max(len(earlier), len(survey)) < MAX_SURVEY - 100
+    before, after = set(earlier.split(b"\0")[:-1]), set(survey.split(b"\0")[:-1])
+    was = {record[2:]: record[:1] for record in before - after}
+    now = {record[2:]: record[:1] for record in after - before}
+    changes = [
+        Change(os.fsdecode(path), "modified" if path in was else "added")
+        for path, kind in now.items()
+        if not kind == was.get(path) == b"d"
+    ]
+    gone = was.keys() - now.keys() if complete else set()
+    changes += (
+        Change(os.fsdecode(path), "deleted") for path in gone if posixpath.dirname(path) not in gone
+    )
+    changes.sort(key=lambda change: change.path)
+    storable = sorted(path for path, kind in now.items() if kind in (b"d", b"f", b"l", b"p"))
+    return Difference(
+        tuple(changes[:MAX_CHANGES]), complete and len(changes) <= MAX_CHANGES, storable
+    )

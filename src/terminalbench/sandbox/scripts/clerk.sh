@@ -1,0 +1,103 @@
+# clerk.sh: does our file work in a container, for less than one exec apiece.
+# A request is a count and that many words, each ended by a null: a function below and its
+# arguments. An archive may follow. A reply is its output, TBENCH_MARK and its exit code.
+. "${0%/*}/tools.sh"
+
+# folder PATH OWNER: make what is missing of it, following links and replacing what is in the way.
+folder() {
+    [[ -d ${1:-/} ]] && return
+    folder "${1%/*}" "$2" || return
+    if [[ -e $1 || -L $1 ]]; then tool rm -f -- "$1" || return; fi
+    tool mkdir -m 755 -- "$1" && { [[ $2 == +0:+0 ]] || tool chown -h "$2" -- "$1"; }
+}
+
+# open PATH...: make folders that every user can write.
+open() {
+    local path
+    for path; do [[ -d $path ]] || folder "$path" +0:+0 2>&1 || return; done
+    tool chmod a+rwx -- "$@" 2>&1
+}
+
+# unpack SIZE OPTION...: it reads SIZE bytes whatever happens, or the next request would be lost.
+unpack() {
+    (($1)) || return 0
+    tool head -c "$1" | {
+        tool tar -xpf - --numeric-owner --same-owner "${@:2}"
+        status=$?
+        tool cat >&4
+        exit $status
+    }
+}
+
+# upload FOLDER OWNER SIZE SIZE: an archive of folders follows, and then one of all else.
+upload() {
+    local failed=0
+    folder "$1" "$2" || failed=1
+    unpack "$3" -C "$1" --no-overwrite-dir || failed=1
+    unpack "$4" -C "$1" --recursive-unlink || failed=1
+    return $failed
+} 2>&1
+
+# download PATH LIMIT SIZE: at most SIZE bytes of an archive. Of a folder, files over LIMIT are
+# left out, and a line after the archive says so.
+download() {
+    if [[ -d $1 ]]; then
+        (
+            cd -- "$1" || exit
+            tool find . ! \( -type f -size "+$2c" \) ! -type s -print0 | pack
+            [[ $(tool find . \( -type f -size "+$2c" -o -type s \) -print -quit) ]] && echo left out
+        ) | tool head -c "$3"
+    elif [[ -f $1 ]]; then
+        printf '%s\0' "$1" | pack --dereference | tool head -c "$3"
+    fi
+}
+
+# survey SINCE SIZE SKIPPED...: at most SIZE bytes that give each path, after its type and whether
+# it changed since that time. Without a time, the first line is the time now.
+survey() {
+    local path skipped=() changed=(-false)
+    for path in "${@:3}"; do skipped+=(-path "$path" -prune -o); done
+    if [[ $1 ]]; then changed=(-newerct "@$1"); else echo "$EPOCHREALTIME"; fi
+    tool find / -mindepth 1 "${skipped[@]}" "${changed[@]}" -printf '%y!%p\0' -o -printf '%y=%p\0' |
+        tool head -c "$2"
+}
+
+# archive SIZE LIMIT: SIZE bytes of paths follow. At most LIMIT bytes of their archive.
+archive() {
+    tool head -c "$1" | {
+        pack -C /
+        status=$?
+        tool cat >&4
+        exit $status
+    } | tool head -c "$2"
+    return "${PIPESTATUS[1]}"
+}
+
+# processes LENGTH: the start of each command line, ended by a null.
+processes() {
+    local path word line
+    for path in /proc/[0-9]*/cmdline; do
+        line=
+        while ((${#line} < $1)) && { IFS= read -rd '' -n "$1" word || [[ $word ]]; }; do
+            line+="$word "
+        done <"$path"
+        printf '%s\0' "${line:0:$1}"
+    done
+}
+
+stop() { tool bash -p "$kit/scripts/stop.sh" session "$1"; }
+
+# oom_kills: those of the sandbox, and those of the warden, whose control group enter.sh opened.
+oom_kills() {
+    local file name count
+    for file in {/sys/fs/cgroup,/proc/$$/fd/5}/{memory.events,memory/memory.oom_control}; do
+        while read -r name count; do [[ $name == oom_kill ]] && echo "$count"; done <"$file"
+    done
+}
+
+exec 4>&2 # Nobody reads it. Unlike /dev/null, the agent cannot replace it.
+printf '%s%d\n' "$TBENCH_MARK" $$
+while IFS= read -rd '' count && mapfile -td '' -n "$count" request; do
+    "${request[@]}"
+    printf '%s%d\n' "$TBENCH_MARK" $?
+done

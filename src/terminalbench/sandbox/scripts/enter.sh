@@ -1,0 +1,18 @@
+# enter.sh SCRIPT [UID GID GROUPS]: from the warden's container, which shares the sandbox's
+# processes and network, into the sandbox's files. seal.sh goes on from there.
+. "${0%/*}/tools.sh"
+
+exec 5</sys/fs/cgroup 6</proc/1/ns/mnt || exit
+while read -r name value; do
+    [[ $name == CapBnd: ]] && allowed=$((0x$value))
+done </proc/1/status
+# Checked last, as there is no way back from a user namespace. In one, the agent could have given
+# the first process any capabilities, and mounts with a kit of its own making.
+if [[ ! /proc/1/ns/user -ef /proc/self/ns/user ]]; then
+    echo "The sandbox's first process has left its namespaces." >&2
+    exit 1
+fi
+apart=()
+[[ $2 ]] && apart=("${loader[@]}" "$kit/bin/unshare" --mount --propagation=slave)
+become nsenter --target=1 --ipc --uts --mount=/proc/self/fd/6 -- \
+    "${apart[@]}" "${loader[@]}" "$kit/bin/bash" -p "$kit/scripts/seal.sh" "$allowed" "$@"

@@ -1,0 +1,12 @@
+# Read by the scripts that call the kit's programs. The image's own are never used.
+kit=${0%/scripts/*}
+loader=("$kit/lib/ld.so" --library-path "$kit/lib")
+
+tool() { "${loader[@]}" "$kit/bin/$1" "${@:2}"; }
+become() { exec "${loader[@]}" "$kit/bin/$1" "${@:2}"; }
+
+# pack: archive exactly the paths on standard input, each ended by a null.
+pack() {
+    tool tar -cf - -b1 --numeric-owner --hard-dereference --ignore-failed-read --no-recursion \
+        --null "$@" -T -
+}
