@@ -68,10 +68,10 @@ async def complete(process: Process, output: BoundedOutput, timeout: float | Non
         raise
 
 
-async def stop_processes(sandbox: Sandbox, mode: str, pid: int, service: str | None = None) -> bool:
+async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
     """Run `scripts/stop.sh`, and say whether it finished. `pid` is as the sandbox sees it."""
     argv = sandbox.facts.tools.script("stop", mode, str(pid))
-    process = await sandbox.spawn(Command(argv, "/", "0:0", service=service), lambda _: None)
+    process = await sandbox.spawn(Command(argv, cwd="/", user="0:0"), lambda _: None)
     process.close_input()
     try:
         async with asyncio.timeout(_STOP_TIMEOUT):
