@@ -15,6 +15,8 @@ COMMANDS = {
     "run": ("evaluate", "The same as eval"),
     "resume": ("resume", "Go on with a run that was interrupted"),
     "regrade": ("regrade", "Apply corrected tests to a run, with no model call"),
+    "compare": ("compare", "Compare runs or reports, if they may be compared"),
+    "import": ("import_results", "Make reports from results of Harbor, tb or AgentCompass"),
     "datasets": ("datasets", "List the datasets that can be named"),
     "tasks": ("tasks", "List a dataset's tasks"),
     "image": ("image", "Import, list, pull or prune images"),

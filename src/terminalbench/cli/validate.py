@@ -5,22 +5,29 @@ import signal
 import sys
 from typing import TextIO
 
+from terminalbench.reports.agent.leaderboard import STATUSES, check_leaderboard
 from terminalbench.reports.diagnostics import InvalidReport
-from terminalbench.reports.explain import explain_decision, explain_invalid, json_line
+from terminalbench.reports.explain import (
+    explain_decision,
+    explain_invalid,
+    explain_reasons,
+    json_line,
+)
 from terminalbench.reports.profiles import profiles
-from terminalbench.reports.validation import gate, load_report
+from terminalbench.reports.validation import gate, is_agent_report, load_report
 
 USAGE = """\
 usage: tbench-validate validate REPORT     check a report's structure and claims
        tbench-validate compare A B         decide whether two reports may be compared
+       tbench-validate leaderboard REPORT  check a run against the leaderboard's conditions
        tbench-validate profiles            list the registered profiles
 
 A report is a JSON file, or a run's folder.
 
-exit  0  conformant, or COMPARABLE      5  unsupported wire version
-      2  bad usage                      6  unsupported profile
-      3  unreadable, or not strict JSON 7  NOT_COMPARABLE
-      4  not conformant                 8  UNDETERMINED"""
+exit  0  conformant, or the answer is yes  5  unsupported wire version
+      2  bad usage                         6  unsupported profile
+      3  unreadable, or not strict JSON    7  NOT_COMPARABLE, or NOT_ELIGIBLE
+      4  not conformant                    8  UNDETERMINED"""
 
 
 def main() -> int:
@@ -33,7 +40,7 @@ def main() -> int:
 def run(arguments: list[str]) -> int:
     try:
         match arguments:
-            case ["validate" | "compare" | "profiles", "-h" | "--help"] | [
+            case ["validate" | "compare" | "leaderboard", "-h" | "--help"] | [
                 "-h" | "--help" | "help"
             ]:
                 print(USAGE)
@@ -41,6 +48,8 @@ def run(arguments: list[str]) -> int:
                 _validate(path)
             case ["compare", first, second]:
                 return _compare(first, second)
+            case ["leaderboard", path]:
+                return _leaderboard(path)
             case ["profiles"]:
                 print(json.dumps(sorted(profiles()), indent=2))
             case _:
@@ -64,6 +73,19 @@ def _compare(first: str, second: str) -> int:
     decision = gate(load_report(first), load_report(second))
     print(json_line(decision.to_json()), flush=True)
     _tell(sys.stderr, explain_decision(decision, first, second))
+    return decision.exit_code
+
+
+def _leaderboard(path: str) -> int:
+    report = load_report(path)
+    if not is_agent_report(report):
+        print(f"{path} is about an emulator, and the leaderboard is for agents.", file=sys.stderr)
+        return 2
+    decision = check_leaderboard(report)
+    status, score = STATUSES[decision.exit_code], report["results"][0]["figures"]["accuracy_all"]
+    print(json_line({**decision.to_json(), "status": status, "score": score}), flush=True)
+    head = f"{status}. With errors counted as failures, the score is {score:.1%}."
+    _tell(sys.stderr, explain_reasons([head], decision.reasons))
     return decision.exit_code
 
 

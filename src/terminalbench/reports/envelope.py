@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from terminalbench import __version__
 from terminalbench.reports.diagnostics import Findings, Kind, child
-from terminalbench.reports.profiles import CLAIM_FIELDS, METHOD_FIELDS, Profile
+from terminalbench.reports.profiles import CLAIM_FIELDS, METHOD_FIELDS, Profile, profiles
 from terminalbench.reports.values import Json, is_boolean, is_positive, is_text, known
 
 EMULATOR_SCHEMA = "urn:tbench:schema:report:v1"
@@ -90,7 +90,9 @@ def check_fact(found: Findings, pointer: str, fact: object, kind: Kind) -> None:
     if not isinstance(fact, dict):
         fix = 'Write {"status": "known", "value": ...} or {"status": "unknown", "reason": ...}.'
         found.add("TBV-FACT-TYPE", pointer, "a fact", fact, fix)
-    elif check_status(found, "TBV-FACT", pointer, fact, ("value",)):
+    elif check_status(found, "TBV-FACT", pointer, fact, ("value",)) and not kind.accepts(
+        fact.get("value")
+    ):
         fix = f"Write {kind.description}, or mark the fact as unknown."
         found.expect("TBV-FACT-VALUE", f"{pointer}/value", fact.get("value"), kind, fix)
 
@@ -111,6 +113,20 @@ def check_status(
         fix = "Say whether it is known or unknown."
         found.add(f"{family}-STATUS", f"{pointer}/status", "known or unknown", status, fix)
     return status == "known"
+
+
+def find_profile(found: Findings, pointer: str, schema: str, row: Json) -> Profile | None:
+    name, wanted = (
+        row["measurement"].get("profile_id"),
+        (schema, row.get("metric"), row.get("unit")),
+    )
+    fitting = [p.profile_id for p in profiles().values() if (p.schema, p.metric, p.unit) == wanted]
+    if name in fitting:
+        return profiles()[name]
+    expected = " or ".join(fitting) or "a registered metric, unit and profile"
+    fix = "Use the metric, unit and id of a profile that `tbench-validate profiles` lists."
+    found.add("TBV-PROFILE-UNSUPPORTED", f"{pointer}/profile_id", expected, name, fix)
+    return None
 
 
 def check_contract(found: Findings, pointer: str, measurement: Json, profile: Profile) -> None:

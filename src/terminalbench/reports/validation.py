@@ -2,18 +2,25 @@
 
 import os
 
+from terminalbench.reports.agent import gate as agent_gate
+from terminalbench.reports.agent import rules as agent_rules
 from terminalbench.reports.decision import Decision, Reason, mismatch
 from terminalbench.reports.diagnostics import Diagnostic, Findings, InvalidReport
 from terminalbench.reports.emulator import gate as emulator_gate
 from terminalbench.reports.emulator import rules as emulator_rules
+from terminalbench.reports.envelope import AGENT_SCHEMA
 from terminalbench.reports.reading import locate, read_json
 from terminalbench.reports.values import Json
+
+
+def is_agent_report(report: object) -> bool:
+    return isinstance(report, dict) and report.get("$schema") == AGENT_SCHEMA
 
 
 def validate(report: object) -> list[Diagnostic]:
     """Empty if it conforms. Otherwise the first decides the exit code."""
     found = Findings()
-    emulator_rules.check_report(found, report)
+    (agent_rules if is_agent_report(report) else emulator_rules).check_report(found, report)
     return found.diagnostics()
 
 
@@ -32,4 +39,5 @@ def gate(first: Json, second: Json) -> Decision:
         finding = mismatch("$schema", first["$schema"], second["$schema"])
         fix = "Compare agents with agents, and emulators with emulators."
         return Decision([Reason("TBC-SCHEMA-MISMATCH", "/$schema", finding, fix)])
-    return Decision(list(emulator_gate.reasons_against(first, second)))
+    kind = agent_gate if is_agent_report(first) else emulator_gate
+    return Decision(list(kind.reasons_against(first, second)))

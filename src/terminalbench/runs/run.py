@@ -15,7 +15,6 @@ from terminalbench.runs.report import write_report
 from terminalbench.runs.scheduler import Scheduler, Watcher
 from terminalbench.runs.setup import Setup, set_up
 from terminalbench.runs.store import RunStore
-from terminalbench.runs.summary import write_summary
 from terminalbench.tasks.load import TaskSet
 
 log = logging.getLogger(__name__)
@@ -72,7 +71,6 @@ def write_outputs(store: RunStore) -> None:
         if not store.details_path(task.id).exists():
             write_details(store, task)
     write_report(store)
-    write_summary(store)
 
 
 async def _execute(setup: Setup, store: RunStore, watch: Watch) -> Ending:

@@ -8,8 +8,9 @@ from terminalbench.reports.envelope import (
     check_contract,
     check_envelope,
     check_status,
+    find_profile,
 )
-from terminalbench.reports.profiles import CONTRACT_FIELDS, Profile, profiles
+from terminalbench.reports.profiles import CONTRACT_FIELDS, Profile
 from terminalbench.reports.values import Json, is_amount, is_count, is_number, is_text
 
 IDENTITY = ("metric", "unit", "shell", "variant")
@@ -97,20 +98,8 @@ def _check_measurement(found: Findings, row_at: str, row: Json) -> None:
     at = f"{row_at}/measurement"
     members = (*CONTRACT_FIELDS, "dimensions", "workload")
     measurement = found.members(at, row.get("measurement"), members)
-    if measurement is None:
+    if measurement is None or not (profile := find_profile(found, at, EMULATOR_SCHEMA, row)):
         return
-    name = measurement.get("profile_id")
-    profile = profiles().get(name) if is_text(name) else None
-    wanted = (EMULATOR_SCHEMA, row.get("metric"), row.get("unit"))
-    if profile is None or (profile.schema, profile.metric, profile.unit) != wanted:
-        fitting = [
-            p.profile_id for p in profiles().values() if (p.schema, p.metric, p.unit) == wanted
-        ]
-        expected = " or ".join(fitting) or "a registered metric, unit and profile"
-        fix = "Use the metric, unit and id of a profile that `tbench-validate profiles` lists."
-        found.add("TBV-PROFILE-UNSUPPORTED", f"{at}/profile_id", expected, name, fix)
-        return
-
     check_contract(found, at, measurement, profile)
     _check_against_profile(found, row_at, row, profile)
     dimensions = found.members(f"{at}/dimensions", measurement.get("dimensions"), DIMENSIONS)

@@ -1,0 +1,161 @@
+"""A run's `summary.md`, from its report alone."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+
+from terminalbench.reports.agent.build import NOT_RUN
+from terminalbench.reports.agent.figures import share, tally, total_of
+from terminalbench.reports.document import Block, Bullets, Heading, Paragraph, Table, markdown
+from terminalbench.reports.numbers import NOTHING, count, dollars, duration, percent, percent_range
+from terminalbench.reports.values import Json
+
+
+def summary(report: Json) -> str:
+    return "<!-- terminalbench.summary.v1 -->\n" + markdown(_blocks(report))
+
+
+def _blocks(report: Json) -> Iterator[Block]:
+    [result], tasks = report["results"], report["tasks"]
+    figures = result["figures"]
+    agent, model = (report["subject"][name].get("value", "unknown") for name in ("agent", "model"))
+    yield Heading(f"{report['run']['dataset']} Evaluation Results", 1)
+    yield Paragraph(model or agent, "Model:")
+    yield Paragraph(agent, "Agent:")
+    yield Paragraph(str(figures["total"]), "Total:")
+    yield Paragraph(f"{figures['evaluated']}/{figures['total']}", "Evaluated:")
+    yield Paragraph(str(figures["errors"]), "Error:")
+    yield Paragraph(
+        f"These count trials, of {count(len(tasks), 'task')}. An error is a trial with no verdict."
+    )
+    yield from _metrics(figures)
+    yield from _findings(tasks)
+    if any(entry["category"] for entry in figures["categories"]):
+        yield Heading("Categories")
+        head = ("Category", "Tasks", "Passed", "Evaluated", "Total", "Of evaluated", "Of all")
+        yield Table(head, [*map(_category_row, figures["categories"])])
+    yield Heading("Tasks")
+    head = (
+        "Task",
+        "Passed",
+        "Evaluated",
+        "Total",
+        "Cost",
+        "Time",
+        "Cost per pass",
+        "Time per pass",
+    )
+    yield Table(head, [*map(_task_row, tasks)])
+    yield Heading("What this run does not show")
+    yield Bullets(result["measurement"]["excluded_claims"])
+    yield Paragraph(" ".join(result["measurement"]["limitations"]))
+
+
+def _metrics(figures: Json) -> Iterator[Block]:
+    passed, evaluated, total = (figures[name] for name in ("passed", "evaluated", "total"))
+    accuracy, accuracy_all = figures["accuracy"], figures["accuracy_all"]
+    yield Heading("Metrics")
+    yield Table(
+        ("Metric", "Value", "Meaning"),
+        [
+            (
+                "accuracy",
+                _fraction(accuracy),
+                f"{percent(accuracy)} of evaluated ({passed}/{evaluated})",
+            ),
+            (
+                "accuracy_all",
+                _fraction(accuracy_all),
+                f"{percent(accuracy_all)} of all ({passed}/{total}); errors count as failures",
+            ),
+            (
+                "95% interval across tasks",
+                percent_range(figures["across_tasks"]),
+                "Accuracy on other tasks like these",
+            ),
+            (
+                "95% interval across re-runs",
+                percent_range(figures["across_reruns"]),
+                "Long-run accuracy on these same tasks; needs two attempts at each",
+            ),
+            ("standard error", _fraction(figures["standard_error"]), "Across tasks"),
+            (
+                "cost per pass",
+                dollars(figures["cost_usd_per_pass"]),
+                _over("cost", dollars, figures["cost_usd"]),
+            ),
+            (
+                "time per pass",
+                duration(figures["seconds_per_pass"]),
+                _over("time", duration, figures["seconds"]),
+            ),
+        ],
+        text_columns=3,
+    )
+    if len(figures["pass_k"]) > 1:
+        yield Table(
+            ("k", "pass@k: any of k passes", "pass^k: all k pass", "Tasks with k verdicts"),
+            [
+                (str(row["k"]), percent(row["any"]), percent(row["all"]), str(row["tasks"]))
+                for row in figures["pass_k"]
+            ],
+        )
+
+
+def _over(name: str, show: Callable[[float], str], total: float | None) -> str:
+    if total is None:
+        return f"The {name} of some trials is unknown"
+    return f"{show(total)} for all trials, divided by the passes"
+
+
+def _findings(tasks: list[Json]) -> Iterator[Block]:
+    faults, flags, failures = [], [], []
+    stops: Counter[str] = Counter()
+    for task in tasks:
+        for number, trial in enumerate(task["trials"], 1):
+            place, stop = (task["id"], str(number)), trial["stop_reason"]
+            stops[stop] += 1
+            flags += [(*place, flag) for flag in trial["flags"]]
+            if (fault := trial["fault"]) and stop != NOT_RUN:
+                counted = {None: "no verdict", False: "failure", True: "pass"}[trial["correct"]]
+                faults.append((*place, fault["party"], counted, fault["message"]))
+            elif trial["correct"] is False:
+                failures.append((*place, stop or NOTHING, trial["reason"] or ""))
+    if stops[NOT_RUN]:
+        yield Paragraph(f"{count(stops[NOT_RUN], 'trial')} did not finish.", "Incomplete:")
+    if early := [
+        f"{why} ({n})"
+        for why, n in stops.items()
+        if why not in (None, "completed", "error", NOT_RUN)
+    ]:
+        yield Paragraph(", ".join(early), "Stopped early:")
+    for title, head, rows in (
+        ("Faults", ("Party", "Counted as", "Message"), faults),
+        ("Flags", ("Flag",), flags),
+        ("Failures", ("Agent stopped", "Reason"), failures),
+    ):
+        if rows:
+            yield Heading(title)
+            yield Table(("Task", "Attempt", *head), rows, text_columns=5)
+
+
+def _category_row(entry: Json) -> list[str]:
+    counts = (str(entry[name]) for name in ("tasks", "passed", "evaluated", "total"))
+    shares = (percent(entry[name]) for name in ("accuracy", "accuracy_all"))
+    return [entry["category"] or "(none)", *counts, *shares]
+
+
+def _task_row(task: Json) -> list[str]:
+    passed, evaluated = tally(task)
+    cost, seconds = (total_of(task["trials"], name) for name in ("cost_usd", "seconds"))
+    return [
+        task["id"],
+        *map(str, (passed, evaluated, len(task["trials"]))),
+        dollars(cost),
+        duration(seconds),
+        dollars(share(cost, passed)),
+        duration(share(seconds, passed)),
+    ]
+
+
+def _fraction(value: float | None) -> str:
+    return NOTHING if value is None else f"{value:.4f}"
