@@ -45,3 +45,9 @@ async def native():
     opened = await _open("native")
     yield opened
     await opened.close()
+
+
+@pytest.fixture
+def env(backend):
+    """The flags that choose each back end in turn."""
+    return ["--env", backend.name]

@@ -289,3 +289,28 @@ async def test_a_large_log_does_not_crowd_out_the_reward(isolated):
 async def test_the_agent_cannot_end_the_sandbox_with_signals(isolated):
     await sh(isolated, "for s in HUP INT QUIT TERM USR1 ALRM KILL; do kill -$s 1; done; kill -9 -1")
     assert (await sh(isolated, "sleep 0.1; echo alive")).output == "alive\n"
+
+
+async def test_a_port_on_its_own_loopback_reaches_us_without_a_network(backend):
+    class Shouts(asyncio.Protocol):
+        def connection_made(self, transport):
+            self.transport = transport
+
+        def data_received(self, data):
+            self.transport.write(data.upper())
+
+    async with started(backend) as sandbox, started(backend) as other:
+        address = f"/dev/tcp/127.0.0.1/{await sandbox.listen(Shouts)}"
+        both = f"exec 3<>{address} 4<>{address}; echo b >&4; echo a >&3; head -n1 <&3; head -n1 <&4"
+        assert (await sh(sandbox, both)).output == "A\nB\n"
+        assert "refused" in (await sh(other, f"exec 3<>{address}")).output
+
+
+async def test_a_bundle_is_read_only_and_open_to_every_user(backend, tmp_path):
+    bundle = tmp_path / "contract-bundle-1"
+    bundle.mkdir()
+    (bundle / "hello").write_text("#!/bin/sh\necho hello\n")
+    (bundle / "hello").chmod(0o755)
+    sandbox = await backend.start(Environment(BASE, network=False), bundle)
+    assert (await sh(sandbox, f"{sandbox.facts.bundle}/hello", user="ann")).output == "hello\n"
+    assert "Read-only" in (await sh(sandbox, f"touch {sandbox.facts.bundle}/hello")).output

@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -70,10 +71,11 @@ class InprocProcess:
 
 
 class InprocSandbox:
-    def __init__(self, environment: Environment, kit: Path) -> None:
+    def __init__(self, environment: Environment, kit: Path, bundle: Path | None) -> None:
         self._root = root = os.path.realpath(tempfile.mkdtemp(prefix="tbench-"))
         self._started: list[tuple[InprocProcess, Pipes]] = []
         self._baseline: changes.Baseline = {}
+        self._servers: list[asyncio.Server] = []
         self._closed = False
         self._inside = inside = f"{root}/root"
         env = {
@@ -87,7 +89,9 @@ class InprocSandbox:
         }
         tools = Tools(str(kit), loader=(), scratch=root)
         workdir = inside + (environment.workdir or "/app")
-        self.facts = Facts(_IMAGE, workdir, env, tools, Limits())
+        self.facts = Facts(
+            _IMAGE, workdir, env, tools, Limits(), bundle=str(bundle) if bundle else None
+        )
         for folder in (workdir, env["HOME"], env["TMPDIR"], *environment.scratch):
             os.makedirs(self._path(folder), exist_ok=True)
 
@@ -144,6 +148,10 @@ class InprocSandbox:
     async def set_network(self, connected: bool) -> None:
         """The machine's network cannot be taken away, and `start` has warned of that."""
 
+    async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
+        self._servers.append(await asyncio.get_running_loop().create_server(accept, "127.0.0.1", 0))
+        return int(self._servers[-1].sockets[0].getsockname()[1])
+
     async def mark(self) -> None:
         self._baseline = await asyncio.to_thread(changes.take_baseline, self._inside)
 
@@ -164,6 +172,8 @@ class InprocSandbox:
             await uninterrupted(self._tear_down())
 
     async def _tear_down(self) -> None:
+        for server in self._servers:
+            server.close()
         for process, pipes in self._started:
             await process.kill()
             await process.wait()
@@ -224,8 +234,8 @@ class InprocBackend:
     async def prepare(self, environment: Environment) -> str:
         return _IMAGE
 
-    async def start(self, environment: Environment) -> InprocSandbox:
-        sandbox = InprocSandbox(environment, self._kit)
+    async def start(self, environment: Environment, bundle: Path | None = None) -> InprocSandbox:
+        sandbox = InprocSandbox(environment, self._kit, bundle)
         try:
             for directory, tree in environment.files.items():
                 await sandbox.upload(tree, directory)

@@ -4,8 +4,10 @@ A command that fails, or cannot start, is a result. A sandbox that is gone raise
 Whatever comes out of a sandbox is untrusted, so each way out has a limit.
 """
 
+import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import IO, Literal, Protocol
 
 from terminalbench.tasks.task import Environment, Task
@@ -13,6 +15,7 @@ from terminalbench.tasks.tree import Tree
 
 Sink = Callable[[bytes], None]
 
+BUNDLE_MOUNT = "/.tbench-agent"
 CANNOT_START = 127
 """The exit code of a command whose program, folder or user is missing."""
 
@@ -67,6 +70,8 @@ class Facts:
     limits: Limits
     starts_service: bool = False
     """Whether an entrypoint or command was started."""
+    bundle: str | None = None
+    """Where the sandbox sees the bundle that it was started with."""
 
 
 @dataclass(frozen=True)
@@ -148,6 +153,12 @@ class Sandbox(Protocol):
 
     async def set_network(self, connected: bool) -> None: ...
 
+    async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
+        """Serve a port of the sandbox's own loopback from this process, and return its number.
+
+        It works without a network, and accepts connections until the sandbox closes.
+        """
+
     async def mark(self) -> None:
         """Count changes from now."""
 
@@ -173,7 +184,8 @@ class Backend(Protocol):
     async def prepare(self, environment: Environment) -> str:
         """Build or pull the image unless it is ready, and return its identity."""
 
-    async def start(self, environment: Environment) -> Sandbox: ...
+    async def start(self, environment: Environment, bundle: Path | None = None) -> Sandbox:
+        """`bundle` is a folder to show read-only. It never changes, and its name tells it apart."""
 
     async def close(self) -> None:
         """Close every sandbox that is still open, too."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from pathlib import Path
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import Result, run
@@ -12,11 +13,15 @@ _SETTLE_SECONDS = 5
 _SETUP_TIMEOUT = 600
 
 
-async def start_sandbox(backend: Backend, environment: Environment) -> Sandbox:
+async def start_sandbox(
+    backend: Backend, environment: Environment, bundle: Path | None = None
+) -> Sandbox:
     sandbox = None
     try:
         async with asyncio.timeout(environment.start_timeout):
-            sandbox = await backend.start(environment)
+            sandbox = await (
+                backend.start(environment, bundle) if bundle else backend.start(environment)
+            )
             if environment.healthcheck:
                 await _await_health(sandbox, environment.healthcheck)
             elif sandbox.facts.starts_service:

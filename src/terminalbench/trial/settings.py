@@ -1,6 +1,7 @@
 """What a caller may set for a trial, beyond what its task says."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from terminalbench.redaction import Redactor
 from terminalbench.tasks.task import Step
@@ -17,6 +18,8 @@ class TrialSettings:
     terminal_size: tuple[int, int] = (160, 40)
     keep_changes_mb: int = 100
     fail_flagged: bool = False
+    bundle: Path | None = None
+    """An installed agent, which the sandbox sees read-only at `facts.bundle`."""
     redactor: Redactor = field(default_factory=Redactor)
 
     def agent_seconds(self, step: Step) -> float | None:

@@ -11,7 +11,7 @@ A task with several steps is moved on with `advance`. After a `Fault`, `abandon`
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -74,7 +74,7 @@ class Trial:
         self._flags: list[Flag] = []
         self._changes: dict[str, object] | None = None
         self._oom_kills = 0
-        self._seconds = dict.fromkeys(("start", "agent", "verifier"), 0.0)
+        self._seconds = dict.fromkeys(("start", "setup", "agent", "verifier"), 0.0)
 
     async def __aenter__(self) -> Self:
         return self
@@ -101,13 +101,21 @@ class Trial:
         """When the agent's time for this step ends, in the event loop's time."""
         return self._clock.deadline if self._clock else None
 
-    async def reset(self) -> None:
-        """Start the sandbox, then the agent's clock."""
+    async def reset(self, set_up: Callable[[], Awaitable[None]] | None = None) -> None:
+        """Start the sandbox, then the agent's clock.
+
+        `set_up` installs an agent in between: neither its time nor its files count as the agent's.
+        """
         if self._sandbox:
             raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
         self.directory.mkdir(parents=True, exist_ok=True)
         with self._timing("start"):
-            self._sandbox = await start_sandbox(self._backend, self.task.environment)
+            environment, bundle = self.task.environment, self.settings.bundle
+            self._sandbox = await start_sandbox(self._backend, environment, bundle)
+        if set_up:
+            with self._timing("setup"):
+                await set_up()
+        with self._timing("start"):
             await self._sandbox.mark()
             if self._sandbox.facts.starts_service:
                 self._processes_before.update(await self._sandbox.processes())

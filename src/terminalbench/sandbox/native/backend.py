@@ -84,13 +84,13 @@ class NativeBackend:
     async def prepare(self, environment: Environment) -> str:
         return (await self._image(environment)).identity
 
-    async def start(self, environment: Environment) -> NativeSandbox:
+    async def start(self, environment: Environment, bundle: Path | None = None) -> NativeSandbox:
         image = await self._image(environment)
         keeper = await self._live_keeper()
         name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))
         limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
         sandbox = NativeSandbox(
-            keeper, self.machine, self._located, name, image, environment, limits
+            keeper, self.machine, self._located, name, image, environment, limits, bundle
         )
         self._sandboxes.add(sandbox)
         try:

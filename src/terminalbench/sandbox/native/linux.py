@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import socket
 import struct
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
@@ -17,6 +18,20 @@ _libc = ctypes.CDLL(None, use_errno=True)
 
 def unshare(flags: int) -> None:
     _checked(_libc.unshare(flags), "unshare")
+
+
+def listen_in(namespace: str, sink: int) -> None:
+    """Send to `sink` a listening socket on the loopback of another network namespace.
+
+    The calling thread stays in that namespace, so it must be one that then ends.
+    """
+    with open(namespace, "rb") as file:
+        _checked(_libc.setns(file.fileno(), 0), f"setns {namespace}")
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.socket(fileno=os.dup(sink)) as out,
+    ):
+        socket.send_fds(out, [b"."], [server.fileno()])
 
 
 def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:

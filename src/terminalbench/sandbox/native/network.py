@@ -2,11 +2,12 @@
 
 import asyncio
 import os
+import socket
 from pathlib import Path
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.native import children
+from terminalbench.sandbox.native import children, linux
 from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.pipes import Pipes
@@ -57,3 +58,13 @@ async def connect(keeper: Keeper, slirp4netns: Path, namespace: str) -> Child:
     finally:
         notice.close()
         pipes.drain()
+
+
+async def listening_socket(keeper: Keeper, namespace: str) -> socket.socket:
+    """A socket belongs to the namespace that it was made in, whichever process holds it."""
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        await keeper.call(linux.listen_in, namespace, descriptors=[theirs.fileno()])
+        _, [descriptor], _, _ = socket.recv_fds(ours, 1, 1)
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)

@@ -10,7 +10,7 @@ from terminalbench.sandbox.native.cgroups import Cgroups
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.users import User
-from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits
 
 _CPU_PERIOD = 100_000
 _NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
@@ -76,6 +76,7 @@ def container(
     folders: Mapping[str, str],
     *,
     hostname: str,
+    bundle: Path | None = None,
     beside: int | None = None,
 ) -> dict[str, Any]:
     """`folders` maps paths inside to folders outside. `beside` is the pid of a container whose
@@ -96,7 +97,7 @@ def container(
         "ociVersion": "1.0.2",
         "process": first_process,
         "root": {"path": str(directory / "root")},
-        "mounts": _mounts(machine, image, directory, limits, folders),
+        "mounts": _mounts(machine, image, directory, limits, folders, bundle),
         "linux": linux,
     }
     if not beside:
@@ -106,7 +107,12 @@ def container(
 
 
 def _mounts(
-    machine: Machine, image: Image, directory: Path, limits: Limits, folders: Mapping[str, str]
+    machine: Machine,
+    image: Image,
+    directory: Path,
+    limits: Limits,
+    folders: Mapping[str, str],
+    bundle: Path | None,
 ) -> list[dict[str, Any]]:
     def mount(kind: str, source: object, destination: str, options: str) -> dict[str, Any]:
         return {
@@ -131,6 +137,8 @@ def _mounts(
         *(mount("bind", path, path, read_only) for path in image.borrowed),
         *(mount("bind", source, path, "bind") for path, source in folders.items()),
     ]
+    if bundle:
+        mounts.append(mount("bind", bundle, BUNDLE_MOUNT, read_only))
     if limits.cpus or limits.memory_mb:  # Runtimes such as Java size themselves by it.
         mounts.append(mount("cgroup", "cgroup", "/sys/fs/cgroup", f"{inert},ro"))
     return mounts

@@ -20,7 +20,15 @@ from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.process import KILLED, NativeProcess
 from terminalbench.sandbox.native.users import User, resolve_user
 from terminalbench.sandbox.pipes import Pipes
-from terminalbench.sandbox.protocol import Changes, Command, Download, Facts, Limits, Sink
+from terminalbench.sandbox.protocol import (
+    BUNDLE_MOUNT,
+    Changes,
+    Command,
+    Download,
+    Facts,
+    Limits,
+    Sink,
+)
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
 from terminalbench.tasks.tree import Entry, Tree
@@ -40,12 +48,19 @@ class NativeSandbox:
         image: Image,
         environment: Environment,
         limits: Limits,
+        bundle: Path | None,
     ) -> None:
         self._keeper, self._machine, self._located = keeper, machine, located
-        self._image, self._environment = image, environment
+        self._image, self._environment, self._bundle = image, environment, bundle
         self._launch = launch = plan_launch(environment, image.config)
         self.facts = Facts(
-            image.identity, launch.workdir, launch.env, TOOLS, limits, bool(launch.service)
+            image.identity,
+            launch.workdir,
+            launch.env,
+            TOOLS,
+            limits,
+            bool(launch.service),
+            BUNDLE_MOUNT if bundle else None,
         )
         self._directory = keeper.directory / name
         self._root = str(self._directory / "root")
@@ -55,6 +70,7 @@ class NativeSandbox:
         self._users: dict[str, User] = {}
         self._tmpfs: dict[str, str] = {}
         self._pipes: list[Pipes] = []
+        self._servers: list[asyncio.Server] = []
         self._init: Child | None = None
         self._slirp: Child | None = None
         self._closed = False
@@ -141,6 +157,11 @@ class NativeSandbox:
             slirp, self._slirp = self._slirp, None
             await self._end(slirp)
 
+    async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
+        listener = await network.listening_socket(self._keeper, self.network_namespace)
+        self._servers.append(await asyncio.get_running_loop().create_server(accept, sock=listener))
+        return int(listener.getsockname()[1])
+
     async def mark(self) -> None:
         await self._keeper.call(rootfs.mark, str(self._directory))
 
@@ -157,6 +178,8 @@ class NativeSandbox:
     async def close(self) -> None:
         if not self._closed:
             self._closed = True
+            for server in self._servers:
+                server.close()
             await uninterrupted(self._tear_down())
 
     async def _tear_down(self) -> None:
@@ -253,7 +276,9 @@ class NativeSandbox:
     ) -> dict[str, Any]:
         folders = self._tmpfs | folders
         parts = (self._machine, self._image, self._directory, process, self.facts.limits, folders)
-        return oci.container(*parts, hostname=self._launch.hostname, beside=beside)
+        return oci.container(
+            *parts, hostname=self._launch.hostname, bundle=self._bundle, beside=beside
+        )
 
     def _network_files(self) -> Tree:
         environment, hostname = self._environment, self._launch.hostname
