@@ -1,11 +1,13 @@
 """Tar archives on their way into a container, and out of it, when they are untrusted."""
 
+import asyncio
 import io
 import posixpath
 import tarfile
+import tempfile
 import time
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import IO
 
@@ -56,6 +58,13 @@ def pack(entries: Iterable[Entry], sink: IO[bytes], owner: tuple[int, int] = (0,
                     with path.open("rb") as file:
                         tar.addfile(info, file)
     return sink.tell() - start
+
+
+@asynccontextmanager
+async def packed(entries: Iterable[Entry]) -> AsyncIterator[IO[bytes]]:
+    with tempfile.TemporaryFile() as archive:
+        await asyncio.to_thread(pack, entries, archive)
+        yield archive
 
 
 def unpack(data: bytes, name: str, limit: int) -> Download | None:

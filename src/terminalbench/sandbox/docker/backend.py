@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
+from pathlib import Path
 
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import Fault, Party, UsageError
@@ -16,10 +17,10 @@ from terminalbench.sandbox.docker.compose import Project
 from terminalbench.sandbox.docker.compose_plan import Plan, make_plan
 from terminalbench.sandbox.docker.endpoint import find_endpoint
 from terminalbench.sandbox.docker.engine import Engine
-from terminalbench.sandbox.docker.kit import kit_volume
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.sandbox import DockerSandbox
+from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.single import Single
 from terminalbench.sandbox.docker.stage import Daemon, Stage
 from terminalbench.sandbox.docker.store import ImageStore
@@ -54,14 +55,13 @@ class DockerBackend:
         cli = Cli(engine.endpoint, environ, owner)
         self.images = ImageStore(engine, cli, owner)
         self.daemon = Daemon(
-            engine, owner, cli, self.images, networks, self._kit, allow_host_access
+            engine, owner, cli, self.images, networks, Shelf(engine, owner), allow_host_access
         )
         product = "Podman" if engine.is_podman else "Docker"
         version = engine.version["Version"]
         self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
         self.swept = asyncio.create_task(owner.sweep())
         """How many containers, networks and volumes of dead runs were removed."""
-        self._kits: Once[str] = Once()
         self._plans: Once[Plan] = Once()
         self._sandboxes: weakref.WeakSet[DockerSandbox] = weakref.WeakSet()
         self._told_of_stand_in = False
@@ -97,7 +97,7 @@ class DockerBackend:
             return (await self._plan(environment)).identity
         return str((await self.images.get(environment.image, environment.platform))["Id"])
 
-    async def start(self, environment: Environment) -> DockerSandbox:
+    async def start(self, environment: Environment, bundle: Path | None = None) -> DockerSandbox:
         environment = self._runnable(environment)
         compose = environment.compose
         stage: Stage
@@ -108,7 +108,7 @@ class DockerBackend:
         sandbox = DockerSandbox(self.daemon, stage, compose.service if compose else None)
         self._sandboxes.add(sandbox)
         try:
-            await sandbox.start(environment.network)
+            await sandbox.start(environment.network, bundle)
         except BaseException as error:
             await sandbox.close()
             if isinstance(error, OSError):
@@ -123,7 +123,9 @@ class DockerBackend:
 
     async def _tear_down(self) -> None:
         try:
-            await asyncio.gather(self._plans.cancel(), self._kits.cancel(), self.images.close())
+            await asyncio.gather(
+                self._plans.cancel(), self.daemon.shelf.close(), self.images.close()
+            )
             await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
             await asyncio.wait([self.swept])
             await self.daemon.owner.release()
@@ -164,10 +166,6 @@ class DockerBackend:
             command=environment.command or (),
             env={"LANG": "C.UTF-8", **environment.env},
         )
-
-    async def _kit(self, image: str) -> str:
-        engine, owner = self.daemon.engine, self.daemon.owner
-        return await self._kits.get("kit", lambda: kit_volume(engine, owner, image))
 
     async def _plan(self, environment: Environment) -> Plan:
         # The plan holds on to `environment`, so its id cannot come to mean another.

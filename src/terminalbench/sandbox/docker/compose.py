@@ -1,9 +1,9 @@
 """A sandbox of several services, which Compose starts."""
 
 import asyncio
-import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import Fault, Party
@@ -11,17 +11,16 @@ from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
 from terminalbench.sandbox.docker.compose_plan import Plan, run_compose
-from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.container import Container, attach
 from terminalbench.sandbox.docker.engine import EngineError, Stream
-from terminalbench.sandbox.docker.kit import mounted
 from terminalbench.sandbox.docker.owner import remove_labelled
-from terminalbench.sandbox.docker.stage import Daemon, Opening, attach
+from terminalbench.sandbox.docker.shelf import fill
+from terminalbench.sandbox.docker.stage import Daemon, Opening
 from terminalbench.sandbox.launch import PINNED_FOLDERS
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Entry
 
 _POLL = 0.05
-_FILLING = "/.tbench-filling"
 _SERVICE = "com.docker.compose.service"
 
 
@@ -36,9 +35,11 @@ class Project:
         self._up: asyncio.Task[None] | None = None
         self._init: Stream | None = None
 
-    async def open(self) -> Opening:
+    async def open(self, bundle: Path | None) -> Opening:
         daemon, plan, environment = self._daemon, self._plan, self._environment
-        rewrite = Rewrite(daemon, plan, self._name, await daemon.kit(plan.identity))
+        rewrite = Rewrite(
+            daemon, plan, self._name, await daemon.shelf.volumes(plan.identity, bundle)
+        )
         # `network_mode: none` on the agent's service says nothing of the others.
         closed = not environment.network and rewrite.agent.get("network_mode") != "none"
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
@@ -132,18 +133,15 @@ class Project:
                 inside = (*archives.folders_of(files), *archives.leaves_of(files))
                 entries.append(Entry(volume, None, mode))
                 entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)
-            places = {volume: f"{_FILLING}/{volume}" for volume in rewrite.fillings}
-            parts = (self._engine, self._daemon.owner, self._plan.identity, places)
-            async with mounted(*parts) as filler:
-                await self._put(filler, _FILLING, entries)
+            async with archives.packed(entries) as archive:
+                parts = (self._engine, self._daemon.owner, self._plan.identity)
+                await fill(*parts, rewrite.fillings, archive)
         for service, copies in rewrite.copies.items():
-            for member in self._members.get(service, ()):
-                await self._put(member, "/", copies)
-
-    async def _put(self, container: str, folder: str, entries: Iterable[Entry]) -> None:
-        with tempfile.TemporaryFile() as archive:
-            await asyncio.to_thread(archives.pack, entries, archive)
-            await self._engine.call("PUT", f"containers/{container}/archive", archive, path=folder)
+            async with archives.packed(copies) as archive:
+                for member in self._members.get(service, ()):
+                    await self._engine.call(
+                        "PUT", f"containers/{member}/archive", archive, path="/"
+                    )
 
     async def _inspect(self, container: str) -> Any:
         return await self._engine.call("GET", f"containers/{container}/json")

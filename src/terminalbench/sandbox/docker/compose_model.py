@@ -3,6 +3,7 @@
 import copy
 import posixpath
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,11 +18,11 @@ from terminalbench.tasks.tree import Entry, Tree
 
 TRIAL = "terminalbench.trial"
 
-_KIT = "terminalbench-kit"
-
 
 class Rewrite:
-    def __init__(self, daemon: Daemon, plan: Plan, project: str, kit: str) -> None:
+    def __init__(
+        self, daemon: Daemon, plan: Plan, project: str, shelved: Mapping[str, str]
+    ) -> None:
         self._daemon, self._plan, self._project = daemon, plan, project
         self._labels = daemon.owner.labels("sandbox") | {TRIAL: project}
         self._sources: dict[str, str] = {}
@@ -37,10 +38,17 @@ class Rewrite:
         for name, volume in self.model.setdefault("volumes", {}).items():
             if not volume.get("external"):
                 self._own(volume, name)
-        self.model["volumes"][_KIT] = {"name": kit, "external": True}
+        self.model["volumes"] |= {
+            name: {"name": name, "external": True} for name in shelved.values()
+        }
         for name, service in self.model["services"].items():
             self._isolate(name, service)
             self._replace_binds(name, service)
+            service["volumes"] += [
+                _volume_mount(volume, path, read_only=True)
+                for path, volume in shelved.items()
+                if path == MOUNT or name == plan.compose.service
+            ]
         self._place_networks()
         self.agent = self.model["services"][plan.compose.service]
         self.launch = self._seat_agent(self.agent)
@@ -78,8 +86,7 @@ class Rewrite:
                 mounts.append(self._volume_for(mount, found, 0o755))
             else:
                 self.copies[name].append(replace(found, path=target.lstrip("/")))
-        kit = {"source": _KIT, "target": MOUNT, "read_only": True, "volume": {"nocopy": True}}
-        service["volumes"] = [*mounts, {"type": "volume", **kit}]
+        service["volumes"] = mounts
 
         for section, folder in (("secrets", "/run/secrets"), ("configs", "/")):
             for use in list(service.get(section, ())):
@@ -96,13 +103,7 @@ class Rewrite:
         name = self._sources.setdefault(mount["source"], f"tbench-folder{len(self._sources)}")
         self._own(self.model["volumes"].setdefault(name, {}), name)
         self.fillings[self.model["volumes"][name]["name"]] = (files, mode)
-        return {
-            "type": "volume",
-            "source": name,
-            "target": mount["target"],
-            "read_only": mount.get("read_only", False),
-            "volume": {"nocopy": True},
-        }
+        return _volume_mount(name, mount["target"], read_only=mount.get("read_only", False))
 
     def _task_files(self, source: str) -> Tree | Entry | None:
         """A folder or a file of the task. Docker makes a missing source an empty folder."""
@@ -215,3 +216,8 @@ class Rewrite:
         if gpus:
             devices = resources.setdefault("reservations", {}).setdefault("devices", [])
             devices += [] if devices else [{"count": gpus, "capabilities": ["gpu"]}]
+
+
+def _volume_mount(volume: str, path: str, *, read_only: bool) -> dict[str, Any]:
+    options = {"read_only": read_only, "volume": {"nocopy": True}}
+    return {"type": "volume", "source": volume, "target": path, **options}

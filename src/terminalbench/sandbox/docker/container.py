@@ -1,11 +1,13 @@
-"""Starting our scripts in a running container."""
+"""Starting a container, and our scripts in one."""
 
 import asyncio
 import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
+from typing import Any
 
+from terminalbench.aio import uninterrupted
 from terminalbench.sandbox.docker.engine import Engine, EngineError, Stream
 from terminalbench.sandbox.protocol import Command
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
@@ -74,3 +76,40 @@ class Container:
         made = await self.engine.call("POST", f"containers/{self.id}/exec", config)
         start = {"Detach": False, "Tty": False}
         return Exec(made["Id"], await self.engine.connect(f"exec/{made['Id']}/start", start))
+
+
+def volume_mounts(volumes: Mapping[str, str], *, writable: bool = False) -> list[dict[str, Any]]:
+    """`volumes` are by the path to mount each at."""
+    options = {"ReadOnly": not writable, "VolumeOptions": {"NoCopy": True}}
+    return [
+        {"Type": "volume", "Source": name, "Target": path, **options}
+        for path, name in volumes.items()
+    ]
+
+
+async def attach(engine: Engine, container: str) -> Stream:
+    return await engine.connect(f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1")
+
+
+async def run_attached(
+    engine: Engine, name: str, config: Mapping[str, Any], platform: str | None = None
+) -> Stream:
+    """Start a container that ends and goes by itself when the stream closes, as when we die."""
+    config = {
+        "Cmd": [],
+        "WorkingDir": "/",
+        "Healthcheck": {"Test": ["NONE"]},
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
+        **config,
+        "HostConfig": {"AutoRemove": True, "Init": False, "LogConfig": {"Type": "none"}}
+        | config["HostConfig"],
+    }
+    params = {"name": name, "platform": platform}
+    await uninterrupted(engine.call("POST", "containers/create", config, **params))
+    stream = await attach(engine, name)
+    try:
+        await uninterrupted(engine.call("POST", f"containers/{name}/start"))
+    except BaseException:
+        stream.close()
+        raise
+    return stream

@@ -23,6 +23,8 @@ log = logging.getLogger(__name__)
 LABEL = "terminalbench"
 """On all that we make. Its value says what the thing is for."""
 OWNER = "terminalbench.owner"
+SHELVED = "shelved"
+"""The purpose of a volume that outlives the run that filled it, once a marker has published it."""
 
 _REMOVAL_PATIENCE = 30
 
@@ -87,9 +89,8 @@ async def remove_labelled(engine: Engine, label: str) -> int:
     await asyncio.gather(*(remove_container(engine, found["Id"]) for found in containers))
     paths = [f"networks/{network['Id']}" for network in networks or ()]
     for volume in volumes["Volumes"] or ():
-        # A kit outlives the run that filled it, once a marker has published it.
-        kit = volume["Labels"][LABEL] == "kit" and volume["Name"].rpartition("-")[0]
-        marker = await engine.find(f"volumes/{kit}") if kit else None
+        stem = volume["Labels"][LABEL] == SHELVED and volume["Name"].rpartition("-")[0]
+        marker = await engine.find(f"volumes/{stem}") if stem else None
         if not marker or volume["Name"] not in marker["Labels"].values():
             paths.append(f"volumes/{volume['Name']}")
     await asyncio.gather(*map(engine.remove, paths))

@@ -4,9 +4,10 @@ import asyncio
 import logging
 import posixpath
 import tempfile
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import IO
 
 from terminalbench.aio import uninterrupted
@@ -18,9 +19,11 @@ from terminalbench.sandbox.docker.engine import EngineError, Stream
 from terminalbench.sandbox.docker.filing import Filing
 from terminalbench.sandbox.docker.marks import new_mark
 from terminalbench.sandbox.docker.process import KILLED, DockerProcess, Unstarted
+from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.docker.stage import Daemon, Stage
-from terminalbench.sandbox.docker.warden import Warden
+from terminalbench.sandbox.docker.tunnel import Tunnel
 from terminalbench.sandbox.protocol import (
+    BUNDLE_MOUNT,
     Changes,
     Command,
     Download,
@@ -56,10 +59,11 @@ class DockerSandbox:
     def __init__(self, daemon: Daemon, stage: Stage, service: str | None) -> None:
         """`service` is the agent's own, if the stage has several."""
         self._daemon, self._stage, self._service = daemon, stage, service
-        self._warden: Warden | None = None
+        self._sidecars: Sidecars | None = None
         self._containers: dict[str | None, Container] = {}
         self._filings: dict[str | None, Filing] = {}
         self._processes: set[DockerProcess] = set()
+        self._tunnels: list[Tunnel] = []
         self._users: dict[str, _User] = {}
         self._image_tests = Tree()
         self._said = BoundedOutput(2000)
@@ -69,14 +73,16 @@ class DockerSandbox:
         self._connected: bool | None = None
         self._closing: asyncio.Future[None] | None = None
 
-    async def start(self, connected: bool) -> None:
-        opening = await self._stage.open()
+    async def start(self, connected: bool, bundle: Path | None) -> None:
+        opening = await self._stage.open(bundle)
         launch, self._connected = opening.launch, connected
         facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
-        self.facts = Facts(*facts, starts_service=bool(launch.service))
+        self.facts = Facts(*facts, bool(launch.service), BUNDLE_MOUNT if bundle else None)
         self._containers[None] = opening.container
-        self._warden = Warden(self._daemon, opening.container, opening.image)
-        self._filings[None] = filing = Filing(self._warden.start_clerk, self._lost, opening.foreign)
+        self._sidecars = Sidecars(self._daemon, opening.container, opening.image)
+        self._filings[None] = filing = Filing(
+            self._sidecars.start_warden, self._lost, opening.foreign
+        )
         self._watcher = asyncio.create_task(self._watch(opening.init))
         try:
             await filing.open_folders(opening.open_folders)
@@ -133,9 +139,9 @@ class DockerSandbox:
             }
             said = BoundedOutput(2000)
             try:
-                assert self._warden
+                assert self._sidecars
                 await self._check()  # Which also brings back a warden that was killed.
-                starting = self._warden.execute_sealed(variables, *becoming)
+                starting = self._sidecars.execute_sealed(variables, *becoming)
                 process = await self._follow(starting, None, mark, (output, said), sealed=True)
             except EngineError as error:
                 raise await self._lost(error.said) from None
@@ -181,6 +187,13 @@ class DockerSandbox:
             self._connected = connected
             self._filings[None].forget_network_files()
 
+    async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
+        await self._check()
+        assert self._sidecars
+        tunnel = Tunnel(await self._sidecars.start_tunnel(), accept)
+        self._tunnels.append(tunnel)
+        return await tunnel.open()
+
     async def mark(self) -> None:
         await self._filings[None].mark()
 
@@ -210,17 +223,21 @@ class DockerSandbox:
                 process.close()
             for filing in self._filings.values():
                 filing.close()
+            for tunnel in self._tunnels:
+                tunnel.close()
             if self._watcher:
                 self._watcher.cancel()
 
     async def _remove(self) -> None:
-        warden = asyncio.create_task(self._warden.remove() if self._warden else asyncio.sleep(0))
+        sidecars = asyncio.create_task(
+            self._sidecars.remove() if self._sidecars else asyncio.sleep(0)
+        )
         try:
             if self._daemon.engine.is_podman:  # It keeps a container that another depends on.
-                await asyncio.wait([warden])
+                await asyncio.wait([sidecars])
             await self._stage.remove()
         finally:
-            await warden
+            await sidecars
 
     async def _follow(
         self,

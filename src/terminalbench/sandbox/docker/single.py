@@ -2,14 +2,14 @@
 
 import posixpath
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
 from terminalbench.sandbox.docker.engine import EngineError, Stream
 from terminalbench.sandbox.docker.owner import remove_container
-from terminalbench.sandbox.docker.stage import Daemon, Opening, attach, kit_mount
+from terminalbench.sandbox.docker.stage import Daemon, Opening
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.sandbox.toolkit import TOOLS
@@ -27,20 +27,17 @@ class Single:
         self._joined: str | None = None
         self._init: Stream | None = None
 
-    async def open(self) -> Opening:
+    async def open(self, bundle: Path | None) -> Opening:
         engine, environment = self._engine, self._environment
         image = await self._daemon.images.get(environment.image, environment.platform)
-        kit = await self._daemon.kit(image["Id"])
+        shelved = await self._daemon.shelf.volumes(image["Id"], bundle)
         launch = plan_launch(environment, image.get("Config") or {})
         limits = self._daemon.limits(environment.resources)
         # Podman cannot give a network to a container that began with none.
         self._joined = await self._network() if environment.network or engine.is_podman else "none"
-        config = self._config(image["Id"], kit, launch, limits)
-        params = {"name": self._name, "platform": environment.platform}
-        await uninterrupted(engine.call("POST", "containers/create", config, **params))
-        self._init = await attach(engine, self._name)
+        config = self._config(image["Id"], shelved, launch, limits)
         try:
-            await uninterrupted(engine.call("POST", f"containers/{self._name}/start"))
+            self._init = await run_attached(engine, self._name, config, environment.platform)
         except EngineError as error:
             if "unable to find user" in error.said or "unable to find group" in error.said:
                 raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
@@ -84,7 +81,9 @@ class Single:
             await self._daemon.networks.create({"Name": self._name, "Labels": self._labels})
         return self._name
 
-    def _config(self, image: str, kit: str, launch: Launch, limits: Limits) -> dict[str, Any]:
+    def _config(
+        self, image: str, shelved: Mapping[str, str], launch: Launch, limits: Limits
+    ) -> dict[str, Any]:
         environment = self._environment
         hosts = dict(environment.extra_hosts)
         if not environment.network:
@@ -96,10 +95,7 @@ class Single:
         ]
         memory = (limits.memory_mb or 0) * 2**20
         host = {
-            "AutoRemove": True,
-            "Init": False,
-            "LogConfig": {"Type": "none"},
-            "Mounts": [kit_mount(kit), *pinned],
+            "Mounts": [*volume_mounts(shelved), *pinned],
             "Tmpfs": {path: ",".join(options) for path, options in environment.tmpfs.items()},
             "NetworkMode": self._joined,
             "ExtraHosts": [f"{name}:{address}" for name, address in hosts.items()],
@@ -117,13 +113,9 @@ class Single:
         return {
             "Image": image,
             "Entrypoint": TOOLS.script("init", *service),
-            "Cmd": [],
-            "WorkingDir": "/",
             "User": launch.user,
             "Env": [f"{name}={value}" for name, value in launch.env.items()],
             "Hostname": launch.hostname,
             "Labels": self._labels,
-            "Healthcheck": {"Test": ["NONE"]},
-            **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
             "HostConfig": host,
         }

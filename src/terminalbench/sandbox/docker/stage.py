@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from terminalbench.sandbox import confinement
@@ -12,11 +13,11 @@ from terminalbench.sandbox.docker.container import Container
 from terminalbench.sandbox.docker.engine import Engine, Stream
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
+from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.store import ImageStore
 from terminalbench.sandbox.launch import Launch
 from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.protocol import Limits
-from terminalbench.sandbox.toolkit import MOUNT
 from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Tree
 
@@ -32,8 +33,7 @@ class Daemon:
     cli: Cli
     images: ImageStore
     networks: Networks
-    kit: Callable[[str], Awaitable[str]]
-    """The name of the kit's volume, given any image."""
+    shelf: Shelf
     allow_host_access: bool
 
     def limits(self, declared: Resources) -> Limits:
@@ -81,7 +81,7 @@ class Opening:
 
 
 class Stage(Protocol):
-    async def open(self) -> Opening: ...
+    async def open(self, bundle: Path | None) -> Opening: ...
 
     async def ready(self) -> Mapping[str, Container]:
         """Wait for the other services, once the entrypoint has been let go."""
@@ -90,12 +90,3 @@ class Stage(Protocol):
 
     async def remove(self) -> None:
         """However far `open` got."""
-
-
-def kit_mount(volume: str) -> dict[str, object]:
-    options = {"ReadOnly": True, "VolumeOptions": {"NoCopy": True}}
-    return {"Type": "volume", "Source": volume, "Target": MOUNT, **options}
-
-
-async def attach(engine: Engine, container: str) -> Stream:
-    return await engine.connect(f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1")

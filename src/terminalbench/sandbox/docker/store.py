@@ -22,7 +22,7 @@ from terminalbench.sandbox.docker.builds import build_image
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
-from terminalbench.sandbox.docker.owner import LABEL, Owner
+from terminalbench.sandbox.docker.owner import LABEL, SHELVED, Owner
 from terminalbench.sandbox.image_names import BUILT, full_name
 from terminalbench.sandbox.images import Listing, archive_kind
 from terminalbench.tasks.task import Build
@@ -118,7 +118,7 @@ class ImageStore:
         if everything and not used:
             volumes = await self._engine.call("GET", "volumes", filters={"label": [LABEL]})
             for volume in volumes["Volumes"] or ():
-                if volume["Labels"][LABEL].startswith("kit"):
+                if volume["Labels"][LABEL].startswith(SHELVED):
                     with suppress(EngineError):
                         await self._engine.remove(f"volumes/{volume['Name']}")
         self._ready = Once()

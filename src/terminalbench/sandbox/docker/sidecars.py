@@ -1,0 +1,77 @@
+"""Our containers beside the agent's.
+
+From the warden, our file work and the tests enter the sandbox. It alone has the capabilities to do
+so. The agent's container keeps Docker's defaults, and so does whatever anyone starts in it.
+"""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.confinement import SEAL
+from terminalbench.sandbox.docker import tunnel
+from terminalbench.sandbox.docker.container import Container, Exec, run_attached, volume_mounts
+from terminalbench.sandbox.docker.engine import Stream
+from terminalbench.sandbox.docker.owner import remove_container
+from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.toolkit import TOOLS
+
+_CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT", SEAL)
+# What the tests must have as the agent has it.
+_SHARED = """DeviceCgroupRules DeviceRequests Devices GroupAdd Memory MemorySwap NanoCpus PidsLimit
+    Privileged Ulimits UsernsMode CpusetCpus""".split()  # noqa: SIM905
+
+
+class Sidecars:
+    def __init__(self, daemon: Daemon, agent: Container, image: str) -> None:
+        self._daemon, self._engine, self._agent, self._image = daemon, daemon.engine, agent, image
+        self._names: list[str] = []
+        self._warden = ""
+
+    async def start_warden(self, variables: Mapping[str, str]) -> Stream:
+        """It runs the clerk, and ends with it if the agent kills that."""
+        theirs = (await self._engine.call("GET", f"containers/{self._agent.id}/json"))["HostConfig"]
+        if theirs["PidMode"] not in ("", "private"):  # Its first process would be another's.
+            raise Fault(Party.TASK, "The agent's service cannot share another's processes (`pid`).")
+        host = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
+            "PidMode": f"container:{self._agent.id}",
+            "CapAdd": [*_CAPABILITIES, *(theirs["CapAdd"] or ())],
+            "SecurityOpt": self._daemon.security_options(warden=True),
+        }
+        self._warden = name = self._daemon.owner.new_name()
+        return await self._start(name, "warden", TOOLS.script("enter", "clerk"), variables, host)
+
+    async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
+        """`user` is as scripts/seal.sh takes it."""
+        warden = replace(self._agent, id=self._warden)
+        return await warden.execute(TOOLS.script("enter", "relay", *user), "0", variables)
+
+    async def start_tunnel(self) -> Stream:
+        """It shares only the network, so the agent can neither see nor kill it."""
+        name, host = self._daemon.owner.new_name(), {"CapDrop": ["ALL"]}
+        return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
+
+    async def remove(self) -> None:
+        await asyncio.gather(*(remove_container(self._engine, name) for name in self._names))
+
+    async def _start(
+        self,
+        name: str,
+        purpose: str,
+        argv: Sequence[str],
+        variables: Mapping[str, str],
+        host: Mapping[str, Any],
+    ) -> Stream:
+        mounts = volume_mounts(await self._daemon.shelf.volumes(self._image))
+        config = {
+            "Image": self._image,
+            "Entrypoint": argv,
+            "User": "0:0",
+            "Env": self._agent.blanked(variables),
+            "Labels": self._daemon.owner.labels(purpose),
+            "HostConfig": {"Mounts": mounts, "NetworkMode": f"container:{self._agent.id}", **host},
+        }
+        self._names.append(name)
+        return await run_attached(self._engine, name, config)
