@@ -8,7 +8,7 @@ from itertools import islice
 from typing import IO
 
 from terminalbench.sandbox.files import Found, closing, walk
-from terminalbench.sandbox.protocol import MAX_CHANGES, Change, Changes
+from terminalbench.sandbox.protocol import AGENT_HOME, MAX_CHANGES, Change, Changes
 
 Baseline = dict[str, tuple[int, int, int]]
 
@@ -78,7 +78,9 @@ def find_changes(
 
 def _everything(directory: str) -> Iterator[Found]:
     with closing(os.open(directory, os.O_RDONLY | os.O_DIRECTORY)) as folder:
-        yield from walk(folder)
+        for found in walk(folder):
+            if found.path.partition("/")[0] != AGENT_HOME[1:]:
+                yield found
 
 
 def _signature(found: Found) -> tuple[int, int, int]:

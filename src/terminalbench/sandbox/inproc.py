@@ -87,7 +87,7 @@ class InprocSandbox:
             _LOGS_VARIABLE: f"{inside}/logs",
             **environment.env,
         }
-        tools = Tools(str(kit), loader=(), scratch=root)
+        tools = Tools(str(kit), loader=(), scratch=root, home=f"{root}/home")
         workdir = inside + (environment.workdir or "/app")
         self.facts = Facts(
             _IMAGE, workdir, env, tools, Limits(), bundle=str(bundle) if bundle else None

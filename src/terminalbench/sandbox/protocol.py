@@ -16,6 +16,7 @@ from terminalbench.tasks.tree import Tree
 Sink = Callable[[bytes], None]
 
 BUNDLE_MOUNT = "/.tbench-agent"
+AGENT_HOME = "/.tbench-home"
 CANNOT_START = 127
 """The exit code of a command whose program, folder or user is missing."""
 
@@ -41,6 +42,8 @@ class Tools:
     """Starts a program with its own libraries, whatever the image has."""
     scratch: str = "/dev/shm"
     """A folder that every user can write, and that is no part of the image."""
+    home: str = AGENT_HOME
+    """Where an installed agent keeps its own files, which are not among the recorded changes."""
 
     def program(self, name: str, *args: str) -> tuple[str, ...]:
         return (*self.loader, f"{self.root}/bin/{name}", *args)

@@ -19,9 +19,7 @@ async def start_sandbox(
     sandbox = None
     try:
         async with asyncio.timeout(environment.start_timeout):
-            sandbox = await (
-                backend.start(environment, bundle) if bundle else backend.start(environment)
-            )
+            sandbox = await backend.start(environment, bundle)
             if environment.healthcheck:
                 await _await_health(sandbox, environment.healthcheck)
             elif sandbox.facts.starts_service:
