@@ -15,6 +15,8 @@ _REFERENCE = re.compile(
     rf"(?P<path>{_PART}(?:/{_PART})*)(?P<tag>:\w[\w.-]{{0,127}})?(?P<digest>@sha256:[0-9a-f]{{64}})?",
     re.ASCII,
 )
+_FROM = re.compile(r"(?im)^[ \t]*FROM[ \t]+(?:--\S+[ \t]+)*(\S+)(?:[ \t]+AS[ \t]+(\S+))?[ \t]*$")
+_HERE_DOCUMENT = re.compile(r"""(?ms)<<-?["']?(\w+)\b.*?^\t*\1$""")
 
 
 def full_name(image: str | Build) -> str:
@@ -31,3 +33,11 @@ def full_name(image: str | Build) -> str:
     if registry == "docker.io" and "/" not in path:
         path = f"library/{path}"
     return f"{registry}/{path}{parts['digest'] or parts['tag'] or ':latest'}"
+
+
+def base_images(build: Build) -> list[str]:
+    """The full names in its FROM lines. One that a build argument chooses is left out."""
+    lines = _FROM.findall(_HERE_DOCUMENT.sub("", build.dockerfile))
+    stages = {"scratch", *(stage.lower() for _, stage in lines)}
+    named = (base for base, _ in lines if base.lower() not in stages)
+    return list(dict.fromkeys(full_name(base) for base in named if _REFERENCE.fullmatch(base)))

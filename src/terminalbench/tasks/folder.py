@@ -136,7 +136,9 @@ class TaskFolder:
             raise UsageError(f"{self.root / context}: the build context is missing. Add it.")
         rules = [f"{dockerfile}.dockerignore", posixpath.join(context, ".dockerignore")]
         ignore = next((dockerignore(self.text(file)) for file in rules if self.has(file)), None)
-        return Build(self.tree(context, ignore=ignore), text)
+        return Build(
+            self.tree(context, ignore=ignore), text, label=f"the image of {self.root.name}"
+        )
 
     def _locate(self, path: str) -> Path:
         inner = self.within(path)

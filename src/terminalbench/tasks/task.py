@@ -46,6 +46,8 @@ class Build:
     """Its text."""
     args: Mapping[str, str] = field(default_factory=dict)
     target: str | None = None
+    label: str = field(default="an image", compare=False, repr=False)
+    """What progress messages call it."""
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from terminalbench.sandbox.pipes import Pipes
 
 # What the user's registry logins, certificates and proxies are found by.
 _PASSED_ON = """
-    HOME PATH DOCKER_CONFIG REGISTRY_AUTH_FILE XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR
+    HOME PATH XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR
     SSL_CERT_FILE HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy
     CONTAINERS_REGISTRIES_CONF
 """
@@ -95,6 +95,11 @@ class Buildah:
             variables["_CONTAINERS_USERNS_CONFIGURED"] = "done"
             variables["_CONTAINERS_ROOTLESS_UID"] = str(os.geteuid())
             variables["_CONTAINERS_ROOTLESS_GID"] = str(os.getegid())
+        logins = os.environ.get("REGISTRY_AUTH_FILE") or (
+            os.environ.get("DOCKER_CONFIG") and f"{os.environ['DOCKER_CONFIG']}/config.json"
+        )
+        if logins and os.path.exists(logins):  # Unlike Docker, it fails if the file is missing.
+            variables["REGISTRY_AUTH_FILE"] = os.path.abspath(logins)
         return variables | {
             name: os.environ[name] for name in _PASSED_ON.split() if name in os.environ
         }

@@ -20,7 +20,7 @@ from terminalbench.aio import Once, locked, try_lock
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.paths import cache_dir
 from terminalbench.publish import publish
-from terminalbench.sandbox.image_names import BUILT, full_name
+from terminalbench.sandbox.image_names import BUILT, base_images, full_name
 from terminalbench.sandbox.images import Listing, archive_kind
 from terminalbench.sandbox.native import network
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
@@ -152,7 +152,14 @@ class ImageStore:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
 
     async def _build(self, name: str, build: Build) -> None:
-        log.info("Building %s", name)
+        # First, so that a registry's failure is retried and is not taken for the task's.
+        unpulled = None
+        for base in base_images(build):
+            try:
+                await self.get(base)
+            except Fault as fault:  # The build may skip the stage that needs it.
+                unpulled = fault
+        log.info("Building %s", build.label)
         async with self._scratch() as scratch, self._build_network() as namespace:
             await asyncio.to_thread(build.context.write_to, scratch / "context")
             (scratch / "Dockerfile").write_text(build.dockerfile, encoding="utf-8")
@@ -168,6 +175,8 @@ class ImageStore:
             try:
                 await self._buildah("build", self._buildah.policy, *options, f"{scratch}/context")
             except BuildahError as error:
+                if unpulled:
+                    raise unpulled from None
                 what = "The image could not be built"
                 if obstacle := network.obstacle():
                     what += f" (it had no network, because {obstacle})"
