@@ -3,6 +3,7 @@
 import asyncio
 import gzip
 import json
+import tarfile
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -69,10 +70,20 @@ async def restore_changes(sandbox: Sandbox, directory: Path) -> None:
 
 
 def _compress(archive: IO[bytes], target: Path, redactor: Redactor) -> None:
+    """Member by member, since a header holds a checksum, and only the start of a long name."""
     archive.seek(0)
-    held = b""
-    with gzip.open(target, "wb", compresslevel=1) as compressed:
-        while piece := archive.read(2**20):
-            ready, held = redactor.split(held + piece)
-            compressed.write(ready)
-        compressed.write(held)
+    with (
+        tarfile.open(fileobj=archive, mode="r:") as members,
+        gzip.open(target, "wb", compresslevel=1) as compressed,
+    ):
+        for member in members:
+            member.name, member.linkname = map(redactor.text, (member.name, member.linkname))
+            member.pax_headers = {}
+            compressed.write(member.tobuf())
+            if member.isreg() and (content := members.extractfile(member)):
+                held = b""
+                while piece := content.read(2**20):
+                    ready, held = redactor.split(held + piece)
+                    compressed.write(ready)
+                compressed.write(held + bytes(-member.size % tarfile.BLOCKSIZE))
+        compressed.write(bytes(2 * tarfile.BLOCKSIZE))
