@@ -2,7 +2,6 @@
 
 import argparse
 import importlib
-import os
 import sys
 from collections.abc import Sequence
 from typing import NoReturn
@@ -77,7 +76,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         console.complain(fault.message)
         return 1
     except BrokenPipeError:  # As after `| head`.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        console.drop_output()
         return 1
     except OSError as error:
         console.complain(Fault.from_os_error(Party.HARNESS, "tbench cannot go on", error).message)

@@ -42,7 +42,7 @@ class _Lines:
             name = console.one_line(row.task_id) + (f" #{row.attempt}" if row.attempt > 1 else "")
             count = f"[{self._done}/{self._total}]"
             line = f"{count} {outcome(row):<5} {name} ({seconds:.1f} s)  {why(row)}"
-            # A reader that has gone, as `head` does, is no reason to stop a run.
+            # A reader that has gone is no reason to stop a run.
             with suppress(BrokenPipeError):
                 print(line.rstrip(), file=sys.stderr if self._to_stderr else sys.stdout, flush=True)
 

@@ -23,7 +23,7 @@ def outcome(row: Row) -> str:
 
 def why(row: Row) -> str:
     parts = []
-    if row.stop_reason not in ("completed", "error"):
+    if row.stop_reason != "completed" and not (row.stop_reason == "error" and row.fault):
         parts.append(f"agent stopped: {row.stop_reason}")
     if row.metrics["oom_kills"]:
         parts.append("ran out of memory")
@@ -33,19 +33,26 @@ def why(row: Row) -> str:
     return "; ".join(map(console.one_line, parts))
 
 
-def conclude(ending: Ending, *, as_json: bool) -> int:
+def figures(ending: Ending) -> dict[str, object]:
+    """What `--json` prints."""
+    store = ending.store
+    tally = Tally.of(store.ordered_rows(), store.total)
+    names = ("total", "evaluated", "errors", "accuracy", "accuracy_all")
+    return {"run_dir": str(store.directory.absolute())} | {n: getattr(tally, n) for n in names}
+
+
+def conclude(ending: Ending, *, as_json: bool, quiet: bool = False) -> int:
+    """With `quiet`, the caller prints the figures."""
     store = ending.store
     rows = store.ordered_rows()
     tally = Tally.of(rows, store.total)
-    if as_json:
-        names = ("total", "evaluated", "errors", "accuracy", "accuracy_all")
-        figures = {name: getattr(tally, name) for name in names}
-        print(json.dumps({"run_dir": str(store.directory.absolute()), **figures}))
-    else:
-        if sys.stdout.isatty():
-            _print_table(rows, store.plan.k)
-        _print_totals(store, tally, rows)
-    sys.stdout.flush()
+    with console.reader_may_leave():
+        if as_json and not quiet:
+            print(json.dumps(figures(ending)))
+        elif not quiet:
+            if sys.stdout.isatty():
+                _print_table(rows, store.plan.k)
+            _print_totals(store, tally, rows)
 
     if ending.stopped:
         console.complain(f"The run stopped. {ending.stopped}")

@@ -7,10 +7,17 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from terminalbench import __version__
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.runs.details import write_details
 from terminalbench.runs.options import Options
-from terminalbench.runs.plan import folder_label, make_plan, refuse_changed_tasks, stored_options
+from terminalbench.runs.plan import (
+    Plan,
+    folder_label,
+    make_plan,
+    refuse_changed_tasks,
+    stored_options,
+)
 from terminalbench.runs.report import write_report
 from terminalbench.runs.scheduler import Scheduler, Watcher
 from terminalbench.runs.setup import Setup, set_up
@@ -33,15 +40,18 @@ class Ending:
 
 async def start_run(options: Options, tasks: TaskSet, watch: Watch) -> Ending:
     async with set_up(options, tasks) as setup:
-        agent = {"name": setup.agent.name, "version": setup.agent.version}
-        plan = make_plan(
-            options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model
-        )
-        subject = options.model or setup.agent.name
-        results = Path(options.results_dir).expanduser()
-        parent = results / folder_label(tasks.name) / folder_label(subject)
-        with RunStore.create(parent, options.run_id, plan, setup.settings.redactor) as store:
-            return await _execute(setup, store, watch)
+        return await begin_run(setup, watch)
+
+
+async def begin_run(setup: Setup, watch: Watch) -> Ending:
+    options, tasks = setup.options, setup.tasks
+    agent = {"name": setup.agent.name, "version": setup.agent.version}
+    plan = make_plan(options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model)
+    subject = options.model or setup.agent.name
+    results = Path(options.results_dir).expanduser()
+    parent = results / folder_label(tasks.name) / folder_label(subject)
+    with RunStore.create(parent, options.run_id, plan, setup.settings.redactor) as store:
+        return await _execute(setup, store, watch)
 
 
 async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: Watch) -> Ending:
@@ -51,11 +61,7 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
         url = options.model_base_url or plan.model["base_url"]
         options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
     async with set_up(options, tasks) as setup:
-        if setup.prompt_digest != plan.agent["prompt_digest"]:
-            raise UsageError(
-                f"The prompt of {setup.agent.name} has changed since the run began, so the scores "
-                f"would not mix. Restore its template, or use terminalbench {plan.version}."
-            )
+        _refuse_changed_agent(plan, setup)
         store.redactor = setup.settings.redactor
         selection = ("sample_ids", "exclude", "category", "difficulty")
         kept = {name: plan.options[name] for name in selection}
@@ -71,6 +77,21 @@ def write_outputs(store: RunStore) -> None:
         if not store.details_path(task.id).exists():
             write_details(store, task)
     write_report(store)
+
+
+def _refuse_changed_agent(plan: Plan, setup: Setup) -> None:
+    name, was, now = setup.agent.name, plan.agent["version"], setup.agent.version
+    if setup.prompt_digest != plan.agent["prompt_digest"]:
+        raise UsageError(
+            f"The prompt or definition of {name} has changed since the run began, so the scores "
+            f"would not mix. Restore it, or use terminalbench {plan.version}."
+        )
+    # The agents that bear our own version are told apart by their prompts.
+    if was != now and (was, now) != (plan.version, __version__):
+        raise UsageError(
+            f"The run began with version {was} of {name}, and this is {now}, so the scores would "
+            f"not mix. Go on with {was}, or start a new run."
+        )
 
 
 async def _execute(setup: Setup, store: RunStore, watch: Watch) -> Ending:
