@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -33,17 +35,29 @@ def evaluate(*args, cwd, command="eval", **options):
     return printed | {"run_dir": Path(printed["run_dir"])}
 
 
+@contextmanager
 def start(*args, cwd, env=None):
-    return subprocess.Popen(
-        [*TBENCH, *map(str, args)],
-        cwd=cwd,
-        env=os.environ | (env or {}),
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        text=True,
-        start_new_session=True,
-    )
+    """Waits for it at the end, and gives what it printed as `said`. After a failure, kills it."""
+    with (
+        tempfile.TemporaryFile("w+") as output,
+        subprocess.Popen(
+            [*TBENCH, *map(str, args)],
+            cwd=cwd,
+            env=os.environ | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        ) as process,
+    ):
+        try:
+            yield process
+            process.wait(120)
+        finally:
+            process.kill()
+            output.seek(0)
+            process.said = output.read()
+            print(process.said)
 
 
 def with_model(server, params=QUICK_MODEL):
