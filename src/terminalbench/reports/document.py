@@ -2,8 +2,8 @@
 label from a report can become any."""
 
 import re
-from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Literal, NamedTuple
 
 from terminalbench.reports.values import printable
 
@@ -23,6 +23,8 @@ class Paragraph(NamedTuple):
     text: str
     lead: str = ""
     """Words in bold, before the text."""
+    tone: Literal["", "good", "bad", "even", "caution"] = ""
+    """Set for a finding, which stands out on the page."""
 
 
 class Bullets(NamedTuple):
@@ -39,22 +41,21 @@ class Table(NamedTuple):
 class Chart(NamedTuple):
     """Drawn on the page. Markdown has `instead`."""
 
-    name: str
+    draw: Callable[[], str]
     instead: Sequence[Heading | Paragraph | Table] = ()
 
 
 Block = Heading | Paragraph | Bullets | Table | Chart
 
 # An underscore within a word marks nothing, and a bare address would become a link.
-_MARKUP = (
-    r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?![\d.])|(?<=^\d)[.)](?= )"
-)
+_MARKUP = r"[\\`*\[\]|~#$]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.|^[-+=](?![\d.])"
 
 
 def escape(text: str) -> str:
     text = printable(text).strip()
     text = text.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-    return re.sub(_MARKUP, r"\\\g<0>", text)
+    text = re.sub(_MARKUP, r"\\\g<0>", text)
+    return re.sub(r"^(\d+)([.)])(?= |$)", r"\1\\\2", text)  # Else it would start a list.
 
 
 def markdown(blocks: Iterable[Block]) -> str:

@@ -31,8 +31,8 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield from _findings(tasks)
     if any(entry["category"] for entry in figures["categories"]):
         yield Heading("Categories")
-        head = ("Category", "Tasks", "Passed", "Evaluated", "Total", "Of evaluated", "Of all")
-        yield Table(head, [*map(_category_row, figures["categories"])])
+        columns = ("Category", "Tasks", "Passed", "Evaluated", "Total", "Of evaluated", "Of all")
+        yield Table(columns, [*map(_category_row, figures["categories"])])
     yield Heading("Tasks")
     head = (
         "Task",

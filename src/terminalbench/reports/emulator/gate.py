@@ -11,7 +11,7 @@ from terminalbench.reports.values import Json
 
 _ALWAYS = ("os", "architecture", "machine_model", "power_source", "low_power_mode")
 _CONTRACT = ("profile_id", "profile_version", "method_id", "method_version", "unit", "dimensions")
-_OVERRIDES = {
+OVERRIDES = {
     "terminal": "TBENCH_TERMINAL_ID",
     "machine_model": "TBENCH_MACHINE_MODEL",
     "power_source": "TBENCH_POWER_SOURCE",
@@ -33,7 +33,8 @@ def reasons_against(first: Json, second: Json) -> Iterator[Reason]:
     rows_a, rows_b = rows_by_identity(first), rows_by_identity(second)
     if rows_a.keys() != rows_b.keys():
         finding = "The result rows differ. " + one_sided(set(rows_a), set(rows_b))
-        yield Reason("TBC-RESULT-SET", "/results", finding, "Run the same scenarios and shells.")
+        fix = "Run the same scenarios and shells, or use `tbench compare --common-rows`."
+        yield Reason("TBC-RESULT-SET", "/results", finding, fix)
 
     a, b = (report["run_context"]["environment"] for report in (first, second))
     if why := why_unknown("terminal", a["terminal"], b["terminal"]):
@@ -70,6 +71,6 @@ def _row_reasons(at: str, a: Json, b: Json) -> Iterator[Reason]:
 
 
 def _supply(name: str) -> str:
-    if name in _OVERRIDES:
-        return f"Set {_OVERRIDES[name]} to the true value and run again."
+    if name in OVERRIDES:
+        return f"Set {OVERRIDES[name]} to the true value and run again."
     return "Run again where it can be discovered."

@@ -2,9 +2,9 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
-from statistics import median, pstdev
+from statistics import pstdev
 from typing import NamedTuple
 
 MAX_BOOTSTRAP_SAMPLES = 500
@@ -36,6 +36,12 @@ def summarise(
         samples=[round(value, 6) for value in kept],
         outliers_removed=len(trials) - len(kept),
     )
+
+
+def median(values: Iterable[float]) -> float:
+    ordered = sorted(values)
+    # Halved first: the sum of two of the protocol's largest numbers is no double.
+    return ordered[(len(ordered) - 1) // 2] / 2 + ordered[len(ordered) // 2] / 2
 
 
 def within_fences(values: Sequence[float]) -> list[float]:

@@ -12,7 +12,7 @@ _IMPORTERS = (harbor, tb, agentcompass)
 
 
 def import_folder(folder: Path, declared: Mapping[str, str] | None = None) -> list[Json]:
-    """A report for each agent, model and dataset. `declared` fills controls that were not recorded."""
+    """A report for each agent, model and dataset. `declared` fills unrecorded controls."""
     if not folder.exists():
         raise UsageError(f"{folder}: does not exist. Name a run's folder.")
     folder = (folder if folder.is_dir() else folder.parent).resolve()
@@ -36,10 +36,17 @@ def import_folder(folder: Path, declared: Mapping[str, str] | None = None) -> li
     return reports
 
 
+def is_foreign(folder: Path) -> bool:
+    try:
+        return any(importer.recognises(folder) for importer in _IMPORTERS)
+    except (UsageError, OSError):
+        return False
+
+
 def _hint(folder: Path) -> str:
     if (folder / "report.json").is_file():
         return "It has a report already, which needs no import."
     for near in sorted(folder.glob("*/"), reverse=True)[:20]:
-        if any(importer.recognises(near) for importer in _IMPORTERS):
+        if is_foreign(near):
             return f"Did you mean {near}?"
     return "Name the folder that has result.json, results.json or run_info.json."

@@ -85,7 +85,7 @@ def _place(config: Json) -> tuple[str, str]:
 def _run(folder: Path, job_config: Json, lock: Json, result: Json) -> ForeignRun:
     config, source = result["config"], result.get("source")
     datasets = job_config.get("datasets") or []
-    dataset = next((d for d in datasets if len(datasets) == 1 or d.get("name") == source), {})
+    dataset: Json = next((d for d in datasets if len(datasets) == 1 or d.get("name") == source), {})
     selected = any(dataset.get(name) for name in ("task_names", "exclude_task_names", "n_tasks"))
     counting = "Harbor's: a trial with no valid reward has no verdict"
     if policy := config.get("override_error_policy"):

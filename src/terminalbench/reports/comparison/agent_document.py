@@ -1,0 +1,194 @@
+"""A comparison of agent runs, for a reader."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from terminalbench.reports.comparison import agent_findings, agent_tasks, sections
+from terminalbench.reports.document import Block, Bullets, Cell, Chart, Heading, Paragraph, Table
+from terminalbench.reports.numbers import NOTHING, dollars, duration, percent, percent_range, points
+from terminalbench.reports.page import charts, scatter
+from terminalbench.reports.page.axes import SHARES, difference_axis
+from terminalbench.reports.values import Json
+
+
+def blocks(comparison: Json) -> Iterator[Block]:
+    yield from sections.opening(comparison, "runs", "task", len(comparison["tasks"]))
+    yield from agent_findings.findings(comparison)
+    yield from _overview(comparison)
+    yield from _glance(comparison["entries"])
+    yield from _accuracy(comparison["entries"])
+    yield from _spending(comparison["entries"])
+    yield from _categories(comparison["entries"])
+    yield from sections.win_tally(
+        comparison,
+        {"alone": "First alone", "shared": "First in a tie"},
+        "The tasks on which each run has the highest pass rate, of those that some run passed "
+        "and every run has a verdict on.",
+    )
+    yield from agent_tasks.flips(comparison)
+    yield from agent_tasks.grid(comparison)
+    yield Heading("What these numbers do not show")
+    yield Bullets(comparison["excluded_claims"])
+    yield Paragraph(" ".join(comparison["limitations"]))
+    yield from sections.provenance(
+        comparison, ("agent", "model", "dataset", "harness", "timestamp")
+    )
+
+
+def _overview(comparison: Json) -> Iterator[Block]:
+    labels = sections.labels(comparison)
+    marks, rows = [], []
+    for difference in comparison["differences"]:
+        index, plain, strict = (difference[n] for n in ("entry", "accuracy", "accuracy_all"))
+        for paired in filter(None, [plain] if plain == strict else [plain, strict]):
+            label = labels[index] + ("" if paired is plain else ", errors as failures")
+            gap, reach = points(paired["difference"]), " to ".join(map(points, paired["interval"]))
+            is_noise, least = paired["within_noise"], paired["detectable"]
+            marks.append(
+                charts.Mark(
+                    label,
+                    index,
+                    paired["difference"],
+                    gap,
+                    reach,
+                    interval=paired["interval"],
+                    is_faint=is_noise,
+                )
+            )
+            rows.append(
+                [
+                    label,
+                    Cell(gap, "within noise" if is_noise else "", not is_noise),
+                    reach,
+                    f"{least * 100:.1f}" if least else "none",
+                    str(paired["tasks"]),
+                ]
+            )
+    yield Heading(f"Relative to {sections.baseline(comparison)}")
+    text = (
+        "The mean change in each task's pass rate, in points, with its 95% interval. "
+        "An interval that includes 0 is within noise."
+    )
+    if len(labels) > 2:
+        text += " Each is for one pair: among many pairs, one in twenty misses by chance."
+    yield Paragraph(text)
+    bounds = [bound for mark in marks for bound in (mark.value, *mark.interval)]
+    axis = difference_axis([bound for bound in bounds if bound is not None])
+    head = ("Run", "Difference", "95% interval", "Smallest detectable gap", "Tasks")
+    yield Chart(partial(charts.dots, marks, axis), [Table(head, rows)])
+
+
+def _glance(entries: list[Json]) -> Iterator[Block]:
+    def ranked(title: str, name: str, show: Callable[[float | None], str]) -> list[str | Cell]:
+        return [
+            title,
+            *(sections.ranked(show(e["figures"][name]), e["ranks"][name]) for e in entries),
+        ]
+
+    def plain(title: str, show: Callable[[Json], str]) -> list[str | Cell]:
+        return [title, *(show(entry["figures"]) for entry in entries)]
+
+    rows = [
+        ranked("Accuracy, of evaluated trials", "accuracy", percent),
+        ranked("Accuracy, of all trials", "accuracy_all", percent),
+        plain("Passed / evaluated / all", "{passed} / {evaluated} / {total}".format_map),
+    ]
+    if (k := min(len(entry["figures"]["pass_k"]) for entry in entries)) > 1:
+        at_k = [entry["figures"]["pass_k"][k - 1] for entry in entries]
+        for name, title in (("any", "pass@{k}: any of {k} passes"), ("all", "pass^{k}: all pass")):
+            rows.append([title.format_map(at_k[0]), *(percent(own[name]) for own in at_k)])
+    rows += [
+        ranked("Cost per pass", "cost_usd_per_pass", dollars),
+        plain("Cost in all", lambda figures: dollars(figures["cost_usd"])),
+        ranked("Time per pass", "seconds_per_pass", duration),
+    ]
+    yield Heading("Results at a glance")
+    yield Paragraph("The best is in bold. Exact ties share a rank, and a rank ignores noise.")
+    yield Table(("Figure", *(entry["label"] for entry in entries)), rows)
+
+
+def _accuracy(entries: list[Json]) -> Iterator[Block]:
+    panels = []
+    for name, title, caption in (
+        ("across_tasks", "Across tasks", "other tasks like these"),
+        ("across_reruns", "Across re-runs", "these same tasks, in the long run"),
+    ):
+        marks = [
+            charts.Mark(
+                entry["label"],
+                index,
+                entry["figures"]["accuracy"],
+                percent(entry["figures"]["accuracy"]),
+                percent_range(entry["figures"][name]),
+                interval=entry["figures"][name] or (),
+            )
+            for index, entry in enumerate(entries)
+        ]
+        if any(mark.interval for mark in marks):
+            panels.append(charts.Panel(title, caption, marks, SHARES))
+    if not panels:
+        return
+    yield Heading("Accuracy, with 95% intervals")
+    yield Paragraph(
+        "Across tasks: the accuracy to expect on other tasks like these. Across re-runs: the "
+        "long-run accuracy on these same tasks, which needs two attempts at each. Two runs may "
+        "differ though these overlap; the paired difference decides."
+    )
+    rows = [
+        [marks[0].label, marks[0].text, *(mark.note for mark in marks)]
+        for marks in zip(*(panel.marks for panel in panels), strict=True)
+    ]
+    table = Table(("Run", "Accuracy", *(panel.title for panel in panels)), rows)
+    yield Chart(partial(charts.panels, panels), [table])
+
+
+def _spending(entries: list[Json]) -> Iterator[Block]:
+    plots, notes = [], []
+    for name, noun, show in (("cost_usd", "cost", dollars), ("seconds", "time", duration)):
+        spots, missing = [], []
+        for index, entry in enumerate(entries):
+            figures = entry["figures"]
+            if figures[name] is None or figures["accuracy"] is None:
+                missing.append(entry["label"])
+            else:
+                each, reach = figures[name] / figures["total"], figures["across_tasks"]
+                spots.append(scatter.Spot(entry["label"], index, each, figures["accuracy"], reach))
+        if any(spot.spent for spot in spots):
+            plots.append(scatter.Plot(f"Accuracy against {noun} per trial", spots, show))
+        elif spots:
+            notes.append(f"No {noun} was recorded above zero.")
+        if missing:
+            notes.append(f"The {noun} or the accuracy is unknown for {', '.join(missing)}.")
+    rows = [
+        [
+            entry["label"],
+            percent(own["accuracy"]),
+            *(
+                NOTHING if own[name] is None else show(own[name] / own["total"])
+                for name, show in (("cost_usd", dollars), ("seconds", duration))
+            ),
+        ]
+        for entry in entries
+        for own in [entry["figures"]]
+    ]
+    yield Heading("Accuracy against cost")
+    yield Paragraph(" ".join(["The mean of all trials, whether they passed or not.", *notes]))
+    table = Table(("Run", "Accuracy", "Cost per trial", "Time per trial"), rows)
+    yield Chart(partial(scatter.plots, plots), [table])
+
+
+def _categories(entries: list[Json]) -> Iterator[Block]:
+    tables = [{own["category"]: own for own in e["figures"]["categories"]} for e in entries]
+    names = [name for name in tables[0] if all(name in table for table in tables)]
+    if not any(names):
+        return
+
+    def cell(own: Json) -> Cell:
+        return Cell(percent(own["accuracy"]), f"{own['passed']}/{own['evaluated']}")
+
+    rows = [
+        [name or "(none)", str(tables[0][name]["tasks"]), *(cell(table[name]) for table in tables)]
+        for name in names
+    ]
+    yield Heading("By category")
+    yield Table(("Category", "Tasks", *(entry["label"] for entry in entries)), rows)

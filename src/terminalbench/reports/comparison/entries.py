@@ -1,0 +1,77 @@
+"""The reports of a comparison, each under a label of its own."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from terminalbench.errors import UsageError, suggest
+from terminalbench.reports.reading import REPORT_NAME, locate
+from terminalbench.reports.validation import is_agent_report
+from terminalbench.reports.values import Json, printable, shorten
+
+
+class Entry(NamedTuple):
+    label: str
+    source: str
+    report: Json
+
+
+def labelled(
+    sources: Sequence[str], reports: Sequence[Json], chosen: Sequence[str] | None
+) -> list[Entry]:
+    if chosen:
+        labels = [*map(_tidy, chosen)]
+        if len(labels) != len(sources) or len(set(labels)) < len(labels):
+            raise UsageError(f"--label: give {len(sources)} different ones, one for each report.")
+    else:
+        labels = [*map(_tidy, _subjects(reports))]
+        labels = _told_apart(labels, [_tidy(_file_name(source)) for source in sources])
+        while len(set(labels)) < len(labels):
+            labels = _told_apart(labels, [str(n) for n in range(1, len(labels) + 1)])
+    return [*map(Entry, labels, sources, reports)]
+
+
+def find_baseline(entries: Sequence[Entry], wanted: str | None) -> int:
+    """By label, by file, or by a part of one label."""
+    if wanted is None:
+        return 0
+    labels = [entry.label for entry in entries]
+    if wanted in labels:
+        return labels.index(wanted)
+    files = [os.path.realpath(locate(entry.source)) for entry in entries]
+    if (file := os.path.realpath(locate(wanted))) in files:
+        return files.index(file)
+    near = [index for index, label in enumerate(labels) if wanted.casefold() in label.casefold()]
+    if len(near) == 1:
+        return near[0]
+    raise UsageError(
+        f"--baseline {wanted}: name one of the compared files, or one of these labels: "
+        f"{', '.join(labels)}.{suggest(wanted, labels)}"
+    )
+
+
+def _subjects(reports: Sequence[Json]) -> list[str]:
+    agents = {r["subject"]["agent"].get("value") for r in reports if is_agent_report(r)}
+
+    def name(report: Json) -> str:
+        if not is_agent_report(report):
+            return str(report["meta"]["terminal"])
+        agent, model = (report["subject"][part].get("value") for part in ("agent", "model"))
+        return str(f"{agent} + {model}" if model and len(agents) > 1 else model or agent)
+
+    return [*map(name, reports)]
+
+
+def _file_name(source: str) -> str:
+    file = Path(os.path.abspath(locate(source)))
+    return file.parent.name if file.name == REPORT_NAME else file.stem
+
+
+def _told_apart(labels: list[str], marks: list[str]) -> list[str]:
+    pairs = zip(labels, marks, strict=True)
+    return [f"{label} ({mark})" if labels.count(label) > 1 else label for label, mark in pairs]
+
+
+def _tidy(label: str) -> str:
+    return shorten(" ".join(printable(label).split()), 120) or "unnamed"

@@ -1,0 +1,20 @@
+"""A comparison as text, in each of its formats."""
+
+import json
+
+from terminalbench.reports.comparison import agent_document, emulator_document
+from terminalbench.reports.document import Paragraph, markdown
+from terminalbench.reports.page.html import page
+from terminalbench.reports.values import Json, printable
+
+
+def render(comparison: Json, format: str = "markdown") -> str:
+    """As markdown, json or html, or `brief`: the findings alone, in plain lines."""
+    if format == "json":
+        return json.dumps(comparison, indent=2, allow_nan=False) + "\n"
+    kind = agent_document if comparison["kind"] == "agents" else emulator_document
+    if format == "brief":
+        findings = (b for b in kind.blocks(comparison) if isinstance(b, Paragraph) and b.tone)
+        return "".join(printable(f"{each.lead} {each.text}") + "\n" for each in findings)
+    write = {"markdown": markdown, "html": page}[format]
+    return write([*kind.blocks(comparison)])
