@@ -11,11 +11,16 @@ from terminalbench import __version__
 # Each is a module of this package with `configure(parser)` and `main(args) -> int`.
 COMMANDS = {
     "eval": ("evaluate", "Run an agent on tasks and grade it"),
-    "run": ("evaluate", "The same as eval"),
+    "run": ("run", "Measure the terminal emulator that this is typed in; with TASKS, as eval"),
     "resume": ("resume", "Go on with a run that was interrupted"),
     "regrade": ("regrade", "Apply corrected tests to a run, with no model call"),
     "compare": ("compare", "Compare runs or reports, if they may be compared"),
     "import": ("import_results", "Make reports from results of Harbor, tb or AgentCompass"),
+    "list": ("list_scenarios", "List the emulator suite's scenarios and workloads"),
+    "show": ("show", "Show an emulator's report"),
+    "trend": ("trend", "Show how an emulator's results changed over time"),
+    "aa": ("aa", "Repeat the emulator suite, to find this machine's noise floor"),
+    "orchestrate": ("orchestrate", "Launch several emulators, measure them, and chart the result"),
     "datasets": ("datasets", "List the datasets that can be named"),
     "tasks": ("tasks", "List a dataset's tasks"),
     "image": ("image", "Import, list, pull or prune images"),
@@ -60,6 +65,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             raise UsageError(f"There is no command {words[0]!r}.{hint}")
         module, summary = COMMANDS[words[0]]
         command = importlib.import_module(f"terminalbench.cli.{module}")
+        if module == "run" and command.is_for_eval(words[1:]):
+            module, summary = COMMANDS["eval"]
+            command = importlib.import_module(f"terminalbench.cli.{module}")
         parser = Parser(prog=f"tbench {words[0]}", description=f"{summary}.")
         command.configure(parser)
         # Intermixed, so that flags may stand between TASKS and HARNESS.
@@ -88,7 +96,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _overview() -> str:
     commands = "\n".join(f"  {name:<12}{summary}" for name, (_, summary) in COMMANDS.items())
     return (
-        "usage: tbench COMMAND ...\n\nEvaluate AI agents on terminal tasks.\n\n"
+        "usage: tbench COMMAND ...\n\n"
+        "Evaluate AI agents on terminal tasks, and benchmark terminal emulators.\n\n"
         f"commands:\n{commands}\n\n"
         "Start with `tbench eval demo`. `tbench COMMAND --help` says more."
     )

@@ -1,0 +1,22 @@
+"""`tbench list`."""
+
+import argparse
+
+from terminalbench.cli.console import print_columns
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "For agents' tasks, see `tbench datasets` and `tbench tasks`."
+
+
+def main(args: argparse.Namespace) -> int:
+    from terminalbench.emulator.payloads import PAYLOADS
+    from terminalbench.emulator.scenarios import SCENARIOS
+
+    rows = [
+        (name, "--scenario", "v1" if scenario.is_v1 else "tbench", scenario.summary)
+        for name, scenario in SCENARIOS.items()
+    ]
+    rows += [(name, "--workload", "tbench", payload.summary) for name, payload in PAYLOADS.items()]
+    print_columns(("NAME", "FOR", "PROFILES", "WHAT"), rows)
+    return 0

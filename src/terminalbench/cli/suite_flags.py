@@ -1,0 +1,138 @@
+"""What the commands of the emulator suite share: flags, and how they end."""
+
+import argparse
+import functools
+import math
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Literal
+
+from terminalbench.cli.console import complain
+from terminalbench.emulator.stops import Failed, Interrupted, interruptible
+from terminalbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from terminalbench.emulator.settings import Settings
+
+Main = Callable[[argparse.Namespace], int]
+SUITE_FLAGS = (
+    "scenario",
+    "skip",
+    "profiles",
+    "workload",
+    "shells",
+    "runs",
+    "warmup",
+    "settle",
+    "reply_timeout",
+)
+
+
+def add_suite_flags(parser: argparse.ArgumentParser, *, runs: int = 20, warmup: int = 3) -> None:
+    add = parser.add_argument_group("what to measure").add_argument
+    add("--scenario", metavar="NAME,...", type=names, action="extend", help="see `tbench list`")
+    add("--skip", metavar="NAME,...", type=names, action="extend", help="scenarios to leave out")
+    add("--profiles", choices=("all", "v1"), help="v1: only rows that any v1 validator accepts")
+    add(
+        "--workload",
+        metavar="NAME|FOLDER",
+        action="append",
+        help="for parsed-throughput, in place of the built-in ones (`all`); may be repeated",
+    )
+    add("--shells", metavar="NAME,...", type=names, action="extend", help="(default: zsh,bash)")
+    add(
+        "--runs",
+        metavar="N|auto",
+        type=_runs,
+        help=f"timed trials a row; auto takes 10 to 50, until precise (default: {runs})",
+    )
+    add("--warmup", metavar="N", type=whole(0), help=f"untimed trials first (default: {warmup})")
+    add("--settle", metavar="SECONDS", type=amount(0, 3600), help="rest between rows (default: 2)")
+    add(
+        "--reply-timeout",
+        metavar="SECONDS",
+        type=amount(0.1, 3600),
+        help="how long to wait for the terminal to read or answer (default: 15)",
+    )
+    parser.add_argument("--force", action="store_true", help="do not wait for another run to end")
+    parser.set_defaults(usual={"runs": runs, "warmup": warmup})
+
+
+def given_settings(args: argparse.Namespace) -> "Settings":
+
+    from terminalbench.emulator.scenarios import select
+    from terminalbench.emulator.settings import Settings
+
+    scenarios = select(args.scenario or ["all"], args.skip or (), only_v1=args.profiles == "v1")
+    given = {name: getattr(args, name) for name in ("runs", "warmup", "settle", "reply_timeout")}
+    if args.shells:
+        given["shells"] = tuple(dict.fromkeys(args.shells))
+    if args.workload:
+        if "parsed-throughput" not in scenarios:
+            raise UsageError(
+                "--workload is for parsed-throughput, which is not among the scenarios."
+            )
+        lists = ([word] if os.path.isdir(word) else word.split(",") for word in args.workload)
+        given["workloads"] = tuple(word.strip() for words in lists for word in words)
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return Settings(scenarios, **(args.usual | chosen))
+
+
+def command(main: Main) -> Main:
+    """A signal ends `main` as an exception does, so that it hands the terminal back."""
+
+    @functools.wraps(main)
+    def guarded(args: argparse.Namespace) -> int:
+        try:
+            with interruptible():
+                return main(args)
+        except Failed as failure:
+            complain(str(failure))
+            return failure.exit_code
+        except Interrupted as interruption:
+            with suppress(OSError):  # The window may be gone.
+                print("\nInterrupted.", file=sys.stderr)
+            return interruption.exit_code
+
+    return guarded
+
+
+def names(text: str) -> list[str]:
+    found = [name.strip() for name in text.split(",") if name.strip()]
+    if not found or not text.isprintable():
+        raise argparse.ArgumentTypeError("must be names, separated by commas")
+    return found
+
+
+def whole(low: int, high: int = 10_000) -> Callable[[str], int]:
+    def read(text: str) -> int:
+        if not (text.isascii() and text.isdigit() and len(text) < 9 and low <= int(text) <= high):
+            raise argparse.ArgumentTypeError(f"must be a whole number from {low} to {high}")
+        return int(text)
+
+    return read
+
+
+def amount(low: float, high: float, unit: str = "s") -> Callable[[str], float]:
+    def read(text: str) -> float:
+        try:
+            value = float(text.strip().removesuffix(unit))
+        except ValueError:
+            value = math.nan
+        if not low <= value <= high:
+            raise argparse.ArgumentTypeError(f"must be a number from {low:g} to {high:g}")
+        return value
+
+    return read
+
+
+percentage = amount(0, 1000, "%")
+
+
+def _runs(text: str) -> int | Literal["auto"]:
+    try:
+        return "auto" if text == "auto" else whole(1)(text)
+    except argparse.ArgumentTypeError as error:
+        raise argparse.ArgumentTypeError(f"{error}, or auto") from None

@@ -1,0 +1,123 @@
+"""An A/A check: runs of one set-up differ only by noise, so every regression found is false."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import combinations
+from math import comb
+from pathlib import Path
+from random import Random
+from statistics import median
+
+from terminalbench.emulator.stops import Failed
+from terminalbench.errors import UsageError
+from terminalbench.reports.decision import EXIT_CODES
+from terminalbench.reports.document import Block, Heading, Paragraph, Table
+from terminalbench.reports.emulator.gate import rows_by_identity
+from terminalbench.reports.emulator.names import row_name
+from terminalbench.reports.emulator.regression import regressions
+from terminalbench.reports.explain import explain_decision
+from terminalbench.reports.numbers import NOTHING, number
+from terminalbench.reports.validation import gate
+from terminalbench.reports.values import Json
+
+log = logging.getLogger(__name__)
+
+_MOST_SPLITS = 252  # All those of ten runs.
+_RUNS_FOR_SIGNIFICANCE = 8
+
+
+def alike(reports: Mapping[Path, Json]) -> list[Json]:
+    """The reports, narrowed to the rows that all have. Refuses a known difference."""
+    if len(reports) < 2:
+        raise UsageError("An A/A check needs at least two different reports.")
+    if len(terminals := {report["meta"]["terminal"] for report in reports.values()}) > 1:
+        raise UsageError(
+            f"These reports are of different terminals ({', '.join(sorted(terminals))}). "
+            "Name runs of one, or use `tbench compare`."
+        )
+    indexed = {path: rows_by_identity(report) for path, report in reports.items()}
+    everywhere = set.intersection(*map(set, indexed.values()))
+    partial = {
+        k: row for rows in indexed.values() for k, row in rows.items() if k not in everywhere
+    }
+    if not everywhere:
+        raise UsageError("No result is in all of these reports. Name runs of the same scenarios.")
+    if partial:
+        log.warning(
+            "Not in every run, so left out: %s.", "; ".join(map(row_name, partial.values()))
+        )
+    narrowed = {
+        path: reports[path] | {"results": [row for key, row in rows.items() if key in everywhere]}
+        for path, rows in indexed.items()
+    }
+    is_undetermined = False
+    for first, second in combinations(narrowed, 2):
+        decision = gate(narrowed[first], narrowed[second])
+        if decision.exit_code == EXIT_CODES["NOT_COMPARABLE"]:
+            raise Failed(explain_decision(decision, str(first), str(second)), decision.exit_code)
+        is_undetermined |= bool(decision.reasons)
+    if is_undetermined:
+        log.warning("Some facts are unknown, so these runs are only taken to share a set-up.")
+    return list(narrowed.values())
+
+
+def noise_floor(
+    runs: Sequence[Json], thresholds: Sequence[float], min_points: float
+) -> list[Block]:
+    splits = list(_splits(runs))
+    alarms = {
+        percent: [
+            {found["key"] for found in regressions(*split, percent, min_points)} for split in splits
+        ]
+        for percent in sorted(set(thresholds))
+    }
+    by_row = [Counter(key for keys in found for key in keys) for found in alarms.values()]
+    indexed = [rows_by_identity(run) for run in runs]
+    lines = [
+        [*_spread([rows[key] for rows in indexed]), *(str(counts[key]) for counts in by_row)]
+        for key in indexed[0]
+    ]
+    lines.append(["Any row", *[""] * 4, *(str(sum(map(bool, found))) for found in alarms.values())])
+    head = ["Result", "Median", "Lowest", "Highest", "Range", *(f"At {p:g}%" for p in alarms)]
+    quiet = [percent for percent, found in alarms.items() if not any(found)]
+    verdict = (
+        f"The lowest threshold that raised no false alarm is {quiet[0]:g}%. "
+        "Runs on different days differ more, so allow a margin."
+        if quiet
+        else "Every threshold raised false alarms. Try higher --thresholds, or a quieter machine."
+    )
+    if len(runs) < _RUNS_FOR_SIGNIFICANCE:
+        verdict += f" With {_RUNS_FOR_SIGNIFICANCE} runs or more, the test of significance helps."
+    return [
+        Heading(f"Noise floor of {runs[0]['meta']['terminal']}", 1),
+        Paragraph(
+            f"The medians of {len(runs)} runs of one set-up. The runs were split into a baseline "
+            f"and a newer half in {len(splits)} ways. The last columns count the splits in which "
+            "that threshold reports a regression, each of them a false alarm."
+        ),
+        Table(head, lines),
+        Paragraph(verdict),
+    ]
+
+
+def _spread(rows: Sequence[Json]) -> list[str]:
+    medians = [row["median"] for row in rows]
+    middle, low, high = median(medians), min(medians), max(medians)
+    return [
+        row_name(rows[0]),
+        number(middle),
+        number(low),
+        number(high),
+        f"{(high - low) / middle:.1%}" if middle else NOTHING,
+    ]
+
+
+def _splits(runs: Sequence[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
+    places, half, chance = range(len(runs)), len(runs) // 2, Random(0)
+    for chosen in (
+        combinations(places, half)
+        if comb(len(runs), half) <= _MOST_SPLITS
+        else (chance.sample(places, half) for _ in range(_MOST_SPLITS))
+    ):
+        yield [runs[i] for i in chosen], [runs[i] for i in places if i not in chosen]

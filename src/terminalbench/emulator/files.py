@@ -1,0 +1,76 @@
+"""The reports and pages that the commands read and write."""
+
+import json
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from terminalbench.emulator.settings import RESULTS
+from terminalbench.emulator.stops import Failed
+from terminalbench.errors import UsageError
+from terminalbench.publish import publish
+from terminalbench.reports.diagnostics import InvalidReport
+from terminalbench.reports.explain import explain_invalid
+from terminalbench.reports.validation import is_agent_report, load_report
+from terminalbench.reports.values import Json
+
+log = logging.getLogger(__name__)
+
+
+def prepare(path: Path, sparing: Iterable[Path] = ()) -> Path:
+    """Where `path` leads, its folder made. Call it before minutes are spent on measuring."""
+    path = path.expanduser()
+    if path.exists() and not path.is_file():
+        raise UsageError(f"{path} is not a regular file. Name a file to write.")
+    if os.path.realpath(path) in map(os.path.realpath, sparing):
+        raise UsageError(f"{path} is one of the reports to read. Name another file to write.")
+    target = Path(os.path.realpath(path)) if path.is_symlink() else path
+    prepare_folder(target.parent)
+    return target
+
+
+def prepare_folder(folder: Path) -> Path:
+    folder = folder.expanduser()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise UsageError(
+            f"The folder {folder} cannot be made ({error.strerror}). Name another place."
+        ) from None
+    if not os.access(folder, os.W_OK | os.X_OK):
+        raise UsageError(f"You may not write in {folder}. Name another place.")
+    return folder
+
+
+def as_text(report: Json) -> str:
+    return json.dumps(report, indent=2) + "\n"
+
+
+def save(path: Path, report: Json) -> None:
+    publish(path, as_text(report))
+
+
+def load(path: Path) -> Json:
+    try:
+        report = load_report(path)
+    except InvalidReport as error:
+        raise Failed(explain_invalid(error), exit_code=2) from None
+    if is_agent_report(report):
+        raise UsageError(f"{path} is an agent's report. Name a terminal emulator's.")
+    return report
+
+
+def load_all(paths: Sequence[Path]) -> dict[Path, Json]:
+    """With no paths, the emulator reports that lie directly in `results/`."""
+    if paths:
+        return {path: load(path) for path in paths}
+    found = {}
+    for path in sorted(RESULTS.glob("*.json")):
+        try:
+            found[path] = load(path)
+        except (Failed, UsageError):
+            log.warning("Left out %s, which is not a conformant emulator report.", path)
+    if not found:
+        raise UsageError(f"{RESULTS}/ holds no emulator report. Name one, or start `tbench run`.")
+    return found

@@ -1,0 +1,77 @@
+"""Which process is at the other end of our terminal."""
+
+import os
+import re
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+# These hold a PTY and pass its output on, so they are what would be measured.
+_RELAYS = re.compile(
+    r"tmux.*|screen(-[\d.]+)?|zellij|dtach|abduco|dvtm|sshd(-session)?|dropbear|mosh-server|"
+    r"etterminal|script|asciinema|expect|sudo|su|conmon|containerd-shim.*|ttyd|wezterm-mux-server",
+    re.IGNORECASE,
+)
+
+
+class Owner(NamedTuple):
+    pid: int | None = None
+    name: str | None = None
+    term_program: str | None = None
+    """The value that it was itself started with, and so did not choose."""
+
+    @property
+    def is_relay(self) -> bool:
+        return bool(self.name and _RELAYS.fullmatch(self.name))
+
+
+def find_owner() -> Owner:
+    """Ancestors tell less than the PTY's holder, which only Linux reveals."""
+    me = psutil.Process()
+    if (device := me.terminal()) is None:
+        return Owner()
+    with suppress(psutil.Error):
+        if sys.platform == "linux" and (pid := _master_holder(device)):
+            return _describe(psutil.Process(pid))
+        outside = [ancestor for ancestor in me.parents() if ancestor.terminal() != device]
+        if outside and (nearest := _describe(outside[0])).is_relay:
+            return nearest
+        for ancestor in outside:
+            if ".app/Contents/MacOS/" in _executable(ancestor):
+                return _describe(ancestor)
+    return Owner()
+
+
+def _describe(process: psutil.Process) -> Owner:
+    name = os.path.basename(_executable(process)) or process.name()
+    try:
+        return Owner(process.pid, name, process.environ().get("TERM_PROGRAM"))
+    except psutil.AccessDenied:
+        return Owner(process.pid, name)
+
+
+def _executable(process: psutil.Process) -> str:
+    try:
+        return process.exe()
+    except psutil.AccessDenied:
+        return ""
+
+
+def _master_holder(device: str) -> int | None:
+    wanted = f"tty-index:\t{os.path.basename(device)}"
+    for pid in sorted(psutil.pids()):
+        process = Path(f"/proc/{pid}")
+        with suppress(OSError):
+            for descriptor in (process / "fd").iterdir():
+                with suppress(OSError):
+                    if (
+                        os.readlink(descriptor).endswith("/ptmx")
+                        and wanted in (process / "fdinfo" / descriptor.name).read_text().split("\n")
+                        # Each container numbers its own PTYs from 0.
+                        and (process / "root/dev/pts").stat().st_dev == os.stat(device).st_dev
+                    ):
+                        return pid
+    return None

@@ -1,0 +1,110 @@
+"""The built-in payloads: endless streams of pieces, each of which stands on its own.
+
+A report names a payload by its digest, so any change here ends comparison with older reports.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import cycle
+from random import Random
+from string import ascii_letters, digits, punctuation
+from typing import NamedTuple
+
+from terminalbench.emulator.tty import Size
+
+_GLYPHS = ascii_letters + digits + punctuation
+_TEXT = _GLYPHS + " " * 16
+
+
+def _span(first: int, count: int) -> list[str]:
+    return [chr(first + offset) for offset in range(count)]
+
+
+_SCRIPTS = (
+    _span(0x4E00, 256),  # Han
+    _span(0x3041, 83),  # Hiragana
+    _span(0xAC00, 128),  # Hangul
+    _span(0x0430, 32),  # Cyrillic
+    _span(0x03B1, 25),  # Greek
+    _span(0x00E0, 23),  # Accented Latin
+    [letter + mark for letter in "aeiou" for mark in _span(0x0300, 5)],
+    _span(0x2500, 64),  # Box drawing
+    _span(0x1F600, 48),  # Emoji
+)
+
+
+def _between(chance: Random, low: int, high: int) -> int:
+    # Of `Random`'s methods, only `random` gives the same numbers in every version of Python.
+    return low + int(chance.random() * (high - low + 1))
+
+
+def _some(chance: Random, alphabet: Sequence[str], count: int) -> str:
+    size, draw = len(alphabet), chance.random
+    return "".join([alphabet[int(draw() * size)] for _ in range(count)])
+
+
+def _ascii(chance: Random, size: Size) -> Iterator[str]:
+    """Lines as in a log, of which one in five wraps."""
+    while True:
+        yield "\r\n" + _some(chance, _TEXT, _between(chance, 0, size.columns * 5 // 4))
+
+
+def _unicode(chance: Random, size: Size) -> Iterator[str]:
+    while True:
+        count = _between(chance, 1, size.columns // 7)
+        scripts = (_SCRIPTS[_between(chance, 0, len(_SCRIPTS) - 1)] for _ in range(count))
+        yield "\r\n" + " ".join(_some(chance, each, _between(chance, 2, 8)) for each in scripts)
+
+
+def _dense_colour(chance: Random, size: Size) -> Iterator[str]:
+    """Repaints the screen, with colours of its own for every cell."""
+    for row in cycle(range(1, size.rows + 1)):
+        cells = (
+            f"\x1b[38;5;{_between(chance, 16, 255)};48;5;{_between(chance, 16, 255)}m{glyph}"
+            for glyph in _some(chance, _GLYPHS, size.columns)
+        )
+        yield f"\x1b[{row};1H{''.join(cells)}\x1b[0m"
+
+
+def _cursor_motion(chance: Random, size: Size) -> Iterator[str]:
+    """A jump and a step for every two characters."""
+    while True:
+        row, column = _between(chance, 1, size.rows), _between(chance, 1, size.columns - 10)
+        pair = _some(chance, _GLYPHS, 2)
+        step = f"\x1b[{_between(chance, 1, 8)}{_some(chance, 'ABCD', 1)}"
+        yield f"\x1b[{row};{column}H{pair[0]}{step}{pair[1]}"
+
+
+def _scroll_regions(chance: Random, size: Size) -> Iterator[str]:
+    """Scrolls a part of the screen up or down, as an editor or a pager does."""
+    while True:
+        third = size.rows // 3
+        top, bottom = _between(chance, 1, third), _between(chance, size.rows - third, size.rows)
+        edge, scroll = (bottom, "\r\n") if chance.random() < 0.5 else (top, "\r\x1bM")
+        lines = (scroll + _some(chance, _TEXT, _between(chance, 1, 32)) for _ in range(size.rows))
+        yield f"\x1b[{top};{bottom}r\x1b[{edge};1H{''.join(lines)}\x1b[r"
+
+
+class Payload(NamedTuple):
+    pieces: Callable[[Random, Size], Iterator[str]]
+    summary: str
+
+
+PAYLOADS = {
+    "ascii": Payload(_ascii, "Lines as in a log, some wrapping"),
+    "unicode": Payload(_unicode, "Wide, combining and emoji text"),
+    "dense-colour": Payload(_dense_colour, "Two colours of its own for every cell"),
+    "cursor-motion": Payload(_cursor_motion, "A cursor move for every character"),
+    "scroll-regions": Payload(_scroll_regions, "Part of the screen scrolled up and down"),
+}
+
+
+def blocks(name: str, size: Size, count: int, block_bytes: int) -> list[bytes]:
+    """Each starts on the bottom row, wherever the cursor was left."""
+    pieces = PAYLOADS[name].pieces(Random(name), size)
+    made = []
+    for _ in range(count):
+        block = bytearray(b"\x1b[%d;1H" % size.rows)
+        while len(block) < block_bytes:
+            block += next(pieces).encode()
+        made.append(bytes(block))
+    return made

@@ -1,0 +1,70 @@
+"""How fast the terminal parses: the clock stops at its reply to a query behind the payload."""
+
+import math
+import time
+from functools import partial
+
+from terminalbench.emulator.bench import OUR_BACKEND, Bench, rate
+from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.tty import Reply, Tty
+from terminalbench.emulator.workloads import Workload, check_window
+
+PROFILE = "tbench.emulator.parsed-throughput"
+
+# Long enough that one frame or one input delay is a small part of a sample.
+_SAMPLE_SECONDS = 0.25
+_MOST_BYTES = 128_000_000
+
+
+def measure(bench: Bench) -> None:
+    bench.tty.catch_up()
+    check_window(bench.size)
+    for workload in bench.workloads:
+        with bench.series(f"parsed-throughput {workload.name}"):
+            bench.check_size()
+            sample = _calibrated(bench, workload)
+            bench.add(
+                PROFILE,
+                bench.repeat(partial(_trial, bench, workload, sample)),
+                backend=OUR_BACKEND,
+                variant=workload.name,
+                convert=rate(len(sample) / 1e6),
+                workload_version=workload.version,
+            )
+
+
+def time_parsing(tty: Tty, setup: bytes, sample: bytes) -> tuple[float, Reply]:
+    with tty.raw_output():
+        tty.restore()
+        tty.pour(setup)
+        tty.catch_up()
+        started = time.perf_counter()
+        tty.pour(sample)
+        reply = tty.reply(tty.ask())
+    return reply.arrived - started, reply
+
+
+def check_cursor(reply: Reply, expected: tuple[int, int]) -> None:
+    if reply.cursor != expected:
+        raise Skip(
+            "the cursor check failed: it is at row {}, column {}, not row {}, column {}. "
+            "The terminal dropped text or decoded it otherwise than as UTF-8, "
+            "so it is not ranked".format(*reply.cursor, *expected)
+        )
+
+
+def _trial(bench: Bench, workload: Workload, sample: bytes) -> float:
+    seconds, reply = time_parsing(bench.tty, workload.setup, sample)
+    bench.check_size()
+    check_cursor(reply, workload.final_cursor)
+    return seconds
+
+
+def _calibrated(bench: Bench, workload: Workload) -> bytes:
+    passes, sample = 1, workload.sample(1)
+    most = max(1, _MOST_BYTES // len(sample))
+    _trial(bench, workload, sample)  # The first sight of a glyph loads a font.
+    while passes < most and (seconds := _trial(bench, workload, sample)) < 0.8 * _SAMPLE_SECONDS:
+        passes = min(most, math.ceil(passes * _SAMPLE_SECONDS / seconds))
+        sample = workload.sample(passes)
+    return sample

@@ -1,0 +1,80 @@
+"""The memory and CPU of the emulator's own process, at rest and under a flood."""
+
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import psutil
+
+from terminalbench.emulator.bench import Bench
+from terminalbench.emulator.children import answer_of
+from terminalbench.emulator.stops import Skip
+
+MEMORY = "org.terminalbench.resource.memory"
+
+_REST_SECONDS = 5
+_MOST_SAMPLES = 5
+
+
+class Usage(NamedTuple):
+    megabytes: float
+    percent: float
+
+
+def from_procfs(pid: int) -> Usage:
+    try:
+        process = psutil.Process(pid)
+        percent = process.cpu_percent(interval=1)
+        return Usage(process.memory_info().rss / 2**20, percent)
+    except psutil.Error:
+        raise Skip(f"process {pid} could not be read") from None
+
+
+def from_ps(pid: int) -> Usage:
+    time.sleep(0.2)
+    fields = answer_of("ps", "-o", "rss=", "-o", "pcpu=", "-p", str(pid)).split()
+    if len(fields) != 2:
+        raise Skip(f"ps does not list process {pid}")
+    return Usage(int(fields[0]) / 2**10, float(fields[1]))
+
+
+class _Method(NamedTuple):
+    backend: str
+    cpu_profile: str
+    sample: Callable[[int], Usage]
+    lead_seconds: float
+    """Of the flood, before the first sample starts."""
+
+
+_METHODS = {
+    "linux": _Method("procfs", "org.terminalbench.resource.cpu.window", from_procfs, 1.2),
+    "darwin": _Method("ps", "org.terminalbench.resource.cpu", from_ps, 0),
+}
+
+
+def measure(bench: Bench) -> None:
+    bench.require_terminal()
+    pid, runs = bench.owner.pid, bench.settings.runs
+    if not (method := _METHODS.get(sys.platform)):
+        raise Skip(f"it is not implemented on {sys.platform}")
+    if bench.owner.is_relay:
+        raise Skip(f"the PTY belongs to {bench.owner.name}, not to an emulator")
+    if pid is None:
+        raise Skip("the emulator's process is not visible from here")
+    count = _MOST_SAMPLES if runs == "auto" else min(runs, _MOST_SAMPLES)
+
+    def sample(after: float) -> list[Usage]:
+        time.sleep(after)
+        return [method.sample(pid) for _ in range(count)]
+
+    def record(variant: str, samples: list[Usage]) -> None:
+        add = partial(bench.add, backend=method.backend, variant=variant, drop_outliers=False)
+        add(MEMORY, [usage.megabytes for usage in samples])
+        add(method.cpu_profile, [usage.percent for usage in samples])
+
+    with bench.series("resource-footprint idle", pause=max(_REST_SECONDS, bench.settings.settle)):
+        record("idle", sample(0))
+    with bench.series("resource-footprint load"):
+        record("load", bench.under_load(partial(sample, method.lead_seconds)))

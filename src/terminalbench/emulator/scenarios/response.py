@@ -1,0 +1,89 @@
+"""How long the terminal takes to answer a query, when idle and in the middle of heavy output."""
+
+import time
+from collections.abc import Callable
+from functools import partial
+from itertools import cycle, islice
+from random import Random
+from statistics import median
+
+from terminalbench.emulator.bench import OUR_BACKEND, Bench
+from terminalbench.emulator.scenarios.parsed import check_cursor
+from terminalbench.emulator.tty import Tty
+from terminalbench.emulator.workloads import Workload, built_in, check_window
+
+TYPICAL = "tbench.emulator.response-time"
+_TAIL = "tbench.emulator.response-tail"
+
+QUERIES = 20
+"""In one trial."""
+
+# In blocks of 32 KiB. The lead fills the terminal's buffers. The trail keeps up the pressure until
+# the last reply, and is bounded for a terminal that buffers without limit.
+_LEAD, _BETWEEN, _TRAIL = 32, 4, 64
+
+
+def measure(bench: Bench) -> None:
+    bench.tty.catch_up()
+    with bench.series("response-time idle"):
+        _record(bench, "idle", "1.0.0", partial(_idle, bench.tty, Random(0)))
+    with bench.series("response-time loaded"):
+        check_window(bench.size)
+        workload = built_in("ascii", bench.size)
+        _record(bench, "loaded", workload.version, partial(_loaded, bench, workload))
+
+
+def _record(bench: Bench, variant: str, version: str, probe: Callable[[], list[float]]) -> None:
+    batches: list[list[float]] = []
+
+    def trial() -> float:
+        batches.append([seconds * 1e3 for seconds in probe()])
+        return median(batches[-1])
+
+    medians = bench.repeat(trial)
+    timed = batches[-len(medians) :]
+    # Slow replies are what is being measured, so none is an outlier.
+    add = partial(
+        bench.add,
+        backend=OUR_BACKEND,
+        variant=variant,
+        drop_outliers=False,
+        workload_version=version,
+    )
+    add(TYPICAL, medians)
+    add(_TAIL, [max(batch) for batch in timed])
+
+
+def _idle(tty: Tty, chance: Random) -> list[float]:
+    tty.catch_up()
+    waits = []
+    for _ in range(QUERIES):
+        time.sleep(chance.uniform(0.002, 0.018))  # Uneven, so as not to fall in step with frames.
+        reply = tty.reply(tty.ask())
+        waits.append(reply.arrived - reply.asked)
+    return waits
+
+
+def _loaded(bench: Bench, workload: Workload) -> list[float]:
+    tty, stream = bench.tty, cycle(workload.blocks)
+    lead = b"".join(islice(stream, _LEAD))
+    # Each ends with one more mark on the tally, so every reply has a cursor of its own.
+    stretches = [b"".join(islice(stream, _BETWEEN)) + b"\x1b8x\x1b7" for _ in range(QUERIES)]
+    with tty.raw_output():
+        tty.restore()
+        tty.write(workload.setup)
+        tty.catch_up()
+        tty.write(lead)
+        queries = []
+        for stretch in stretches:
+            tty.write(stretch)
+            queries.append(tty.ask())
+        for block in islice(stream, _TRAIL):
+            if tty.is_answered:
+                break
+            tty.write(block)
+        replies = [tty.reply(query) for query in queries]
+    bench.check_size()
+    for marks, reply in enumerate(replies, 1):
+        check_cursor(reply, (1, marks + 1))
+    return [reply.arrived - reply.asked for reply in replies]

@@ -1,0 +1,49 @@
+"""A shell's start-up, and its cost for one command."""
+
+import os
+import shutil
+from functools import partial
+
+from terminalbench.emulator import timers
+from terminalbench.emulator.bench import Bench
+from terminalbench.emulator.children import output_of
+from terminalbench.emulator.stops import Skip
+
+STARTUP = "org.terminalbench.shell.startup"
+OVERHEAD = "org.terminalbench.command.overhead"
+
+
+def startup(bench: Bench) -> None:
+    _measure(bench, "shell-startup", STARTUP, ["-i", "-c", "exit"], 1e3)
+
+
+def overhead(bench: Bench) -> None:
+    _measure(bench, "cmd-overhead", OVERHEAD, ["-c", "true"], 1e6)
+
+
+def _measure(bench: Bench, scenario: str, profile: str, flags: list[str], scale: float) -> None:
+    try:
+        timers.require(timers.HYPERFINE)
+        backend, timer = "hyperfine", timers.time_with_hyperfine
+    except Skip:
+        timers.require(timers.ZSH)
+        backend, timer = "zsh-timer", timers.time_with_zsh
+    for shell in bench.settings.shells:
+        with bench.series(f"{scenario} {shell}"):
+            if not (path := shutil.which(os.path.expanduser(shell))):
+                raise Skip("it is not installed. Name your shells with --shells")
+            _try_once(shell, path, flags)
+            seconds = bench.collect(partial(timer, [path, *flags]))
+            bench.add(profile, [each * scale for each in seconds], backend=backend, shell=shell)
+            bench.shells[shell] = path
+
+
+def _try_once(shell: str, path: str, flags: list[str]) -> None:
+    """A batch would be slow to time out, and would hide what the shell says."""
+    # The output is dropped inside, or a job that a start-up file leaves would hold our pipe.
+    command = ["/bin/sh", "-c", 'exec "$@" >/dev/null', "sh", path, *flags]
+    name = f"`{' '.join([shell, *flags])}`"
+    try:
+        output_of(command, seconds=timers.TRIAL_SECONDS, name=name, detached=True)
+    except Skip as failure:
+        raise Skip(f"{failure}. Check its start-up files, above all their last command") from None

@@ -1,0 +1,101 @@
+"""Each terminal's medians over time. Only what the gate pairs with the newest report is shown."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from statistics import median
+
+from terminalbench.emulator.history import made_at, terminal_family
+from terminalbench.reports.decision import Decision, Reason
+from terminalbench.reports.document import Block, Bullets, Cell, Heading, Paragraph, Table
+from terminalbench.reports.emulator.gate import rows_by_identity
+from terminalbench.reports.emulator.names import row_name
+from terminalbench.reports.emulator.regression import is_higher_better
+from terminalbench.reports.numbers import count, number
+from terminalbench.reports.validation import gate
+from terminalbench.reports.values import Json
+
+_BARS = "▁▂▃▄▅▆▇█"
+_MOST_BARS = 30
+
+
+class Trend:
+    def __init__(self, reports: Mapping[Path, Json], noise_percent: float) -> None:
+        self._noise = noise_percent
+        self.compared_rows = 0
+        self.refusals = Decision([])
+        families: dict[str, dict[Path, Json]] = {}
+        for path in sorted(reports, key=lambda path: made_at(reports[path])):
+            families.setdefault(terminal_family(reports[path]), {})[path] = reports[path]
+        self.blocks: list[Block] = [
+            Paragraph(
+                "The newest median is set against the median of the earlier ones. "
+                f"A change of up to {noise_percent:g}% counts as noise; "
+                "`tbench aa` tells how large the noise is on your machine."
+            )
+        ]
+        for name, family in families.items():
+            self.blocks += [Heading(name), *self._section(family)]
+
+    def _section(self, family: Mapping[Path, Json]) -> Iterator[Block]:
+        *earlier, newest = family
+        first, last = family[next(iter(family))]["meta"], family[newest]["meta"]
+        if not earlier:
+            yield Paragraph(f"Only one report so far: {newest}.")
+            return
+        yield Paragraph(
+            f"{count(len(family), 'report')}, from {first['timestamp']} ({first['terminal']}) "
+            f"to {last['timestamp']} ({last['terminal']})."
+        )
+        indexed = {path: rows_by_identity(family[path]) for path in earlier}
+        lines, refused = [], dict[Reason, dict[Path, None]]()
+        for key, row in rows_by_identity(family[newest]).items():
+            medians = []
+            for path in (path for path in earlier if key in indexed[path]):
+                old = indexed[path][key]
+                decision = gate(
+                    family[path] | {"results": [old]}, family[newest] | {"results": [row]}
+                )
+                medians += [] if decision.reasons else [old["median"]]
+                for reason in decision.reasons:
+                    refused.setdefault(reason._replace(pointer=""), {})[path] = None
+            if medians:
+                lines.append(self._line(row, medians))
+        self.compared_rows += len(lines)
+        self.refusals.reasons.extend(refused)
+        if lines:
+            head = ("Result", "History", "Verdict", "Reports", "Earlier", "Newest", "Change")
+            yield Table(head, lines, text_columns=3)
+        if refused:
+            yield Paragraph(f"The gate left out rows of these reports (A), against {newest} (B):")
+            yield Bullets(
+                [
+                    f"{', '.join(map(str, paths))}: {reason.finding} {reason.fix}"
+                    for reason, paths in refused.items()
+                ]
+            )
+
+    def _line(self, row: Json, earlier: Sequence[float]) -> list[str | Cell]:
+        before, after = median(earlier), row["median"]
+        percent = (after / before - 1) * 100 if before else None
+        is_steady = after == before if percent is None else abs(percent) <= self._noise
+        # One clock tick is a whole point of CPU.
+        if is_steady or (row["unit"] == "pct" and abs(after - before) <= 1):
+            verdict = Cell("steady")
+        else:
+            is_better = (after > before) == is_higher_better(row)
+            verdict = Cell("better" if is_better else "worse", strong=True)
+        return [
+            row_name(row),
+            self._sparkline([*earlier, after][-_MOST_BARS:]),
+            verdict,
+            str(len(earlier) + 1),
+            number(before),
+            number(after),
+            "from 0" if percent is None and after else f"{percent or 0:+z.1f}%",
+        ]
+
+    def _sparkline(self, values: Sequence[float]) -> str:
+        """Scaled so that noise stays low, however little else there is to show."""
+        low = min(values)
+        span = max(max(values) - low, low / 25 * self._noise) or 1
+        return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in values)

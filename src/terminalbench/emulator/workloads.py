@@ -1,0 +1,133 @@
+"""Workloads for parsed throughput: the built-in ones, and folders laid out as in vtebench."""
+
+import hashlib
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from pathlib import Path
+
+from terminalbench.emulator.children import output_of
+from terminalbench.emulator.payloads import PAYLOADS, blocks
+from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
+from terminalbench.errors import UsageError, suggest
+
+SMALLEST_WINDOW = Size(40, 10)
+MARKS = 32
+_BLOCK_BYTES = 32 * 1024
+_SCRIPT_SECONDS = 60
+_FOLDER_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f|]{1,64}")
+_CURSOR_QUERY = re.compile(rb"\x1b\[0*6n")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A sample holds MARKS marks. The cursor ends after the last one only if all were printed."""
+
+    name: str
+    size: Size
+    setup: bytes
+    blocks: Sequence[bytes]
+    is_built_in: bool
+
+    final_cursor = (1, MARKS + 1)
+
+    @property
+    def version(self) -> str:
+        digest = hashlib.sha256(b"%d %b" % (len(self.setup), self.setup) + self.sample(1))
+        return f"{self.size} sha256:{digest.hexdigest()[:16]}"
+
+    def sample(self, passes: int) -> bytes:
+        if not self.is_built_in:
+            # Another's payload may use the saved cursor, so its marks can only come at the end.
+            return b"".join(self.blocks) * passes + b"\x1b[?6l\x1b[r\x1b[H" + b"x" * MARKS
+        # The saved cursor keeps a tally of marks that are spread over the whole sample. Unlike the
+        # payload's own cursor, it does not depend on how wide a terminal takes a character to be.
+        mark = "\x1b8{}\x1b7".format("ẋ" if self.name == "unicode" else "x").encode()
+        stream = cycle(self.blocks)
+        return b"".join(part for _ in range(MARKS) for part in (*islice(stream, passes), mark))
+
+
+def built_in(name: str, size: Size) -> Workload:
+    made = blocks(name, size, MARKS, _BLOCK_BYTES)
+    return Workload(name, size, ALTERNATE_SCREEN + b"\x1b7", made, is_built_in=True)
+
+
+def fits(size: Size) -> bool:
+    return size.columns >= SMALLEST_WINDOW.columns and size.rows >= SMALLEST_WINDOW.rows
+
+
+def check_window(size: Size) -> None:
+    if not fits(size):
+        raise Skip(f"the window is {size}, and must be at least {SMALLEST_WINDOW}")
+
+
+def find(wanted: Sequence[str]) -> dict[str, Path | None]:
+    """Each workload's name, with its folder unless it is built in."""
+    found: dict[str, Path | None] = {}
+    for word in wanted:
+        if word == "all" or word in PAYLOADS:
+            found |= dict.fromkeys(PAYLOADS if word == "all" else [word])
+            continue
+        for folder in _folders(word):
+            if not _FOLDER_NAME.fullmatch(folder.name) or not folder.name.isprintable():
+                raise UsageError(f"{folder}: rename it, to at most 64 characters and no '|'.")
+            if (other := found.setdefault(f"user:{folder.name}", folder)) != folder:
+                raise UsageError(f"{other} and {folder} have the same name. Rename one.")
+            for script in _scripts(folder):
+                _check_script(script)
+    return found
+
+
+def load(name: str, folder: Path | None, size: Size) -> Workload:
+    if folder is None:
+        return built_in(name, size)
+    printed = {script.name: _run_script(script, size) for script in _scripts(folder)}
+    if not (payload := printed["benchmark"]):
+        raise UsageError(f"{folder / 'benchmark'} printed nothing. It must print the payload.")
+    copies = -(-MARKS * _BLOCK_BYTES // len(payload))
+    return Workload(name, size, printed.get("setup", b""), [payload * copies], is_built_in=False)
+
+
+def _folders(word: str) -> list[Path]:
+    root = Path(os.path.abspath(os.path.expanduser(word)))
+    if not root.is_dir():
+        hint = suggest(word, PAYLOADS) or f" The built-in ones are {', '.join(PAYLOADS)}."
+        raise UsageError(f"--workload: {word!r} is neither built in nor a folder.{hint}")
+    # Two levels reach a folder of workloads, without a walk of someone's whole home.
+    scripts = [path for glob in ("benchmark", "*/benchmark") for path in root.glob(glob)]
+    if not (folders := sorted(path.parent for path in scripts if not path.is_dir())):
+        raise UsageError(
+            f"{word} holds no workload. A workload is a folder with a program named `benchmark`, "
+            "which prints the payload."
+        )
+    return folders
+
+
+def _scripts(folder: Path) -> list[Path]:
+    return [path for name in ("setup", "benchmark") if os.path.lexists(path := folder / name)]
+
+
+def _check_script(script: Path) -> None:
+    if not script.is_file() or not os.access(script, os.X_OK):
+        raise UsageError(f"{script} is not an executable file. Run `chmod +x` on it.")
+    with script.open("rb") as file:
+        first = file.readline(4096)
+    if first.startswith((b"\xef\xbb\xbf", b"\xff\xfe", b"\xfe\xff")):
+        raise UsageError(f"{script} starts with a byte order mark. Save it as UTF-8 without one.")
+    if first.startswith(b"#!") and b"\r" in first:
+        raise UsageError(f"{script} has CR or CRLF line ends. Save it with LF line ends.")
+
+
+def _run_script(script: Path, size: Size) -> bytes:
+    window = {"COLUMNS": str(size.columns), "LINES": str(size.rows)}
+    try:
+        printed = output_of(
+            [script], seconds=_SCRIPT_SECONDS, name=str(script), cwd=script.parent, env=window
+        )
+    except Skip as failure:
+        raise UsageError(f"{failure}. Fix the workload, or leave it out.") from None
+    # Scripts count on the kernel to add the CR. A reply to their query would pass for ours.
+    return _CURSOR_QUERY.sub(b"", printed).replace(b"\n", b"\r\n")
