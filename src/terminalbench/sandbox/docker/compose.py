@@ -1,7 +1,9 @@
 """A sandbox of several services, which Compose starts."""
 
 import asyncio
+import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,11 @@ from terminalbench.tasks.tree import Entry
 
 _POLL = 0.05
 _SERVICE = "com.docker.compose.service"
+_PROGRESS = re.compile(r"^ *(?:Container|Volume|Network) .*\n?", re.MULTILINE)
+# Compose has one exit code for every failure, and these would come again on another try.
+_TASKS_OWN = re.compile(
+    r"dependency failed|didn't complete successfully|unable to find (?:user|group)|exec: \""
+)
 
 
 class Project:
@@ -117,13 +124,14 @@ class Project:
         except CliError as error:
             if (failure := EngineError(500, str(error))).stops_run:
                 raise failure from None
-            progress = ("Container ", "Volume ", "Network ")
-            lines = [
-                line for line in str(error).splitlines() if not line.strip().startswith(progress)
-            ]
-            said = "\n".join(lines) or str(error)
-            theirs = ("dependency failed", "didn't complete successfully", "unable to find user")
-            party = Party.TASK if any(sign in said for sign in theirs) else Party.SANDBOX
+            party = Party.TASK if _TASKS_OWN.search(str(error)) else Party.SANDBOX
+            said = _PROGRESS.sub("", str(error)).strip() or str(error)
+            with suppress(CliError):
+                others = [name for name in self._members if name != self._plan.compose.service]
+                project = (self._daemon, self._name, rewrite.model)
+                logs = await run_compose(*project, "logs", "--tail=10", *others) if others else b""
+                said += "\n" + logs[-2000:].decode(errors="replace")
+            said = re.sub(rf"{self._name}-(\S+)-1\b", r"\1", said).strip()
             raise Fault(party, f"The task's services did not start:\n{said}") from None
 
     async def _furnish(self, rewrite: Rewrite) -> None:

@@ -13,7 +13,7 @@ from terminalbench.sandbox.docker.compose_plan import Model, Plan
 from terminalbench.sandbox.docker.stage import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.tasks.compose_file import is_trial_logs
+from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs
 from terminalbench.tasks.tree import Entry, Tree
 
 TRIAL = "terminalbench.trial"
@@ -172,6 +172,11 @@ class Rewrite:
         launch = plan_launch(environment, plan.images[plan.compose.service].get("Config") or {})
         mounted = {mount["target"] for mount in service["volumes"]}
         mounted |= {entry.partition(":")[0] for entry in service.get("tmpfs", ())}
+        # Harbor mounts each log folder in `main` too. The verifier's stays out of others' reach.
+        for path in given.scratch:
+            if TRIAL_LOGS + path in self._sources and path not in (*mounted, *PINNED_FOLDERS):
+                volume = self._sources[TRIAL_LOGS + path]
+                service["volumes"].append(_volume_mount(volume, path, read_only=False))
         for number, path in enumerate(PINNED_FOLDERS):
             if path not in mounted:
                 name = f"tbench-pinned{number}"

@@ -12,12 +12,19 @@ from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.clerk import Clerk, ClerkLost, Starter
 from terminalbench.sandbox.docker.survey import MAX_SURVEY, Baseline, compare
-from terminalbench.sandbox.protocol import BUNDLE_MOUNT, MAX_COMMAND_LINE, Changes, Download, Sink
+from terminalbench.sandbox.protocol import (
+    AGENT_HOME,
+    BUNDLE_MOUNT,
+    MAX_COMMAND_LINE,
+    Changes,
+    Download,
+    Sink,
+)
 from terminalbench.sandbox.toolkit import MOUNT
 from terminalbench.tasks.tree import Tree
 
 _STOP_TIMEOUT = 20
-_UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT)
+_UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT, AGENT_HOME)
 # The daemon mounts these, and rewrites them when the network changes.
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 

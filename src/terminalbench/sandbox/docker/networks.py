@@ -82,6 +82,10 @@ class Networks:
             await engine.call("POST", f"{path}/connect", joining)
 
     async def _try(self, config: Mapping[str, Any]) -> bool:
+        if config.get("Internal") and not self._engine.is_podman:
+            # Otherwise the daemon's machine has an address there, and its servers can be reached.
+            closed = {"com.docker.network.bridge.inhibit_ipv4": "true"}
+            config = {**config, "Options": {**config["Options"], **closed}}
         try:
             await uninterrupted(self._engine.call("POST", "networks/create", config))
         except EngineError as error:
