@@ -11,3 +11,9 @@ def cache_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_cache_path("terminalbench", appauthor=False)
+
+
+def config_dir() -> Path:
+    import platformdirs
+
+    return platformdirs.user_config_path("terminalbench", appauthor=False)

@@ -24,11 +24,11 @@ from support.model_server import (
 )
 from terminalbench.errors import Fault, Party
 from terminalbench.models.client import open_model
-from terminalbench.models.connection import MAX_TEXT_CHARACTERS
 from terminalbench.models.failures import Cause, diagnose, retry_after
 from terminalbench.models.model import ContextOverflow, Message
 from terminalbench.models.settings import resolve_model
 from terminalbench.models.usage import Usage
+from terminalbench.models.wire import MAX_TEXT_CHARACTERS
 
 KEY = "made-up-key-0123456789"
 HELLO = [Message("user", "Hello")]

@@ -175,7 +175,8 @@ def tb1_task(folder, condition, settings="", **solution):
         "task.yaml": f"instruction: Do it.\ndifficulty: easy\n{settings}\n",
         "docker-compose.yaml": COMPOSE,
         "Dockerfile": f"FROM {BASE}\nWORKDIR /home/ann\nUSER ann\n"
-        "RUN echo 'export FROM_RC=yes' > /tmp/rc\nUSER root\nRUN cp /tmp/rc /root/.bashrc\nUSER ann\n",
+        "RUN echo 'export FROM_RC=yes' > /tmp/rc\n"
+        "USER root\nRUN cp /tmp/rc /root/.bashrc\nUSER ann\n",
         "run-tests.sh": PYTEST_LIKE.format(condition=condition),
         "tests/expected": "ann\n",
     }

@@ -2,7 +2,8 @@
 
 import asyncio
 import traceback
-from typing import Protocol
+from functools import partial
+from typing import Protocol, runtime_checkable
 
 from terminalbench.errors import Fault, Party
 from terminalbench.trial.outcome import Attempt, BudgetSpent, StopReason
@@ -22,10 +23,16 @@ class Agent(Protocol):
         """Work on the trial's current step. It is cancelled at the deadline."""
 
 
+@runtime_checkable
+class Installable(Protocol):
+    async def set_up(self, trial: Trial) -> None:
+        """Put the agent in the sandbox, before its clock starts."""
+
+
 async def attempt(agent: Agent, trial: Trial) -> Attempt:
     """Drive `trial` from start to end. Whatever goes wrong, there is a record."""
     try:
-        await trial.reset()
+        await trial.reset(partial(agent.set_up, trial) if isinstance(agent, Installable) else None)
         while await trial.advance(stop_reason := await _work(agent, trial)):
             pass
         return await trial.finish(stop_reason)

@@ -1,67 +1,97 @@
-"""The agents that can be named on the command line. Each is imported only when chosen."""
+"""Finding an agent by what was typed. Each is imported only when chosen."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.protocol import Agent
+from terminalbench.agents.reference import Nop, Oracle
 from terminalbench.errors import UsageError, suggest
+from terminalbench.paths import config_dir
 
 if TYPE_CHECKING:
-    from terminalbench.models.model import Model
+    from terminalbench.models.access import ModelAccess
 
-NEEDS_MODEL = {"oracle": False, "nop": False, "terminus2": True}
-_ALIASES = {"terminus-2": "terminus2", "terminus_2": "terminus2"}
+ENTRY_POINTS = "terminalbench.agents"
+DEFINITION_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
 
-
-@dataclass(frozen=True)
-class Configured:
-    agent: Agent
-    trial_settings: Mapping[str, Any] = field(default_factory=dict)
-    """The fields of `TrialSettings` that its parameters decide."""
-    prompt_digest: str | None = None
+_SHIPPED = Path(__file__).with_name("program") / "definitions"
 
 
-def agent_name(given: str) -> str:
-    name = _ALIASES.get(given, given)
-    if name not in NEEDS_MODEL:
-        known = ", ".join(NEEDS_MODEL)
-        raise UsageError(
-            f"There is no harness {given!r}; there are {known}.{suggest(given, NEEDS_MODEL)}"
-        )
-    return name
+def find_harness(given: str) -> Harness:
+    name = given.replace("-", "_").replace("terminus_2", "terminus2")
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    definitions = _definitions()
+    if name in definitions or given.lower().endswith(DEFINITION_SUFFIXES):
+        from terminalbench.agents.program.configure import defined_harness
+
+        return defined_harness(definitions.get(name) or Path(given).expanduser())
+
+    from importlib.metadata import entry_points
+
+    installed = {point.name: point.value for point in entry_points(group=ENTRY_POINTS)}
+    if given in installed or ":" in given:
+        from terminalbench.agents.python.configure import imported_harness
+
+        return imported_harness(installed.get(given, given))
+    known = [*_BUILT_IN, *definitions, *installed]
+    hint = suggest(given, known) or " Name your own as FILE.yaml, FILE.py:Class or module:Class."
+    raise UsageError(f"There is no harness {given!r}; there are {', '.join(known)}.{hint}")
 
 
-def configure_agent(name: str, params: Mapping[str, Any], model: "Model | None") -> Configured:
-    if model is not None:
-        return _terminus2(params, model)
-    from terminalbench.agents.reference import Nop, Oracle
+def _definitions() -> dict[str, Path]:
+    """Ours come last and win, so that a shipped name means the same on every machine."""
+    paths = [*sorted((config_dir() / "agents").glob("*")), *sorted(_SHIPPED.iterdir())]
+    return {
+        path.stem.replace("-", "_"): path for path in paths if path.suffix in DEFINITION_SUFFIXES
+    }
 
+
+def _reference(agent: Agent, params: Mapping[str, Any], _: "ModelAccess | None") -> Configured:
     if params:
-        raise UsageError(f"--harness-params: {name} takes none, but got {', '.join(params)}.")
-    return Configured(Oracle() if name == "oracle" else Nop())
+        raise UsageError(f"--harness-params: {agent.name} takes none, but got {', '.join(params)}.")
+    return Configured(agent)
 
 
-def _terminus2(given: Mapping[str, Any], model: "Model") -> Configured:
-    from pydantic import ValidationError
-
+def _terminus2(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+    from terminalbench.agents.params import parse
     from terminalbench.agents.terminus2.agent import Terminus2
     from terminalbench.agents.terminus2.params import Terminus2Params
 
-    try:
-        params = Terminus2Params.model_validate(given)
-    except ValidationError as error:
-        problems = []
-        for problem in error.errors():
-            key = ".".join(map(str, problem["loc"]))
-            if problem["type"] == "extra_forbidden":
-                hint = suggest(key, Terminus2Params.model_fields)
-                problems.append(f"terminus2 has no parameter {key!r}.{hint}")
-            else:
-                problems.append(f"{key}: {problem['msg']}.".removeprefix(": Value error, "))
-        raise UsageError(f"--harness-params: {' '.join(problems)}") from None
-    agent = Terminus2(model, params)
-    settings: dict[str, Any] = {"terminal_size": (params.tmux_pane_width, params.tmux_pane_height)}
-    if params.timeout:
-        settings["agent_timeout"] = params.timeout
-    return Configured(agent, settings, agent.prompt_digest)
+    assert access
+    params = parse(Terminus2Params, given, "terminus2")
+    agent = Terminus2(access.model, params)
+    size = (params.tmux_pane_width, params.tmux_pane_height)
+    settings = {"terminal_size": size, "agent_timeout": params.timeout}
+    return Configured(agent, settings, agent.prompt_digest, prepare=access.model.load)
+
+
+def _tools(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+    from terminalbench.agents.params import parse
+    from terminalbench.agents.tools import DIGEST, ToolsAgent, ToolsParams
+
+    assert access
+    params = parse(ToolsParams, given, "tools")
+    agent = ToolsAgent(access.model, params)
+    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=access.model.load)
+
+
+def _command(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+    from terminalbench.agents.program.configure import configure_command
+
+    return configure_command(given, access)
+
+
+_BUILT_IN = {
+    harness.name: harness
+    for harness in (
+        Harness("oracle", "none", partial(_reference, Oracle())),
+        Harness("nop", "none", partial(_reference, Nop())),
+        Harness("terminus2", "required", _terminus2),
+        Harness("tools", "required", _tools),
+        Harness("command", "optional", _command),
+    )
+}

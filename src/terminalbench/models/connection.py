@@ -10,14 +10,12 @@ import httpx2
 from pydantic_core import to_json
 
 from terminalbench.models.failures import Cause, Failure, diagnose, quote, retry_after
-from terminalbench.models.model import Message, Reply, encodable
+from terminalbench.models.model import Message, Reply, Tool
 from terminalbench.models.pricing import PriceList
 from terminalbench.models.settings import ENDPOINTS, ModelParams, ModelSettings
-from terminalbench.models.wire import DIALECTS
+from terminalbench.models.wire import DIALECTS, load
 
 MAX_BODY_BYTES = 8 * 2**20
-MAX_TEXT_CHARACTERS = 1_000_000
-"""About twice the longest answer that any model may give. The rest counts as cut off."""
 CONNECT_TIMEOUT = 30
 
 
@@ -43,28 +41,21 @@ class Connection:
             ),
         )
 
-    async def ask(self, name: str, messages: Sequence[Message]) -> Reply:
+    async def ask(self, name: str, messages: Sequence[Message], tools: Sequence[Tool]) -> Reply:
         """Raises `Failure`."""
-        request = self._dialect.write(messages, self._params) | {"model": name}
+        request = self._dialect.write(messages, tools, self._params) | {"model": name}
         response = await self._post(to_json(request))
         if len(response.content) > MAX_BODY_BYTES:
             raise Failure(Cause.REQUEST, f"sent a reply of over {MAX_BODY_BYTES >> 20} MiB")
         try:
-            body = _load(response.text)
+            body = load(response.text)
             if isinstance(body, dict) and body.get("error"):
                 raise self._refusal(response, json.dumps({"error": body["error"]}))
             answer = self._dialect.read(body)
         except (ValueError, RecursionError):
             said = quote(response.text, self._key) or "an empty body"
             raise Failure(Cause.TRANSIENT, f"sent something that is not a reply: {said}") from None
-        too_long = len(answer.text) > MAX_TEXT_CHARACTERS
-        return Reply(
-            answer.text[:MAX_TEXT_CHARACTERS],
-            self.prices.usage(answer.tokens),
-            answer.reasoning[:MAX_TEXT_CHARACTERS],
-            answer.truncated or too_long,
-            answer.verbatim,
-        )
+        return answer.priced(self.prices)
 
     async def aclose(self) -> None:
         await self._client.close()
@@ -107,11 +98,6 @@ def _import_sdk(settings: ModelSettings) -> tuple[ModuleType, Any]:
     import openai
 
     return openai, openai.AsyncOpenAI
-
-
-def _load(text: str) -> Any:
-    """A model can stop in the middle of a character, and some servers then escape half of it."""
-    return json.loads(encodable(json.dumps(json.loads(text), ensure_ascii=False)))
 
 
 class _BoundedStream(httpx2.AsyncByteStream):

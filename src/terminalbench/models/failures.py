@@ -38,6 +38,11 @@ class Cause(Enum):
     REQUEST = auto()
     """Something about this one request, which other trials need not meet."""
 
+    @property
+    def passes(self) -> bool:
+        """Whether the same request may well succeed later."""
+        return self in (Cause.TRANSIENT, Cause.UNREACHABLE)
+
 
 class Failure(Exception):
     """One try failed. `detail` completes "The server ...", and is free of the key."""

@@ -1,6 +1,6 @@
 """What an agent knows of a model, whichever wire protocol lies behind it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -10,11 +10,29 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    parameters: Mapping[str, Any]
+    """A JSON Schema of its arguments."""
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    id: str
+    name: str
+    arguments: Json
+    """What is not a JSON object stands under the key `input`, as the model wrote it."""
+
+
+@dataclass(frozen=True)
 class Message:
-    role: Literal["user", "assistant"]
+    role: Literal["system", "user", "assistant", "tool"]
     text: str
     verbatim: tuple[Json, ...] = ()
     """A reply's `verbatim`. It is sent in place of `text`, so the model sees its own reasoning."""
+    call_id: str | None = None
+    """The call that a `tool` message answers."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", encodable(self.text))
@@ -29,6 +47,12 @@ class Reply:
     """The model reached its output limit before it had finished."""
     verbatim: tuple[Json, ...] = ()
     """The reply in its protocol's own form, with signed or encrypted reasoning."""
+    calls: tuple[ToolCall, ...] = ()
+
+    @property
+    def message(self) -> Message:
+        """The reply as it goes back to the model, its tool calls included."""
+        return Message("assistant", self.text, self.verbatim)
 
 
 class ContextOverflow(Exception):
@@ -52,7 +76,7 @@ class Model(Protocol):
     async def load(self) -> None:
         """Do now the seconds of importing that the first `complete` would otherwise do."""
 
-    async def complete(self, messages: Sequence[Message]) -> Reply:
+    async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
         """Raises `ContextOverflow`, or a `Fault` of the model once retrying is of no more use.
 
         Cancelled during an outage, it gives the cancellation that `Fault` as its cause.

@@ -4,18 +4,23 @@ The SDKs' typed methods walk every message on every call, which doubles our time
 long history, and they accept a reply of any shape. So bodies are built and checked here.
 """
 
+import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AliasPath, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from pydantic_core import from_json
 
-from terminalbench.models.model import Json, Message
-from terminalbench.models.pricing import Tokens
+from terminalbench.models.model import Json, Message, Reply, Tool, ToolCall, encodable
+from terminalbench.models.pricing import PriceList, Tokens
 from terminalbench.models.settings import ApiProtocol, ModelParams
 
 ANTHROPIC_MAX_TOKENS = 16_384
 """That protocol requires a limit. This one is for the answer, on top of any thinking budget."""
+MAX_TEXT_CHARACTERS = 1_000_000
+"""About twice the longest answer that any model may give. The rest counts as cut off."""
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,24 @@ class Answer:
     tokens: Tokens | None
     truncated: bool
     verbatim: tuple[Json, ...]
+    calls: tuple[ToolCall, ...]
+
+    def priced(self, prices: PriceList) -> Reply:
+        return Reply(
+            self.text[:MAX_TEXT_CHARACTERS],
+            prices.usage(self.tokens),
+            self.reasoning[:MAX_TEXT_CHARACTERS],
+            self.truncated or len(self.text) > MAX_TEXT_CHARACTERS,
+            self.verbatim,
+            self.calls,
+        )
 
 
 @dataclass(frozen=True)
 class Dialect:
-    write: Callable[[Sequence[Message], ModelParams], Json]
+    spell: Callable[[ModelParams], Json]
+    """The user's parameters, under this protocol's names."""
+    write: Callable[[Sequence[Message], Sequence[Tool], ModelParams], Json]
     read: Callable[[Json], Answer]
     """Raises `ValueError` for a body that is not a reply."""
 
@@ -46,6 +64,26 @@ class _Block(BaseModel):
     text: str | None = None
     refusal: str | None = None
     thinking: Any = None
+    id: str | None = None
+    name: str | None = None
+    input: Any = None
+
+
+def load(text: str | bytes) -> Any:
+    """A model can stop in the middle of a character, and some servers then escape half of it."""
+    with suppress(ValueError):
+        return from_json(text)
+    return json.loads(encodable(json.dumps(json.loads(text), ensure_ascii=False)))
+
+
+def _call(id: str | None, name: str | None, arguments: object) -> ToolCall:
+    parsed = arguments
+    if isinstance(arguments, str):
+        with suppress(ValueError, RecursionError):
+            parsed = load(arguments or "{}")
+    return ToolCall(
+        id or "", name or "", parsed if isinstance(parsed, dict) else {"input": arguments}
+    )
 
 
 def _text_of(content: str | list[_Block] | None) -> str:
@@ -54,11 +92,21 @@ def _text_of(content: str | list[_Block] | None) -> str:
     return content or ""
 
 
-def _turns(messages: Sequence[Message], **fields: str) -> list[Json]:
+def _turns(
+    messages: Sequence[Message], result: Callable[[Message], Json], **fields: str
+) -> list[Json]:
     turns: list[Json] = []
     for message in messages:
-        turns += message.verbatim or ({"role": message.role, "content": message.text, **fields},)
+        if message.role == "tool":
+            turns.append(result(message))
+        else:
+            plain = {"role": message.role, "content": message.text, **fields}
+            turns += message.verbatim or (plain,)
     return turns
+
+
+def _declare(tools: Sequence[Tool], shape: Callable[[Json], Json]) -> Json:
+    return {"tools": [shape(vars(tool)) for tool in tools]} if tools else {}
 
 
 def _nest(body: Json, flat: str, parent: str, key: str) -> None:
@@ -73,7 +121,14 @@ def _rename(body: Json, old_names: tuple[str, ...], new: str) -> None:
             body.setdefault(new, body.pop(old))
 
 
+class _ChatCall(BaseModel):
+    id: str | None = None
+    name: str | None = _at("function", "name")
+    arguments: Any = _at("function", "arguments")
+
+
 class _ChatMessage(BaseModel):
+    tool_calls: list[_ChatCall] | None = None
     content: str | list[_Block] | None = None
     refusal: str | None = None
     reasoning_content: str | None = None
@@ -93,8 +148,12 @@ class _Chat(BaseModel):
     cache_write: _Count | None = _at("usage", "prompt_tokens_details", "cache_write_tokens")
 
 
-def _write_chat(messages: Sequence[Message], params: ModelParams) -> Json:
-    return params.body | {"messages": _turns(messages)}
+def _write_chat(messages: Sequence[Message], tools: Sequence[Tool], params: ModelParams) -> Json:
+    def result(message: Message) -> Json:
+        return {"role": "tool", "tool_call_id": message.call_id, "content": message.text}
+
+    declared = _declare(tools, lambda tool: {"type": "function", "function": tool})
+    return params.body | declared | {"messages": _turns(messages, result)}
 
 
 def _read_chat(body: Json) -> Answer:
@@ -105,16 +164,23 @@ def _read_chat(body: Json) -> Answer:
     # A server with no reasoning parser leaves the thoughts, draft answers included, in the text.
     if text.lstrip().startswith("<think>") and "</think>" in text:
         reasoning, _, text = text.lstrip().removeprefix("<think>").partition("</think>")
-    kept = ("content", "reasoning_content", "reasoning", "reasoning_details")
+    kept = ("content", "reasoning_content", "reasoning", "reasoning_details", "tool_calls")
     original = body["choices"][0]["message"]
     verbatim = {"role": "assistant"} | {key: original[key] for key in kept if original.get(key)}
-    return Answer(text, reasoning, _tokens(reply), choice.finish_reason == "length", (verbatim,))
+    calls = tuple(_call(c.id, c.name, c.arguments) for c in choice.message.tool_calls or ())
+    truncated = choice.finish_reason == "length"
+    return Answer(text, reasoning, _tokens(reply), truncated, (verbatim,), calls)
 
 
 class _OutputItem(BaseModel):
     type: str
     content: list[_Block] | None = None
     summary: list[_Block] | None = None
+    call_id: str | None = Field(default=None, validation_alias=AliasChoices("call_id", "id"))
+    name: str | None = None
+    arguments: Any = Field(
+        default={}, validation_alias=AliasChoices("arguments", "input", "action", "operation")
+    )
 
 
 class _Response(BaseModel):
@@ -126,12 +192,23 @@ class _Response(BaseModel):
     cache_write: _Count | None = _at("usage", "input_tokens_details", "cache_write_tokens")
 
 
-def _write_responses(messages: Sequence[Message], params: ModelParams) -> Json:
+def _spell_responses(params: ModelParams) -> Json:
     body = params.body
     _rename(body, ("max_tokens", "max_completion_tokens"), "max_output_tokens")
     _nest(body, "reasoning_effort", "reasoning", "effort")
+    return body
+
+
+def _write_responses(
+    messages: Sequence[Message], tools: Sequence[Tool], params: ModelParams
+) -> Json:
+    def result(message: Message) -> Json:
+        return {"type": "function_call_output", "call_id": message.call_id, "output": message.text}
+
+    # Strict, which is the default here, would make every argument a required one.
+    declared = _declare(tools, lambda tool: {"type": "function", "strict": False, **tool})
     # OpenAI infers the type of an assistant's message, but llama.cpp does not.
-    return body | {"input": _turns(messages, type="message")}
+    return _spell_responses(params) | declared | {"input": _turns(messages, result, type="message")}
 
 
 def _read_responses(body: Json) -> Answer:
@@ -144,9 +221,13 @@ def _read_responses(body: Json) -> Answer:
         for block in item.content or item.summary or ()
     ]
     truncated = reply.incomplete == "max_output_tokens"
-    return Answer(
-        "\n".join(texts), "\n".join(thoughts), _tokens(reply), truncated, tuple(body["output"])
+    calls = tuple(
+        _call(item.call_id, item.name or item.type.removesuffix("_call"), item.arguments)
+        for item in reply.output
+        if item.type.endswith("_call")
     )
+    text, reasoning = "\n".join(texts), "\n".join(thoughts)
+    return Answer(text, reasoning, _tokens(reply), truncated, tuple(body["output"]), calls)
 
 
 def _tokens(reply: _Chat | _Response) -> Tokens | None:
@@ -164,20 +245,37 @@ class _AnthropicMessage(BaseModel):
     cache_write: _Count | None = _at("usage", "cache_creation_input_tokens")
 
 
-def _write_anthropic(messages: Sequence[Message], params: ModelParams) -> Json:
+def _spell_anthropic(params: ModelParams) -> Json:
     body = params.body
     _rename(body, ("max_output_tokens", "max_completion_tokens"), "max_tokens")
     _nest(body, "reasoning_effort", "output_config", "effort")
+    return body
+
+
+def _write_anthropic(
+    messages: Sequence[Message], tools: Sequence[Tool], params: ModelParams
+) -> Json:
+    def block(message: Message) -> Json:
+        if message.role == "tool":
+            return {"type": "tool_result", "tool_use_id": message.call_id, "content": message.text}
+        return {"type": "text", "text": message.text}
+
+    def declared(tool: Json) -> Json:
+        return {"input_schema" if key == "parameters" else key: tool[key] for key in tool}
+
+    body = _spell_anthropic(params) | _declare(tools, declared)
+    if system := [message.text for message in messages if message.role == "system"]:
+        body["system"] = "\n\n".join(system)
+        messages = [message for message in messages if message.role != "system"]
     match body:
         case {"thinking": {"budget_tokens": int(budget)}}:
             body.setdefault("max_tokens", ANTHROPIC_MAX_TOKENS + budget)
         case _:
             body.setdefault("max_tokens", ANTHROPIC_MAX_TOKENS)
-    turns = _turns(messages)
-    if params.prompt_caching:
+    turns = _turns(messages, lambda message: {"role": "user", "content": [block(message)]})
+    if params.prompt_caching and turns and not messages[-1].verbatim:
         # One mark is enough: the server looks back from it to the previous turn's entry.
-        block = {"type": "text", "text": messages[-1].text, "cache_control": {"type": "ephemeral"}}
-        turns[-1] = {"role": messages[-1].role, "content": [block]}
+        turns[-1]["content"] = [block(messages[-1]) | {"cache_control": {"type": "ephemeral"}}]
     return body | {"messages": turns}
 
 
@@ -190,11 +288,15 @@ def _read_anthropic(body: Json) -> Answer:
         tokens = Tokens(reply.uncached + read + write, reply.completion, read, write)
     truncated = reply.stop_reason in ("max_tokens", "model_context_window_exceeded")
     verbatim = {"role": "assistant", "content": body["content"]}
-    return Answer(_text_of(reply.content), "\n".join(thoughts), tokens, truncated, (verbatim,))
+    calls = tuple(
+        _call(b.id, b.name, b.input) for b in reply.content if b.type.endswith("tool_use")
+    )
+    text, reasoning = _text_of(reply.content), "\n".join(thoughts)
+    return Answer(text, reasoning, tokens, truncated, (verbatim,), calls)
 
 
 DIALECTS: Mapping[ApiProtocol, Dialect] = {
-    "openai-chat": Dialect(_write_chat, _read_chat),
-    "openai-responses": Dialect(_write_responses, _read_responses),
-    "anthropic": Dialect(_write_anthropic, _read_anthropic),
+    "openai-chat": Dialect(lambda params: params.body, _write_chat, _read_chat),
+    "openai-responses": Dialect(_spell_responses, _write_responses, _read_responses),
+    "anthropic": Dialect(_spell_anthropic, _write_anthropic, _read_anthropic),
 }

@@ -1,13 +1,12 @@
 """Config files and `--benchmark-params`, in our spelling and in both of AgentCompass's."""
 
-import os
-import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import UsageError, suggest
 from terminalbench.runs.options import SETTABLE, checked
+from terminalbench.variables import expand_variable
 
 Settings = dict[str, Any]
 
@@ -71,17 +70,6 @@ def read_config(path: Path, dataset: str, harness: str) -> Settings:
         else:
             layers.append(_settings({key: value}, f"{path}", [*SETTABLE, *_SECTIONS]))
     return merge(layers)
-
-
-def expand_variable(value: str, where: str) -> str:
-    """A value that is wholly `${NAME}` comes from the environment."""
-    if not (reference := re.fullmatch(r"\$\{(\w+)\}", value)):
-        return value
-    if not os.environ.get(reference[1]):
-        raise UsageError(
-            f"{where}: needs the variable {reference[1]}, which is not set. Export it."
-        )
-    return os.environ[reference[1]]
 
 
 def _settings(given: object, where: str, allowed: Iterable[str]) -> Settings:

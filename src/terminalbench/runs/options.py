@@ -9,6 +9,9 @@ from typing import Any
 
 from terminalbench.errors import UsageError
 
+RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}
+"""AgentCompass's sets of prebuilt images."""
+
 Check = Callable[[Any], Any]
 """Takes a flag's text or a config file's value. Raises ValueError with what was expected."""
 
@@ -120,6 +123,8 @@ class Options:
         "auto, native, docker or inproc; auto never takes inproc")
     image: str | None = option(None, text, "sandbox --image IMAGE",
         "run every task on this image; `host` is this machine's programs")
+    recipe: str | None = option(None, one_of(*RECIPES), "sandbox --recipe NAME",
+        "terminalbench2_docker_ac: run each task on AgentCompass's image of it")
     allow_host_access: bool = option(False, switch, "sandbox --allow-host-access",
         "let Compose files have privileged mode, the host's network or its paths")
 

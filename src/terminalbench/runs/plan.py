@@ -78,6 +78,9 @@ def stored_options(options: Options) -> dict[str, Any]:
             stored[name] = (
                 _absolute(value) if is_path else re.sub(r"(https?://)[^/]*@", r"\1", value)
             )
+    source, colon, attribute = stored["harness"].partition(":")
+    if "." in source and os.path.isfile(os.path.expanduser(source)):
+        stored["harness"] = _absolute(source) + colon + attribute
     if template := stored["harness_params"].get("prompt_template"):
         stored["harness_params"]["prompt_template"] = _absolute(str(template))
     return stored

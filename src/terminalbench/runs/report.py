@@ -13,14 +13,14 @@ from terminalbench.runs.records import Row
 from terminalbench.runs.store import RunStore
 
 _SELECTIONS = ("sample_ids", "exclude", "category", "difficulty")
-_REPLACEMENTS = ("agent_timeout", "verifier_timeout", "image")
+_REPLACEMENTS = ("agent_timeout", "verifier_timeout", "image", "recipe")
 _MULTIPLIERS = ("timeout_multiplier", "execute_timeout_multiplier", "verifier_timeout_multiplier")
 
 
 def write_report(store: RunStore) -> None:
     plan, options = store.plan, store.plan.options
     flagged = "fails" if options["fail_flagged"] else "keeps its reward"
-    run = {
+    run: Json = {
         "id": store.directory.absolute().name,
         "timestamp": plan.created,
         "harness": f"terminalbench {__version__}",
@@ -86,7 +86,7 @@ def _trial(row: Row) -> Json:
         row.correct,
         row.reward,
         stop_reason=row.stop_reason,
-        fault=row.fault and (row.fault.party.value, row.fault.message),
+        fault=(row.fault.party.value, row.fault.message) if row.fault else None,
         reason=row.reason,
         flags=(f"{flag.kind}: {flag.message}" for flag in row.flags),
         cost_usd=row.spent,

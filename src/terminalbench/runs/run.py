@@ -45,6 +45,7 @@ async def start_run(options: Options, tasks: TaskSet, watch: Watch) -> Ending:
 
 async def begin_run(setup: Setup, watch: Watch) -> Ending:
     options, tasks = setup.options, setup.tasks
+    await setup.prepare()
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     plan = make_plan(options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model)
     subject = options.model or setup.agent.name
@@ -62,13 +63,13 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
         options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
     async with set_up(options, tasks) as setup:
         _refuse_changed_agent(plan, setup)
+        await setup.prepare()
         store.redactor = setup.settings.redactor
         selection = ("sample_ids", "exclude", "category", "difficulty")
         kept = {name: plan.options[name] for name in selection}
         store.save_plan(replace(plan, options=stored_options(options) | kept))
         store.log("resumed")
-        if setup.meter:
-            setup.meter.spent = store.spent or 0
+        setup.meter.spent = store.spent or 0
         return await _execute(setup, store, watch)
 
 

@@ -54,8 +54,7 @@ class Scheduler:
 
     async def _work(self, slots: Iterator[Slot], watcher: Watcher) -> None:
         for slot in slots:
-            meter = self._setup.meter
-            self.stopped = self.stopped or (meter.exhausted if meter else None)
+            self.stopped = self.stopped or self._setup.meter.exhausted
             if self.stopped:
                 return
             watcher.started(slot)

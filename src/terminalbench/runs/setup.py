@@ -6,15 +6,15 @@ from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.protocol import Agent
-from terminalbench.agents.registry import NEEDS_MODEL, agent_name, configure_agent
+from terminalbench.agents.registry import find_harness
 from terminalbench.errors import UsageError
+from terminalbench.models.meter import Meter
 from terminalbench.redaction import Redactor, is_secret_name
-from terminalbench.runs.config import expand_variable
-from terminalbench.runs.meter import MeteredModel
-from terminalbench.runs.options import Options
+from terminalbench.runs.options import RECIPES, Options
 from terminalbench.sandbox.backends import Choice, choose_backends
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.datasets import resolve_tasks
@@ -23,6 +23,10 @@ from terminalbench.tasks.selection import Selection
 from terminalbench.tasks.task import Task
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trial import AgentInfo
+from terminalbench.variables import expand_variable
+
+if TYPE_CHECKING:
+    from terminalbench.models.access import ModelAccess
 
 log = logging.getLogger(__name__)
 
@@ -35,11 +39,18 @@ class Setup:
     tasks: TaskSet
     backends: Choice
     settings: TrialSettings
-    agent: Agent
-    prompt_digest: str | None
-    meter: MeteredModel | None
+    configured: Configured
+    meter: Meter
     model: dict[str, Any] | None
     """What is recorded of it."""
+
+    @property
+    def agent(self) -> Agent:
+        return self.configured.agent
+
+    @property
+    def prompt_digest(self) -> str | None:
+        return self.configured.prompt_digest
 
     @property
     def agent_info(self) -> AgentInfo:
@@ -50,6 +61,10 @@ class Setup:
     @property
     def concurrency(self) -> int:
         return self.options.task_concurrency or max(4, os.cpu_count() or 1)
+
+    async def prepare(self) -> None:
+        if self.configured.prepare:
+            await self.configured.prepare()
 
 
 def task_query(options: Options) -> dict[str, Any]:
@@ -75,12 +90,10 @@ def load_tasks(options: Options) -> TaskSet:
         log.warning(
             "%d more warnings about the tasks are not shown.", len(warnings) - _MAX_WARNINGS
         )
-    if options.image:
-        try:
-            full_name(options.image)
-        except ValueError as error:
-            raise UsageError(f"--image: {error}") from None
-        tasks = replace(tasks, tasks=tuple(_on_image(task, options.image) for task in tasks.tasks))
+    if options.image and options.recipe:
+        raise UsageError("--image and --recipe both choose the image. Give one.")
+    if options.image or options.recipe:
+        tasks = replace(tasks, tasks=tuple(_on_chosen_image(task, options) for task in tasks.tasks))
     return tasks
 
 
@@ -96,32 +109,27 @@ def reload_tasks(options: Options) -> TaskSet:
 
 @asynccontextmanager
 async def set_up(options: Options, tasks: TaskSet) -> AsyncIterator[Setup]:
-    harness, env = agent_name(options.harness), options.env
-    if NEEDS_MODEL[harness] != bool(options.model):
-        fix = "Name one after it." if NEEDS_MODEL[harness] else f"Remove {options.model!r}."
-        raise UsageError(
-            f"{harness} {'needs a' if NEEDS_MODEL[harness] else 'uses no'} model. {fix}"
-        )
+    harness = find_harness(options.harness)
+    if harness.model == "required" and not options.model:
+        raise UsageError(f"{harness.name} needs a model. Name one after it.")
+    if harness.model == "none" and options.model:
+        raise UsageError(f"{harness.name} uses no model. Remove {options.model!r}.")
+    meter = Meter(options.max_cost)
     secrets = _host_secrets(tasks)
     async with AsyncExitStack() as stack:
-        meter = described = None
+        access = None
         if options.model:
-            meter, described, key = _open_model(options, options.model)
-            secrets.append(key)
-            stack.push_async_callback(meter.aclose)
-        configured = configure_agent(harness, options.harness_params, meter)
+            access = _model_access(options, options.model, harness, meter)
+            stack.push_async_callback(access.aclose)
+            if key := access.settings.api_key:
+                secrets.append(key.get_secret_value())
+        configured = harness.configure(options.harness_params, access)
         backends = await choose_backends(
-            env, tasks.tasks, allow_host_access=options.allow_host_access
+            options.env, tasks.tasks, allow_host_access=options.allow_host_access
         )
         stack.push_async_callback(backends.close)
-        if meter:
-            await meter.load()
-            if (options.max_cost or options.max_trial_cost) and not meter.priced:
-                example = """--model-params '{"prices": {"input": 1, "output": 5}}'"""
-                raise UsageError(
-                    f"A cost limit needs a price, and none is known for {meter.name}. "
-                    f"Give it in dollars for a million tokens: {example}"
-                )
+        if access and (options.max_cost or options.max_trial_cost):
+            await _require_price(access)
         given = {"agent_timeout": options.agent_timeout} if options.agent_timeout else {}
         settings = TrialSettings(
             **{**configured.trial_settings, **given},
@@ -133,26 +141,39 @@ async def set_up(options: Options, tasks: TaskSet) -> AsyncIterator[Setup]:
             max_cost=options.max_trial_cost,
             keep_changes_mb=options.keep_changes_mb,
             fail_flagged=options.fail_flagged,
-            redactor=Redactor(secrets),
+            redactor=Redactor([*secrets, *configured.secrets]),
         )
-        agent, digest = configured.agent, configured.prompt_digest
-        yield Setup(options, tasks, backends, settings, agent, digest, meter, described)
+        described = access.settings.model_dump() if access else None
+        yield Setup(options, tasks, backends, settings, configured, meter, described)
 
 
-def _open_model(options: Options, name: str) -> tuple[MeteredModel, dict[str, Any], str]:
-    from terminalbench.models.client import open_model
+def _model_access(options: Options, name: str, harness: Harness, meter: Meter) -> "ModelAccess":
+    from terminalbench.models.access import ModelAccess
     from terminalbench.models.settings import resolve_model
 
-    url, key = options.model_base_url, options.model_api_key
+    url, key, protocol = options.model_base_url, options.model_api_key, options.model_api_protocol
+    if protocol and harness.protocol not in (None, protocol):
+        raise UsageError(
+            f"--model-api-protocol {protocol}: {harness.name} speaks only {harness.protocol}. "
+            "Remove the flag, and use a server that has that protocol."
+        )
     settings = resolve_model(
         name,
-        protocol=options.model_api_protocol,
+        protocol=protocol or harness.protocol,
         base_url=url and expand_variable(url, "--model-base-url"),
         api_key=key and expand_variable(key, "--model-api-key"),
         params=options.model_params,
     )
-    secret = settings.api_key.get_secret_value() if settings.api_key else ""
-    return MeteredModel(open_model(settings), options.max_cost), settings.model_dump(), secret
+    return ModelAccess(settings, meter)
+
+
+async def _require_price(access: "ModelAccess") -> None:
+    if not (await access.prices()).priced:
+        example = """--model-params '{"prices": {"input": 1, "output": 5}}'"""
+        raise UsageError(
+            f"A cost limit needs a price, and none is known for {access.settings.name}. "
+            f"Give it in dollars for a million tokens: {example}"
+        )
 
 
 def _host_secrets(tasks: TaskSet) -> list[str]:
@@ -161,5 +182,10 @@ def _host_secrets(tasks: TaskSet) -> list[str]:
     return [os.environ.get(name, "") for name in names if is_secret_name(name)]
 
 
-def _on_image(task: Task, image: str) -> Task:
+def _on_chosen_image(task: Task, options: Options) -> Task:
+    image = options.image or RECIPES[options.recipe or ""].format(task=task.id)
+    try:
+        full_name(image)
+    except ValueError as error:
+        raise UsageError(f"{'--image' if options.image else '--recipe'}: {error}") from None
     return replace(task, environment=replace(task.environment, image=image, platform=None))

@@ -18,6 +18,8 @@ Json = dict[str, Any]
 class ToolCall:
     name: str
     arguments: Mapping[str, object] = field(default_factory=dict)
+    id: str | None = None
+    """The model's own, if it gave one."""
 
 
 def bash_command(keystrokes: str, duration: float = 0) -> ToolCall:
@@ -53,6 +55,10 @@ class Trajectory:
         """Count a model call that makes no agent step, such as a summary."""
         self.usage += usage
 
+    def set_agent_version(self, version: str) -> None:
+        """For an agent whose version is known only once it is in the sandbox."""
+        self._agent["version"] = _plain(version)
+
     def add_user(self, message: str) -> None:
         self._add("user", message)
 
@@ -66,18 +72,21 @@ class Trajectory:
         *,
         usage: Usage | None = None,
         reasoning: str | None = None,
-    ) -> None:
-        """Add a turn and charge its `usage`. Without `usage`, no model took part in it."""
+        extra: Json | None = None,
+        is_turn: bool = True,
+    ) -> int:
+        """Add a step, charge its `usage` and give its id. Without `usage`, no model took part."""
+        batch = self.turns if is_turn else f"step{len(self._steps) + 1}"
         tool_calls = [
             {
-                "tool_call_id": f"call_{self.turns}_{number}",
+                "tool_call_id": call.id or f"call_{batch}_{number}",
                 "function_name": call.name,
                 "arguments": call.arguments,
             }
             for number, call in enumerate(calls, 1)
         ]
-        self.turns += 1
-        fields = _present(tool_calls=tool_calls or None, llm_call_count=0)
+        self.turns += is_turn
+        fields = _present(tool_calls=tool_calls or None, llm_call_count=0, extra=extra)
         if usage is not None and usage.calls:
             self.charge(usage)
             fields |= _present(
@@ -87,17 +96,19 @@ class Trajectory:
                 metrics=_metrics(usage),
             )
         self._add("agent", message, **fields)
+        return len(self._steps)
 
-    def observe(self, content: str) -> None:
-        """Attach to the latest step what came of it."""
-        step = self._steps[-1]
+    def observe(self, content: str, step_id: int | None = None, call_id: str | None = None) -> None:
+        """Attach to a step, by default the latest, what came of it or of one of its calls."""
+        index = step_id - 1 if step_id else -1
+        step = self._steps[index]
         calls = step.get("tool_calls", ())
         # One capture covers a whole batch, so it belongs to a call only when there was just one.
-        source = calls[0]["tool_call_id"] if len(calls) == 1 else None
+        source = call_id or (calls[0]["tool_call_id"] if len(calls) == 1 else None)
         earlier = step.get("observation", {}).get("results", ())
         result = _present(source_call_id=source, content=_plain(content))
-        self._steps[-1] = step | {"observation": {"results": [*earlier, result]}}
-        self._announce()
+        self._steps[index] = step | {"observation": {"results": [*earlier, result]}}
+        self._announce(index)
 
     def to_atif(self) -> Json:
         """Plain data that `json.dumps` can always write as strict UTF-8 JSON."""
@@ -125,9 +136,9 @@ class Trajectory:
         self._steps.append(_plain(step))
         self._announce()
 
-    def _announce(self) -> None:
+    def _announce(self, index: int = -1) -> None:
         if self._on_step:
-            self._on_step(self._steps[-1])
+            self._on_step(self._steps[index])
 
 
 def _metrics(usage: Usage) -> Json:

@@ -13,13 +13,14 @@ import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput, Result, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
+from terminalbench.sandbox.sparing import SparingProcess
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.terminal import Observation, Terminal
@@ -91,6 +92,11 @@ class Trial:
         return self.current.instruction
 
     @property
+    def step_directory(self) -> Path:
+        name = self.current.name
+        return self.directory / "steps" / name if name else self.directory
+
+    @property
     def sandbox(self) -> Sandbox:
         if self._sandbox is None:
             raise RuntimeError("Call reset() first.")
@@ -136,25 +142,39 @@ class Trial:
                 await terminal.pause(item.pause)
         return await terminal.observe()
 
-    async def run(self, command: Command, timeout: float | None = None) -> Result:
-        """Run a command for the agent outside the terminal, on the agent's clock."""
+    async def run(
+        self,
+        command: Command,
+        timeout: float | None = None,
+        *,
+        stdin: bytes = b"",
+        output: BoundedOutput | None = None,
+        spare_servers: bool = False,
+    ) -> Result:
+        """Run a command for the agent outside the terminal, on the agent's clock.
+
+        If it has to be stopped, its background jobs go with it, unless `spare_servers`.
+        """
         self._check_time()
         self._acted = True
-        output = BoundedOutput()
+        kept = output or BoundedOutput()
 
         def record(data: bytes) -> None:
-            output(data)
+            kept(data)
             self._cast.output(data.replace(b"\n", b"\r\n"))
 
-        user = command.user or self.current.agent.user
-        process = await self.sandbox.spawn(
-            Command(command.argv, command.cwd, user, command.env), record
+        command = replace(command, user=command.user or self.current.agent.user)
+        process: Process = await (
+            SparingProcess.spawn(self.sandbox, command, record)
+            if spare_servers
+            else self.sandbox.spawn(command, record)
         )
         self._running.add(process)
         try:
             if self._clock and self._clock.expired:  # While it was starting.
                 await process.kill()
-            return await complete(process, output, timeout)
+            process.write(stdin)
+            return await complete(process, kept, timeout)
         finally:
             self._running.discard(process)
 
@@ -162,14 +182,14 @@ class Trial:
         """Say that the agent has acted on the sandbox by other means than `step` and `run`."""
         self._acted = True
 
-    def check_budget(self) -> None:
-        """Raises `BudgetSpent` if no further model request may be made."""
+    def check_budget(self, under_way: float = 0) -> None:
+        """Raises `BudgetSpent` if the model may do no more. `under_way` is unrecorded cost."""
         self._check_time()
         limit, spent = self.settings.max_cost, self.trajectory.usage.cost_usd
         if limit is not None and spent is None:
             message = "A cost limit is set, but the model has no known price. Give its prices."
             raise Fault(Party.MODEL, message, stops_run=True)
-        if limit is not None and spent is not None and spent >= limit:
+        if limit is not None and spent is not None and spent + under_way >= limit:
             raise BudgetSpent(StopReason.MAX_COST)
 
     async def advance(self, stop_reason: StopReason) -> bool:
@@ -189,9 +209,8 @@ class Trial:
             terminal = self._terminal if step.verifier.shell == "agent" else None
             shell = await terminal.variables() if terminal else {}
             await self._inspect()
-            directory = self.directory / "steps" / step.name if step.name else self.directory
             verdict = await self._grader.grade(
-                sandbox, step, directory, agent_acted=self._acted, shell=shell
+                sandbox, step, self.step_directory, agent_acted=self._acted, shell=shell
             )
             self._oom_kills = await sandbox.oom_kills()
         self._flags += flags.flag_verdict(verdict)

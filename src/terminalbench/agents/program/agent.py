@@ -1,0 +1,143 @@
+"""Running a program in the sandbox as the agent."""
+
+import re
+
+from terminalbench.agents.ledger import TrialLedger
+from terminalbench.agents.program.bundles import LAUNCHERS
+from terminalbench.agents.program.definition import Definition, ProgramParams
+from terminalbench.errors import Fault, Party
+from terminalbench.models.access import ModelAccess
+from terminalbench.models.failures import Cause
+from terminalbench.publish import publish
+from terminalbench.sandbox.commands import BoundedOutput, Result, run
+from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.trial import Trial
+
+LOG = "agent.log"
+SETUP_LOG = "agent-setup.log"
+
+_INSTRUCTION = "instruction.md"
+_NOT_RUN = (126, 127)
+_VERSION_TIMEOUT = 60
+
+
+class ProgramAgent:
+    def __init__(
+        self, name: str, definition: Definition, params: ProgramParams, access: ModelAccess | None
+    ) -> None:
+        self.name = name
+        self.version = definition.install.version if definition.install else "unpinned"
+        self._definition, self._params, self._access = definition, params, access
+
+    async def set_up(self, trial: Trial) -> None:
+        """Has its own clock."""
+        sandbox, definition = trial.sandbox, self._definition
+        parent, _, home = sandbox.facts.tools.home.rpartition("/")
+        await sandbox.upload(Tree((Entry(home, None, 0o777),)), parent or "/")
+        if definition.install:
+            return
+        found = await self._ask_version(trial)
+        is_wanted = not (found and self._params.install_strategy == "install_if_missing")
+        if definition.install_command and is_wanted:
+            await self._install(trial, definition.install_command)
+            found = await self._ask_version(trial)
+        if found:
+            trial.trajectory.set_agent_version(found)
+
+    async def run(self, trial: Trial) -> StopReason:
+        instruction = Entry(_INSTRUCTION, trial.instruction.encode())
+        await trial.sandbox.upload(Tree((instruction,)), trial.sandbox.facts.tools.home)
+        if self._access is None:
+            trial.trajectory.add_user(trial.instruction)
+            result = await self._work(trial, {})
+            return self._ending(trial, result, started=result.exit_code not in _NOT_RUN)
+
+        from terminalbench.models.gateway.server import Gateway
+
+        phase = trial.current.agent.network
+        online = trial.task.environment.network if phase is None else phase
+        ledger = TrialLedger(trial, self._params.max_turns)
+        gateway = Gateway(await self._access.upstream(), ledger, online=online)
+        port = await trial.sandbox.listen(gateway.accept)
+        variables = _model_variables(self._access, f"http://127.0.0.1:{port}", gateway.token)
+        result = await gateway.supervise(self._work(trial, variables))
+        if result.exit_code and gateway.refusal and gateway.refusal.cause is Cause.OVERFLOW:
+            return StopReason.CONTEXT_LIMIT
+        return self._ending(trial, result, started=gateway.requests > 0)
+
+    async def _work(self, trial: Trial, variables: dict[str, str]) -> Result:
+        command = self._shell(trial, self._definition.command, *self._params.args, env=variables)
+        output = BoundedOutput()
+        try:
+            stdin = trial.instruction.encode()
+            return await trial.run(command, stdin=stdin, output=output, spare_servers=True)
+        finally:
+            folder = trial.step_directory
+            folder.mkdir(parents=True, exist_ok=True)
+            publish(folder / LOG, trial.settings.redactor.text(output.text()))
+
+    def _ending(self, trial: Trial, result: Result, *, started: bool) -> StopReason:
+        if not result.exit_code:
+            return StopReason.COMPLETED
+        ending = f"exit code {result.exit_code}. {result.output[-1000:]}".strip()
+        if not started:  # The model had no part in this, so it is no measure of the model.
+            raise Fault(Party.HARNESS, f"{self.name} failed before it began: {ending}")
+        trial.trajectory.add_system(f"{self.name} ended with {ending}")
+        return StopReason.ERROR
+
+    async def _install(self, trial: Trial, script: str) -> None:
+        seconds = self._params.setup_timeout
+        result = await run(trial.sandbox, self._shell(trial, script, user="0:0"), timeout=seconds)
+        publish(trial.directory / SETUP_LOG, trial.settings.redactor.text(result.output))
+        if result.timed_out:
+            raise Fault(Party.SANDBOX, f"install_command took over {seconds:g} s (setup_timeout).")
+        if result.exit_code:
+            offline = "" if trial.task.environment.network else " The task has no network."
+            raise Fault(
+                Party.SANDBOX,
+                f"install_command ended with exit code {result.exit_code}.{offline} "
+                f"{result.output[-1000:]}".strip(),
+            )
+
+    async def _ask_version(self, trial: Trial) -> str | None:
+        if not (script := self._definition.version_command):
+            return None
+        command = self._shell(trial, script, user=trial.current.agent.user)
+        result = await run(trial.sandbox, command, timeout=_VERSION_TIMEOUT, limit=2**16)
+        found = re.search(r"\d+\.\d[\w.+-]{0,50}", result.output)
+        return found[0] if found and not result.exit_code else None
+
+    def _shell(
+        self,
+        trial: Trial,
+        script: str,
+        *args: str,
+        user: str | None = None,
+        env: dict[str, str] | None = None,
+    ) -> Command:
+        facts = trial.sandbox.facts
+        variables = {
+            "TBENCH_AGENT_HOME": facts.tools.home,
+            "TBENCH_INSTRUCTION_FILE": f"{facts.tools.home}/{_INSTRUCTION}",
+        }
+        if facts.bundle:
+            path = f"{facts.bundle}/{LAUNCHERS}:{facts.env['PATH']}"
+            variables |= {"TBENCH_AGENT_DIR": facts.bundle, "PATH": path}
+        if env:  # An image's proxy could not reach the sandbox's own loopback.
+            exempt = facts.env.get("NO_PROXY") or facts.env.get("no_proxy")
+            hosts = ",".join(filter(None, [exempt, "127.0.0.1"]))
+            variables |= env | {"NO_PROXY": hosts, "no_proxy": hosts}
+        argv = facts.tools.program("bash", "-c", script, self.name, *args)
+        return Command(argv, user=user, env=variables | self._definition.env)
+
+
+def _model_variables(access: ModelAccess, url: str, token: str) -> dict[str, str]:
+    return {
+        "TBENCH_MODEL": access.settings.name,
+        "TBENCH_MODEL_PROTOCOL": access.settings.protocol,
+        **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
+        **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url),
+        **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), token),
+    }

@@ -1,0 +1,133 @@
+"""Installing an agent once, into a folder that any Linux sandbox can mount.
+
+No code of the agent runs on this machine: install scripts are off, and only wheels are taken.
+
+    launchers/    what goes on the agent's PATH, so that its runtime does not hide the task's
+    runtime/      Python or Node.js, if it needs one
+    node_modules/
+"""
+
+import asyncio
+import hashlib
+import json
+import logging
+import os
+import platform
+import re
+import shutil
+import sys
+from pathlib import Path
+
+from terminalbench import programs
+from terminalbench.agents.program.definition import Install
+from terminalbench.aio import locked, uninterrupted
+from terminalbench.errors import UsageError
+from terminalbench.paths import cache_dir
+
+log = logging.getLogger(__name__)
+
+LAUNCHERS = "launchers"
+
+_NODE = "nodejs=22"
+_NPM = programs.Program("npm", (_NODE,), (10, 3))  # Earlier ones cannot install for another system.
+_UV = programs.Program("uv", ("uv",), (0, 5))
+# This Python's version, so that it can compile the byte code that a read-only folder cannot gain.
+_PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+_IS_ARM = platform.machine() in ("aarch64", "arm64")
+
+
+def bundle_path(install: Install) -> Path:
+    identity = repr((install, _IS_ARM, install.pypi and _PYTHON))
+    name = re.sub(r"\W+", "-", install.npm or install.pypi or "").strip("-")
+    digest = hashlib.sha256(identity.encode()).hexdigest()[:8]
+    return cache_dir() / "agents" / f"{name}-{install.version}-{digest}"
+
+
+async def ensure_bundle(install: Install) -> None:
+    bundle = bundle_path(install)
+    async with locked(bundle.with_name(f"{bundle.name}.lock")):
+        if bundle.exists():
+            return
+        log.info(
+            "Installing %s %s; this happens once", install.npm or install.pypi, install.version
+        )
+        draft = bundle.with_name(f"{bundle.name}.draft")
+        await asyncio.to_thread(shutil.rmtree, draft, ignore_errors=True)
+        (draft / LAUNCHERS).mkdir(parents=True)
+        await (_from_npm if install.npm else _from_pypi)(install, draft)
+        await _call("chmod", "-R", "a+rX", draft)  # A task's user need not be root.
+        draft.rename(bundle)
+
+
+async def _from_npm(install: Install, draft: Path) -> None:
+    system = ("--os=linux", f"--cpu={'arm64' if _IS_ARM else 'x64'}", "--libc=glibc")
+    flags = ("--ignore-scripts", "--no-audit", "--no-fund", "--no-package-lock", "--loglevel=error")
+    wanted = f"{install.npm}@{install.version}"
+    await _call(await programs.locate(_NPM), "install", "--prefix", draft, *system, *flags, wanted)
+    for pattern in install.binaries:
+        if not (found := min((draft / "node_modules").glob(pattern), default=None)):
+            raise UsageError(f"{wanted} has no file {pattern}. Choose another version.")
+        (draft / LAUNCHERS / found.name).symlink_to(".." / found.relative_to(draft))
+    if install.binaries:
+        return
+    await _add_runtime(draft, _NODE)
+    package = f"node_modules/{install.npm}"
+    scripts = json.loads((draft / package / "package.json").read_bytes()).get("bin", {})
+    named = scripts if isinstance(scripts, dict) else {package: scripts}
+    for name, script in named.items():
+        _launcher(draft, os.path.basename(name), "runtime/bin/node", f"{package}/{script}")
+
+
+async def _from_pypi(install: Install, draft: Path) -> None:
+    await _add_runtime(draft, f"python={_PYTHON}")
+    library = f"runtime/lib/python{_PYTHON}"
+    await _call(
+        *(await programs.locate(_UV), "pip", "install", "--quiet", "--only-binary=:all:"),
+        *("--python", sys.executable, "--target", draft / library / "site-packages"),
+        f"--python-platform={'aarch64' if _IS_ARM else 'x86_64'}-manylinux_2_28",
+        *("--link-mode=copy", f"{install.pypi}=={install.version}"),
+    )
+    # A package's own test files may be invalid on purpose, so a failure here means nothing.
+    compiling = ("-m", "compileall", "-qq", "-f", "-j0", "--invalidation-mode=unchecked-hash")
+    await _call(sys.executable, "-I", *compiling, draft / library, check=False)
+    for script in (draft / library / "site-packages").glob("bin/*"):
+        path = str(script.relative_to(draft))
+        _launcher(draft, script.name, "runtime/bin/python", path, options="-I")
+
+
+async def _add_runtime(draft: Path, package: str) -> None:
+    prefix = await programs.fetch([package], "linux-aarch64" if _IS_ARM else "linux-64")
+    unused = shutil.ignore_patterns("include", "share", "conda-meta", "*.a")
+    await asyncio.to_thread(shutil.copytree, prefix, draft / "runtime", True, unused)
+
+
+def _launcher(draft: Path, name: str, runtime: str, script: str, options: str = "") -> None:
+    words = (f'"$TBENCH_AGENT_DIR/{runtime}"', options, f'"$TBENCH_AGENT_DIR/{script}"')
+    path = draft / LAUNCHERS / name
+    path.write_text(f'#!/bin/sh\nexec {" ".join(words)} "$@"\n')
+    path.chmod(0o755)
+
+
+async def _call(program: str | Path, *args: str | Path, check: bool = True) -> None:
+    # npm finds its Node.js on PATH.
+    path = os.pathsep.join(filter(None, [os.path.dirname(program), *os.get_exec_path()]))
+    process = await asyncio.create_subprocess_exec(
+        program,
+        *args,
+        stdin=asyncio.subprocess.DEVNULL,
+        stdout=asyncio.subprocess.PIPE,
+        stderr=asyncio.subprocess.STDOUT,
+        env=os.environ | {"PATH": path},
+    )
+    try:
+        said, _ = await process.communicate()
+    except asyncio.CancelledError:
+        process.kill()
+        await uninterrupted(process.wait())
+        raise
+    if check and process.returncode:
+        raise UsageError(
+            f"The agent could not be installed. {os.path.basename(program)} said:\n"
+            f"{said.decode(errors='replace').strip()[-1500:]}\n"
+            "Check the package's name and version, and the network."
+        )

@@ -1,0 +1,77 @@
+"""From a definition and a run's parameters to an agent."""
+
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.params import parse
+from terminalbench.agents.program.agent import ProgramAgent
+from terminalbench.agents.program.bundles import bundle_path, ensure_bundle
+from terminalbench.agents.program.definition import CommandParams, Definition, ProgramParams
+from terminalbench.errors import UsageError
+from terminalbench.models.access import ModelAccess
+from terminalbench.redaction import is_secret_name
+from terminalbench.tasks.documents import read_document
+from terminalbench.variables import expand_variable
+
+
+def defined_harness(path: Path) -> Harness:
+    document = read_document(path)
+    if not isinstance(document, dict):
+        raise UsageError(f"{path}: must hold keys and values, with at least `command`.")
+    definition = parse(Definition, document, "an agent's file", str(path))
+
+    def configure(given: Mapping[str, Any], access: ModelAccess | None) -> Configured:
+        return _configure(path.stem, definition, parse(ProgramParams, given, path.stem), access)
+
+    needs_model, protocol = definition.needs_model, definition.protocol
+    return Harness(path.stem, "required" if needs_model else "optional", configure, protocol)
+
+
+def configure_command(given: Mapping[str, Any], access: ModelAccess | None) -> Configured:
+    if "command" not in given:
+        example = """--harness-params '{"command": "my-agent --yes"}'"""
+        raise UsageError(f"The harness `command` needs a program to run: {example}")
+    params = parse(CommandParams, given, "command")
+    return _configure("command", Definition(command=params.command), params, access)
+
+
+def _configure(
+    name: str, definition: Definition, params: ProgramParams, access: ModelAccess | None
+) -> Configured:
+    digest = hashlib.sha256(definition.model_dump_json(exclude_defaults=True).encode()).hexdigest()
+    install, command = definition.install, params.install_command or definition.install_command
+    if params.install_command or params.install_strategy == "preinstalled":
+        install = None
+    if params.install_strategy == "preinstalled":
+        command = None
+    if params.version:
+        if not install:
+            raise UsageError(
+                f"--harness-params: version chooses what we install, and here we do not install "
+                f"{name}. Remove it, or name the version in the install command."
+            )
+        install = install.model_copy(update={"version": params.version})
+
+    env = {
+        variable: expand_variable(value, f"{name}: env.{variable}")
+        for variable, value in (definition.env | params.env).items()
+    }
+    chosen = {"install": install, "install_command": command, "env": env}
+    agent = ProgramAgent(name, definition.model_copy(update=chosen), params, access)
+
+    async def prepare() -> None:
+        if install:
+            await ensure_bundle(install)
+        if access:
+            await access.upstream()
+
+    return Configured(
+        agent,
+        {"agent_timeout": params.timeout, "bundle": install and bundle_path(install)},
+        digest,
+        [value for variable, value in env.items() if is_secret_name(variable)],
+        prepare,
+    )

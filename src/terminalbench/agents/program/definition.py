@@ -1,0 +1,70 @@
+"""The file that describes a program as an agent, and the parameters that a run may give it."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AliasChoices, Field, field_validator, model_validator
+
+from terminalbench.agents.params import Strict
+from terminalbench.models.settings import ApiProtocol
+
+_Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
+_Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+_Variable = Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")]
+
+
+def _exact(version: object) -> object:
+    if version is not None and not re.fullmatch(r"\d+\.\d[\w.+-]*", str(version)):
+        raise ValueError(f'must be one exact version, such as "1.2.3", not {version!r}')
+    if version is not None and not isinstance(version, str):
+        raise ValueError("must be in quotes, since 1.10 would be read as the number 1.1")
+    return version
+
+
+class Install(Strict):
+    npm: Annotated[str, Field(pattern=r"^(@[\w.-]+/)?\w[\w.-]*$")] | None = None
+    pypi: Annotated[str, Field(pattern=r"^\w[\w.-]*(\[[\w,-]+\])?$")] | None = None
+    version: str
+    binaries: tuple[Annotated[str, Field(pattern=r"^[^/.][^\x00]*$")], ...] = ()
+    """Patterns below `node_modules` for native programs. With these, no Node.js is bundled."""
+
+    _check_version = field_validator("version", mode="before")(_exact)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.npm) == bool(self.pypi):
+            raise ValueError("give either npm or pypi")
+        if self.binaries and self.pypi:
+            raise ValueError("binaries goes with npm")
+        return self
+
+
+class Definition(Strict):
+    command: _Text
+    protocol: ApiProtocol | None = None
+    install: Install | None = None
+    install_command: _Text | None = None
+    version_command: _Text | None = None
+    env: dict[_Variable, _Word] = Field(default_factory=dict)
+    needs_model: bool = True
+
+
+class ProgramParams(Strict):
+    max_turns: int | None = Field(default=None, ge=1)
+    timeout: float | None = Field(default=None, gt=0)
+    setup_timeout: float = Field(
+        default=1800,
+        gt=0,
+        validation_alias=AliasChoices("setup_timeout", "agent_setup_timeout_sec"),
+    )
+    version: str | None = None
+    install_command: _Text | None = None
+    install_strategy: Literal["install_if_missing", "preinstalled", "upload"] | None = None
+    args: tuple[_Word, ...] = ()
+    env: dict[_Variable, _Word] = Field(default_factory=dict)
+
+    _check_version = field_validator("version", mode="before")(_exact)
+
+
+class CommandParams(ProgramParams):
+    command: _Text

@@ -1,0 +1,1 @@
+"""Agents that are a user's Python class."""

@@ -1,0 +1,84 @@
+"""Running a user's class as the agent."""
+
+import asyncio
+import functools
+import threading
+import traceback
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from terminalbench.agents.ledger import TrialLedger
+from terminalbench.agents.python.context import AgentContext
+from terminalbench.errors import Fault, Party
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.trial import Trial
+
+if TYPE_CHECKING:
+    from terminalbench.models.access import ModelAccess
+
+
+@functools.cache
+def _agents_loop() -> asyncio.AbstractEventLoop:
+    """Apart from ours, so that a blocking call can stall neither the gateway nor a deadline."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="terminalbench-agents", daemon=True).start()
+    return loop
+
+
+class PythonAgent:
+    def __init__(
+        self,
+        kind: type,
+        arguments: Mapping[str, Any],
+        max_turns: int | None,
+        access: "ModelAccess | None",
+    ) -> None:
+        self.name = agent_name(kind)
+        self.version = str(getattr(kind, "version", "unpinned"))
+        self._kind, self._arguments = kind, arguments
+        self._max_turns, self._access = max_turns, access
+
+    async def run(self, trial: Trial) -> StopReason:
+        if self._access is None:
+            trial.trajectory.add_user(trial.instruction)
+            return await self._work(AgentContext(trial))
+
+        from terminalbench.models.gateway.server import Gateway
+
+        ledger = TrialLedger(trial, self._max_turns)
+        gateway = Gateway(await self._access.upstream(), ledger, online=True)
+        server = await asyncio.get_running_loop().create_server(gateway.accept, "127.0.0.1", 0)
+        try:
+            url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+            context = AgentContext(trial, self._access.settings.name, url, gateway.token)
+            return await gateway.supervise(self._work(context))
+        finally:
+            server.close()
+
+    async def _work(self, context: AgentContext) -> StopReason:
+        theirs = asyncio.run_coroutine_threadsafe(self._call(context), _agents_loop())
+        finished = asyncio.wrap_future(theirs)
+        try:
+            watched: list[asyncio.Future[Any]] = [finished, context._ending]
+            await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
+            if context._ending.done():
+                raise context._ending.result()
+        finally:
+            context._ending.cancel()
+            finished.cancel()
+        if crash := "was cancelled" if finished.cancelled() else finished.result():
+            raise Fault(Party.AGENT, f"{self.name} {crash}")
+        return StopReason.COMPLETED
+
+    async def _call(self, context: AgentContext) -> str | None:
+        """What went wrong, if anything did."""
+        try:
+            await self._kind(**self._arguments).run(context)
+        except (Exception, SystemExit) as error:
+            frames = "".join(traceback.format_tb(error.__traceback__)[1:][-5:])
+            return f"raised {error!r}\n{frames}".strip()
+        return None
+
+
+def agent_name(kind: type) -> str:
+    return str(getattr(kind, "name", kind.__name__))

@@ -1,0 +1,82 @@
+"""Finding a user's class, and checking it before any trial."""
+
+import hashlib
+import importlib
+import inspect
+import os
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import Field
+
+from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.params import Strict, parse
+from terminalbench.agents.python.agent import PythonAgent, agent_name
+from terminalbench.errors import UsageError
+
+if TYPE_CHECKING:
+    from terminalbench.models.access import ModelAccess
+
+_given: dict[str, type] = {}
+"""Classes that came as objects. Those of a notebook or a function cannot be imported."""
+
+
+class _Limits(Strict):
+    max_turns: int | None = Field(default=None, ge=1)
+    timeout: float | None = Field(default=None, gt=0)
+
+
+def register(kind: type) -> str:
+    path = f"{kind.__module__}:{kind.__qualname__}"
+    _given[path] = kind
+    return path
+
+
+def imported_harness(path: str) -> Harness:
+    kind = _given.get(path) or _import(path)
+    if not inspect.isclass(kind) or not inspect.iscoroutinefunction(getattr(kind, "run", None)):
+        raise UsageError(f"{path}: must be a class with the method `async def run(self, context)`.")
+    name = agent_name(kind)
+
+    def configure(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+        ours = {key: value for key, value in given.items() if key in _Limits.model_fields}
+        limits, signature = parse(_Limits, ours, name), inspect.signature(kind)
+        arguments = {k: v for k, v in given.items() if k not in ours or k in signature.parameters}
+        try:
+            signature.bind(**arguments)
+        except TypeError as error:
+            raise UsageError(f"--harness-params: {name}{signature}: {error}.") from None
+        agent = PythonAgent(kind, arguments, limits.max_turns, access)
+        prepare = access.upstream if access else None
+        return Configured(agent, {"agent_timeout": limits.timeout}, _digest(kind), prepare=prepare)
+
+    return Harness(name, "optional", configure)
+
+
+def _import(path: str) -> Any:
+    source, _, attribute = path.rpartition(":")
+    folder, module = os.getcwd(), source
+    if source.endswith(".py"):
+        file = Path(source).expanduser().absolute()
+        if not file.is_file():
+            raise UsageError(f"{source}: is missing. Name the agent's file as FILE.py:Class.")
+        folder, module = str(file.parent), file.stem
+    if folder not in sys.path:
+        sys.path.insert(0, folder)
+    try:
+        imported = importlib.import_module(module)
+        if module != source and Path(imported.__file__ or "") != file:
+            raise ImportError(f"another module is called {module}, so rename the file")
+        return reduce(getattr, attribute.split("."), imported)
+    except Exception as error:
+        raise UsageError(f"{path}: cannot be imported: {error!r}.") from None
+
+
+def _digest(kind: type) -> str | None:
+    with suppress(OSError, TypeError):
+        return hashlib.sha256(inspect.getsource(kind).encode()).hexdigest()
+    return None

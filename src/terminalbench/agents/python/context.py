@@ -1,0 +1,92 @@
+"""What a user's agent is given."""
+
+import asyncio
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from terminalbench.agents import workbench
+from terminalbench.errors import Fault
+from terminalbench.sandbox.commands import MAX_OUTPUT, Result
+from terminalbench.tasks.task import Keys
+from terminalbench.terminal.terminal import Observation
+from terminalbench.trial.outcome import BudgetSpent
+from terminalbench.trial.trajectory import bash_command
+from terminalbench.trial.trial import Trial
+
+T = TypeVar("T")
+
+
+class AgentContext:
+    """One step of one task. With no model named, `model`, `base_url` and `api_key` are empty."""
+
+    def __init__(
+        self, trial: Trial, model: str = "", base_url: str = "", api_key: str = ""
+    ) -> None:
+        self.task_id = trial.task.id
+        self.instruction = trial.instruction
+        self.model = model
+        self.base_url = base_url
+        """Of this trial's gateway. The SDKs of both OpenAI and Anthropic take it as it is."""
+        self.api_key = api_key
+        """A token that dies with the trial."""
+        self._trial = trial
+        self._loop = asyncio.get_running_loop()
+        self._ending: asyncio.Future[Exception] = self._loop.create_future()
+
+    async def run(self, command: str, *, timeout: float | None = None) -> Result:
+        """Run a bash command in a new shell, and wait for it."""
+
+        async def work() -> Result:
+            step = self._note(command + "\n")
+            result = await workbench.run_command(self._trial, command, timeout, MAX_OUTPUT)
+            self._observe(result.output, step)
+            return result
+
+        return await self._in_trial(work())
+
+    async def type(self, keys: str, *, wait: float = 1) -> Observation:
+        """Type into the terminal, wait that many seconds, and look."""
+
+        async def work() -> Observation:
+            step = self._note(keys, wait)
+            seen = await self._trial.step([Keys(keys, wait)])
+            self._observe(seen.new_output or seen.screen, step)
+            return seen
+
+        return await self._in_trial(work())
+
+    async def read(self, path: str) -> str:
+        result = await self._in_trial(workbench.read_file(self._trial, path, MAX_OUTPUT))
+        if result.exit_code:
+            raise OSError(result.output.strip())
+        return result.output
+
+    async def write(self, path: str, content: str | bytes) -> None:
+        data = content.encode() if isinstance(content, str) else content
+        result = await self._in_trial(workbench.write_file(self._trial, path, data))
+        if result.exit_code:
+            raise OSError(result.output.strip())
+
+    def _note(self, keys: str, wait: float = 0) -> int | None:
+        """With a model, the wire shows what the agent did."""
+        if self.model:
+            return None
+        return self._trial.trajectory.add_agent("", [bash_command(keys, wait)])
+
+    def _observe(self, text: str, step: int | None) -> None:
+        if step:
+            self._trial.trajectory.observe(text[-100_000:], step)
+
+    async def _in_trial(self, work: Coroutine[Any, Any, T]) -> T:
+        async def guarded() -> T:
+            if self._ending.done():
+                work.close()
+                raise asyncio.CancelledError
+            try:
+                return await work
+            except (Fault, BudgetSpent) as ending:  # Not the agent's to catch.
+                if not self._ending.done():
+                    self._ending.set_result(ending)
+                raise asyncio.CancelledError from None
+
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(guarded(), self._loop))

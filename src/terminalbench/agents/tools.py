@@ -1,0 +1,124 @@
+"""An agent that works through the model's own tool calls: read, write and run a command."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import AliasChoices, Field
+
+from terminalbench.agents import workbench
+from terminalbench.agents.params import Strict
+from terminalbench.models.model import ContextOverflow, Message, Model, Tool, ToolCall
+from terminalbench.sandbox.commands import Result
+from terminalbench.trial import trajectory
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.trial import Trial
+
+MAX_CALLS = 100
+"""In one reply."""
+
+_SYSTEM = (
+    "You are working alone on a Linux machine, through the tools that you are given. Nobody can "
+    "answer questions. Do the task, check the result, and then reply without a tool call."
+)
+_CUT_OFF = "Your reply reached the output limit, so nothing was run. Work in smaller pieces."
+
+
+def _tool(name: str, description: str, **fields: str) -> Tool:
+    properties = {field: {"type": "string", "description": text} for field, text in fields.items()}
+    return Tool(
+        name, description, {"type": "object", "properties": properties, "required": [*fields]}
+    )
+
+
+_PATH = "Absolute, or relative to the working directory."
+TOOLS = {
+    tool.name: tool
+    for tool in (
+        _tool("read_file", "Show a text file.", path=_PATH),
+        _tool(
+            "write_file",
+            "Create or replace a file, and any folders above it.",
+            path=_PATH,
+            content="The whole of the new text.",
+        ),
+        _tool(
+            "bash",
+            "Run a command in a new shell in the working directory, and show its output. Files "
+            "and background jobs last; variables and `cd` do not.",
+            command="It gets no input.",
+        ),
+    )
+}
+DIGEST = hashlib.sha256(repr((_SYSTEM, _CUT_OFF, TOOLS)).encode()).hexdigest()
+
+
+class ToolsParams(Strict):
+    max_turns: int = Field(
+        default=100, ge=1, validation_alias=AliasChoices("max_turns", "max_iterations")
+    )
+    timeout: float | None = Field(default=None, gt=0)
+    command_timeout: float = Field(default=300, gt=0)
+    max_observation_bytes: int = Field(default=30_000, ge=100)
+
+
+class ToolsAgent:
+    name = "tools"
+    version = "1.0"
+
+    def __init__(self, model: Model, params: ToolsParams) -> None:
+        self._model, self._params = model, params
+
+    async def run(self, trial: Trial) -> StopReason:
+        record = trial.trajectory
+        record.add_system(_SYSTEM)
+        record.add_user(trial.instruction)
+        messages = [Message("system", _SYSTEM), Message("user", trial.instruction)]
+        for _ in range(self._params.max_turns):
+            trial.check_budget()
+            try:
+                reply = await self._model.complete(messages, [*TOOLS.values()])
+            except ContextOverflow as overflow:
+                record.add_system(f"The context is full. {overflow}")
+                return StopReason.CONTEXT_LIMIT
+            calls = () if reply.truncated else reply.calls
+            step = record.add_agent(
+                reply.text,
+                [trajectory.ToolCall(call.name, call.arguments, call.id) for call in calls],
+                usage=reply.usage,
+                reasoning=reply.reasoning,
+            )
+            if reply.truncated:  # Half a call cannot be sent back.
+                record.observe(_CUT_OFF)
+                messages.append(Message("user", _CUT_OFF))
+                continue
+            if not calls:
+                return StopReason.COMPLETED
+            messages.append(reply.message)
+            for number, call in enumerate(calls):
+                too_many = f"Not run: one reply may have {MAX_CALLS} calls."
+                answer = await self._answer(trial, call) if number < MAX_CALLS else too_many
+                record.observe(answer, step, call.id)
+                messages.append(Message("tool", answer, call_id=call.id))
+        return StopReason.MAX_TURNS
+
+    async def _answer(self, trial: Trial, call: ToolCall) -> str:
+        if call.name not in TOOLS:
+            return f"There is no tool {call.name[:100]!r}. There are {', '.join(TOOLS)}."
+        needed = TOOLS[call.name].parameters["required"]
+        if not all(isinstance(call.arguments.get(name), str) for name in needed):
+            return f"{call.name} needs a JSON object with these strings: {', '.join(needed)}."
+        result = await self._use(trial, call.name, call.arguments)
+        if result.timed_out:
+            return f"{result.output}\n[it took too long, and was stopped]".lstrip()
+        if result.exit_code:
+            return f"{result.output}\n[exit code {result.exit_code}]".lstrip()
+        return result.output if result.output.strip() else "[done, with no output]"
+
+    async def _use(self, trial: Trial, name: str, given: Mapping[str, Any]) -> Result:
+        limit, seconds = self._params.max_observation_bytes, self._params.command_timeout
+        if name == "bash":
+            return await workbench.run_command(trial, given["command"], seconds, limit)
+        if name == "read_file":
+            return await workbench.read_file(trial, given["path"], limit)
+        return await workbench.write_file(trial, given["path"], given["content"].encode())
