@@ -4,7 +4,8 @@
         ...  # server.url is a base URL for any of the protocols
 
 A script is a list of answers, or a function from the request's messages (each a dict of `role` and
-`content`, as plain text) to an answer. A string is `Answer(string)`.
+`content`, as plain text; a tool's result has the role `tool`) to an answer.
+A string is `Answer(string)`.
 """
 
 import json
@@ -13,6 +14,9 @@ import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import islice
+
+from support.model_replies import REPLIES, STREAMS
 
 PROTOCOLS = ("openai-chat", "openai-responses", "anthropic")
 _PATHS = dict(
@@ -39,6 +43,16 @@ class Answer:
     cached_tokens: int = 0
     truncated: bool = False
     delay: float = 0
+    calls: tuple = ()
+    """Pairs of a tool's name and its arguments."""
+    pace: float = 0
+    """Seconds between the events of a stream."""
+    events: int | None = None
+    """A stream breaks off after this many."""
+
+
+def calls(name, **arguments):
+    return Answer("", calls=((name, arguments),))
 
 
 @dataclass(frozen=True)
@@ -107,6 +121,10 @@ class ModelServer:
     def __init__(self, script, *, key=None, model=None, keep=True):
         self.requests = []
         self.count = 0
+        self.answers = []
+        """Those that were sent whole."""
+        self.hang_ups = 0
+        """Streams that the client left before their end."""
         self._script = script if callable(script) else self._in_order(script)
         self._key, self._model, self._keep = key, model, keep
         self._lock = threading.Lock()
@@ -142,7 +160,7 @@ class ModelServer:
             return Status(401, f"Incorrect API key provided: {request.key}", "invalid_api_key")
         if self._model and request.body["model"] != self._model:
             return Status(404, f"No model is called {request.body['model']}.", "model_not_found")
-        if not all(message["content"].strip() for message in request.messages):
+        if not all(m["content"].strip() or m.get("calls") for m in request.messages):
             return Status(400, "Text content must not be empty.")
         if request.protocol == "anthropic" and "max_tokens" not in request.body:
             return Status(400, "max_tokens: Field required")
@@ -185,13 +203,39 @@ class _Handler(BaseHTTPRequestHandler):
         if isinstance(answer, Answer):
             if answer.delay:
                 owner._closing.wait(answer.delay)
-            self._send(Raw(json.dumps(_REPLIES[protocol](answer, body["model"])).encode()))
+            reply = REPLIES[protocol](answer, body["model"])
+            if body.get("stream"):
+                self._stream(STREAMS[protocol](reply, body), answer)
+            else:
+                self._send(Raw(json.dumps(reply).encode()))
+            if owner._keep and answer.events is None:
+                owner.answers.append(answer)
         elif isinstance(answer, Status):
             self._send(Raw(_error(protocol, answer), answer.status, answer.headers))
         elif isinstance(answer, Raw):
             self._send(answer)
         else:
             self._misbehave(answer)
+
+    def _stream(self, events, answer):
+        self.wfile.write(
+            b"HTTP/1.1 200 Scripted\r\nContent-Type: text/event-stream\r\n"
+            b"Transfer-Encoding: chunked\r\n\r\n"
+        )
+        try:
+            for event in islice(events, answer.events):
+                name = f"event: {event['type']}\n" if "type" in event else ""
+                data = f"{name}data: {event if event == '[DONE]' else json.dumps(event)}\n\n"
+                self.wfile.write(f"{len(data):x}\r\n{data}\r\n".encode())
+                if answer.pace:
+                    self.server.owner._closing.wait(answer.pace)
+            if answer.events is None:
+                self.wfile.write(b"0\r\n\r\n")
+            else:
+                self.close_connection = True
+        except ConnectionError:
+            self.server.owner.hang_ups += 1
+            raise
 
     def _misbehave(self, how):
         self.close_connection = True
@@ -214,10 +258,25 @@ class _Handler(BaseHTTPRequestHandler):
 
 def _messages(body):
     def text(content):
-        return content if isinstance(content, str) else "".join(b.get("text", "") for b in content)
+        if isinstance(content, list):
+            return "".join(b.get("text") or text(b.get("content")) for b in content)
+        return content or ""
+
+    def read(item):
+        content = item.get("content")
+        kinds = {block.get("type") for block in content} if isinstance(content, list) else ()
+        if item.get("type", "").endswith("_output"):
+            return {"role": "tool", "content": text(item["output"]) or "(empty)"}
+        if "tool_result" in kinds or item.get("role") == "tool":
+            return {"role": "tool", "content": text(content) or "(empty)"}
+        if "tool_use" in kinds or item.get("tool_calls") or item.get("type", "").endswith("_call"):
+            return {"role": "assistant", "content": text(content), "calls": True}
+        return {"role": item["role"], "content": text(content)} if "role" in item else None
 
     items = body.get("messages") or body["input"]
-    return [{"role": i["role"], "content": text(i["content"])} for i in items if "role" in i]
+    if isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    return list(filter(None, map(read, items)))
 
 
 def _error(protocol, answer):
@@ -226,79 +285,3 @@ def _error(protocol, answer):
         return json.dumps({"type": "error", "error": error}).encode()
     error = {"message": answer.message, "type": "api_error", "param": None, "code": answer.code}
     return json.dumps({"error": error}).encode()
-
-
-def _chat(answer, model):
-    message = {"role": "assistant", "content": answer.text}
-    if answer.reasoning:
-        message["reasoning_content"] = answer.reasoning
-    finish_reason = "length" if answer.truncated else "stop"
-    return {
-        "id": "chatcmpl-scripted",
-        "object": "chat.completion",
-        "created": 0,
-        "model": model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
-        "usage": {
-            "prompt_tokens": answer.prompt_tokens,
-            "completion_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-            "prompt_tokens_details": {"cached_tokens": answer.cached_tokens},
-        },
-    }
-
-
-def _responses(answer, model):
-    status = "incomplete" if answer.truncated else "completed"
-    summary = [{"type": "summary_text", "text": answer.reasoning}]
-    thought = [{"id": "rs_1", "type": "reasoning", "summary": summary}] if answer.reasoning else []
-    content = [{"type": "output_text", "text": answer.text, "annotations": []}]
-    message = {"id": "msg_1", "type": "message", "role": "assistant", "status": status}
-    return {
-        "id": "resp_scripted",
-        "object": "response",
-        "created_at": 0,
-        "model": model,
-        "status": status,
-        "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if answer.truncated else None,
-        "output": [*thought, message | {"content": content}],
-        "parallel_tool_calls": True,
-        "tool_choice": "auto",
-        "tools": [],
-        "usage": {
-            "input_tokens": answer.prompt_tokens,
-            "output_tokens": answer.completion_tokens,
-            "total_tokens": answer.prompt_tokens + answer.completion_tokens,
-            "input_tokens_details": {
-                "cached_tokens": answer.cached_tokens,
-                "cache_write_tokens": 0,
-            },
-            "output_tokens_details": {"reasoning_tokens": 0},
-        },
-    }
-
-
-def _anthropic(answer, model):
-    thought = {"type": "thinking", "thinking": answer.reasoning, "signature": "signed"}
-    return {
-        "id": "msg_scripted",
-        "type": "message",
-        "role": "assistant",
-        "model": model,
-        "content": [
-            *([thought] if answer.reasoning else []),
-            {"type": "text", "text": answer.text},
-        ],
-        "stop_reason": "max_tokens" if answer.truncated else "end_turn",
-        "stop_sequence": None,
-        "usage": {
-            "input_tokens": answer.prompt_tokens - answer.cached_tokens,
-            "output_tokens": answer.completion_tokens,
-            "cache_read_input_tokens": answer.cached_tokens,
-            "cache_creation_input_tokens": 0,
-        },
-    }
-
-
-_REPLIES = {"openai-chat": _chat, "openai-responses": _responses, "anthropic": _anthropic}
