@@ -69,7 +69,7 @@ def test_a_second_interrupt_does_not_wait_for_a_frozen_terminal(tmp_path):
 def test_ctrl_c_in_tmux_leaves_a_clean_prompt(tmp_path):
     def tmux(*args):
         command = [require("tmux"), "-u", "-f", "/dev/null", "-S", "socket", *args]
-        options = {"cwd": tmp_path, "env": environment(PS1="ready> "), "text": True}
+        options = {"cwd": tmp_path, "env": environment(), "text": True}
         return subprocess.check_output(command, **options).strip()
 
     def state():
@@ -77,7 +77,7 @@ def test_ctrl_c_in_tmux_leaves_a_clean_prompt(tmp_path):
         return tmux("display", "-p", " ".join(f"#{{{name}}}" for name in flags.split()))
 
     run = shlex.join([*TBENCH, *LONG, "parsed-throughput", "--workload", "scroll-regions"])
-    tmux("new-session", "-d", "-x", "100", "-y", "40", "bash --norc --noediting")
+    tmux("new-session", "-d", "-x", "100", "-y", "40", "PS1='ready> ' bash --norc --noediting")
     try:
         before = state()
         tmux("send-keys", f"stty -g >before; {run}; echo exit $?; stty -g >after", "Enter")

@@ -85,12 +85,12 @@ async def test_the_scripted_replies_are_what_the_sdks_describe():
     from openai.types.chat import ChatCompletion
     from openai.types.responses import Response
 
-    from support.model_server import _REPLIES
+    from support.model_replies import REPLIES
 
     for protocol, shape in zip(
         PROTOCOLS, (ChatCompletion, Response, AnthropicMessage), strict=True
     ):
-        body = _REPLIES[protocol](Answer("a", "b", truncated=True), "m")
+        body = REPLIES[protocol](Answer("a", "b", truncated=True), "m")
         assert shape.model_validate(body).model == "m"
 
 

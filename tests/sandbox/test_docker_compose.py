@@ -32,10 +32,10 @@ def compose_task(folder, services, top=None, files=None, environment='workdir = 
 
 def run_and_check_nothing_is_left(*args, cwd):
     with start("eval", *args, "--fail-under=1", "--run-id=x", cwd=cwd) as harness:
-        said = harness.communicate()[0]
-    assert harness.returncode == 0, said
+        harness.wait()
+    assert harness.returncode == 0
     assert made_by(harness.pid) == []
-    return next(cwd.glob("*/*/oracle/x")), said
+    return next(cwd.glob("*/*/oracle/x")), harness.said
 
 
 def test_a_harbor_task_has_its_services_to_itself_in_each_trial(backend, tmp_path):

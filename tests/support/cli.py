@@ -68,7 +68,7 @@ def details(run_dir, task_id):
     return json.loads((run_dir / "details" / f"{task_id}.json").read_text())
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=90):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "it never happened"

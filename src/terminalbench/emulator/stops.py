@@ -3,8 +3,9 @@
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
-ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Skip(Exception):
@@ -24,17 +25,49 @@ class Interrupted(BaseException):
         self.exit_code = 128 + number
 
 
+@dataclass
+class _Signals:
+    heard: int = 0
+    is_held: bool = False
+    waiting: int | None = None
+
+
+_signals = _Signals()
+
+
 @contextmanager
 def interruptible() -> Iterator[None]:
     """Turn the signals that would end this process into an exception, so that it cleans up."""
 
     def interrupt(number: int, _: object) -> None:
-        raise Interrupted(number)
+        _signals.heard += 1
+        if _signals.is_held and not user_insists():
+            _signals.waiting = number
+        else:
+            raise Interrupted(number)
 
-    heeded = [number for number in ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    _signals.heard = 0
+    heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
     before = {number: signal.signal(number, interrupt) for number in heeded}
     try:
         yield
     finally:
         for number, handler in before.items():
             signal.signal(number, handler)
+
+
+@contextmanager
+def first_interrupt_held() -> Iterator[None]:
+    """A first signal takes effect after the block. A second one does so at once."""
+    was_held, _signals.is_held = _signals.is_held, True
+    try:
+        yield
+    finally:
+        _signals.is_held = was_held
+        if not was_held and (number := _signals.waiting):
+            _signals.waiting = None
+            raise Interrupted(number)
+
+
+def user_insists() -> bool:
+    return _signals.heard > 1

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from terminalbench.emulator.stops import ENDING_SIGNALS, Skip
+from terminalbench.emulator.stops import Skip, first_interrupt_held, user_insists
 
 ALTERNATE_SCREEN = b"\x1b[?1049h\x1b[2J\x1b[H"
 # Undoes what a payload may have set, wherever it was cut off. Unlike a full reset, it spares the
@@ -31,6 +31,7 @@ _REPLY = re.compile(rb"(?:\x1b\[|\x9b)(?:(\d{1,5});(\d{1,5})R|\?2026;(\d)\$y)")
 _LONGEST_REPLY = 16
 _CHUNK = 256 * 1024
 _SYNC_SECONDS = 1.0
+_LAST_WAIT = 0.2
 _INPUT, _OUTPUT, _LOCAL, _CHARACTERS = 0, 1, 3, 6
 
 
@@ -53,7 +54,7 @@ class Tty:
     """Terminals reply in order, so reply n belongs to query n however late it comes."""
 
     def __init__(self, path: str, timeout: float) -> None:
-        self._timeout = timeout
+        self._patience = timeout
         # Our own descriptors: the flags of those that we inherit are shared with the shell.
         self._blocking = os.open(path, os.O_WRONLY | os.O_NOCTTY)
         self._polled = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
@@ -66,6 +67,10 @@ class Tty:
     def close(self) -> None:
         os.close(self._blocking)
         os.close(self._polled)
+
+    @property
+    def _timeout(self) -> float:
+        return _LAST_WAIT if user_insists() else self._patience
 
     @property
     def is_foreground(self) -> bool:
@@ -111,14 +116,11 @@ class Tty:
         while rest:
             self._await_room()
             # An interrupt between sending and counting would leave the reply to the shell.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
-            try:
+            with first_interrupt_held():
                 sent = time.perf_counter()
                 rest = rest[self._write_some(rest) :]
                 if not rest:
                     self._asked.append(sent)
-            finally:
-                signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         return len(self._asked) - 1
 
     def reply(self, query: int) -> Reply:
@@ -223,6 +225,7 @@ class Tty:
             self._read()
         return bool(writable)
 
+    @first_interrupt_held()  # Or a reply would be read but never counted.
     def _read(self) -> None:
         try:
             data = os.read(self._polled, 65536)
@@ -264,6 +267,6 @@ def controlling_terminal(timeout: float) -> Iterator[Tty]:
             try:
                 yield tty
             finally:
-                with suppress(Skip, OSError):
+                with first_interrupt_held(), suppress(Skip, OSError):
                     tty.restore()
                     tty.catch_up()  # Or a reply would be typed at the user's prompt.
