@@ -1,9 +1,9 @@
 """A command that scripts/relay.sh runs."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.container import Exec
@@ -16,6 +16,7 @@ KILLED = 137
 
 _MAX_REWARDS = 64 * 2**20
 _KILL_PATIENCE = 5
+_LAST_OUTPUT_PATIENCE = 2
 
 
 class DockerProcess:
@@ -82,6 +83,16 @@ class DockerProcess:
 
     async def rewards(self, limit: int) -> Tree:
         return archives.smallest_first(bytes(self._rewards), limit)
+
+    def end_with(self, container_ending: Coroutine[Any, Any, None]) -> None:
+        """The daemon may never close the stream of an exec that dies with its container."""
+
+        def close_soon(_: object) -> None:
+            asyncio.get_running_loop().call_later(_LAST_OUTPUT_PATIENCE, self.close)
+
+        watch = asyncio.create_task(container_ending)
+        watch.add_done_callback(close_soon)
+        self.reader.add_done_callback(lambda _: watch.cancel())
 
     def close(self) -> None:
         self.reader.cancel()

@@ -147,6 +147,7 @@ class DockerSandbox:
                 raise await self._lost(error.said) from None
             if not process.started:
                 raise await self._lost(f"the tests could not be sealed off: {said.text().strip()}")
+            process.end_with(self._sidecars.warden_ending())
             archive.seek(0)
             await process.send(archive)
         return process

@@ -6,6 +6,7 @@ so. The agent's container keeps Docker's defaults, and so does whatever anyone s
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -13,7 +14,7 @@ from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.confinement import SEAL
 from terminalbench.sandbox.docker import tunnel
 from terminalbench.sandbox.docker.container import Container, Exec, run_attached, volume_mounts
-from terminalbench.sandbox.docker.engine import Stream
+from terminalbench.sandbox.docker.engine import EngineError, Stream
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.stage import Daemon
 from terminalbench.sandbox.toolkit import TOOLS
@@ -47,6 +48,10 @@ class Sidecars:
         """`user` is as scripts/seal.sh takes it."""
         warden = replace(self._agent, id=self._warden)
         return await warden.execute(TOOLS.script("enter", "relay", *user), "0", variables)
+
+    async def warden_ending(self) -> None:
+        with suppress(EngineError):
+            await self._engine.call("POST", f"containers/{self._warden}/wait")
 
     async def start_tunnel(self) -> Stream:
         """It shares only the network, so the agent can neither see nor kill it."""
