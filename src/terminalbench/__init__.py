@@ -1,3 +1,88 @@
-"""Evaluate AI agents on terminal tasks."""
+"""Evaluate AI agents on terminal tasks. Only what this module exports is public."""
+
+# Each name is imported on first use, so that the commands start quickly.
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from terminalbench.agents.python.context import AgentContext
+    from terminalbench.errors import Fault, UsageError
+    from terminalbench.library.evaluation import (
+        EvalOptions,
+        RunResult,
+        TrialResult,
+        evaluate,
+        evaluate_async,
+    )
+    from terminalbench.library.session import (
+        AcceptanceResult,
+        AgentSpec,
+        Blueprint,
+        Provider,
+        SandboxMode,
+        Session,
+        SessionResult,
+        Verdict,
+        build_session,
+        make_acceptance_evaluator,
+        make_terminal_bench_blueprint,
+        run_acceptance,
+    )
+    from terminalbench.library.specs import (
+        LoadedTask,
+        TaskSpec,
+        load_task,
+        materialize_task,
+        parse_task_spec,
+    )
 
 __version__ = "0.1.0"
+
+__all__ = [
+    "AcceptanceResult",
+    "AgentContext",
+    "AgentSpec",
+    "Blueprint",
+    "EvalOptions",
+    "Fault",
+    "LoadedTask",
+    "Provider",
+    "RunResult",
+    "SandboxMode",
+    "Session",
+    "SessionResult",
+    "TaskSpec",
+    "TrialResult",
+    "UsageError",
+    "Verdict",
+    "build_session",
+    "evaluate",
+    "evaluate_async",
+    "load_task",
+    "make_acceptance_evaluator",
+    "make_terminal_bench_blueprint",
+    "materialize_task",
+    "parse_task_spec",
+    "run_acceptance",
+]
+
+# Lightest first: a name comes from the first that has it, and the rest are never imported.
+_HOMES = (
+    "errors",
+    "library.specs",
+    "agents.python.context",
+    "library.evaluation",
+    "library.session",
+)
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        from importlib import import_module
+
+        for home in _HOMES if name in __all__ else ():
+            if found := vars(import_module(f"terminalbench.{home}")).get(name):
+                return found
+        raise AttributeError(f"module 'terminalbench' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -2,6 +2,7 @@
 
 import asyncio
 import traceback
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Protocol, runtime_checkable
 
@@ -29,12 +30,16 @@ class Installable(Protocol):
         """Put the agent in the sandbox, before its clock starts."""
 
 
-async def attempt(agent: Agent, trial: Trial) -> Attempt:
+async def attempt(
+    agent: Agent, trial: Trial, after_grading: Callable[[], Awaitable[None]] | None = None
+) -> Attempt:
     """Drive `trial` from start to end. Whatever goes wrong, there is a record."""
     try:
         await trial.reset(partial(agent.set_up, trial) if isinstance(agent, Installable) else None)
         while await trial.advance(stop_reason := await _work(agent, trial)):
             pass
+        if after_grading:
+            await after_grading()
         return await trial.finish(stop_reason)
     except Fault as fault:
         return await trial.abandon(fault)

@@ -22,9 +22,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="HARNESS",
         nargs="?",
         default="oracle",
-        help="oracle (the default), nop or terminus2",
+        help="oracle (the default), nop, terminus2, tools, codex, claude_code, mini_swe_agent, "
+        "command, FILE.yaml or FILE.py:Class; several, joined by commas, are compared",
     )
-    add("model", metavar="MODEL", nargs="?", help="as its provider names it")
+    add(
+        "model",
+        metavar="MODEL",
+        nargs="?",
+        help="as its provider names it; several, joined by commas",
+    )
     add(
         "--config",
         metavar="FILE",
@@ -50,22 +56,30 @@ def main(args: argparse.Namespace) -> int:
 
     from terminalbench.cli.progress import watcher
     from terminalbench.cli.results import conclude
-    from terminalbench.runs.run import start_run
+    from terminalbench.runs.series import pair_subjects, run_series, told_apart
     from terminalbench.runs.setup import load_tasks
 
-    options = _options(args)
-    watch = watcher(options.progress, as_json=args.json)
-    tasks = load_tasks(options)
+    subjects = pair_subjects(args.harness, args.model)
+    series = told_apart([_options(args, harness, model) for harness, model in subjects])
+    watch = watcher(series[0].progress, as_json=args.json)
+    tasks = load_tasks(series[0])
     if args.dry_run:
         from terminalbench.cli.dry_run import describe
 
-        run_interruptibly(describe(options, tasks, as_json=args.json))
+        for options in series:
+            run_interruptibly(describe(options, tasks, as_json=args.json))
         return 0
-    return conclude(run_interruptibly(start_run(options, tasks, watch)), as_json=args.json)
+    endings = run_interruptibly(run_series(series, tasks, watch))
+    if len(series) == 1:
+        return conclude(endings[0], as_json=args.json)
+
+    from terminalbench.cli.series import conclude_series
+
+    return conclude_series(endings, series[len(endings) :], as_json=args.json)
 
 
-def _options(args: argparse.Namespace) -> Options:
-    layers = [config.read_config(path, args.tasks, args.harness) for path in args.config or ()]
+def _options(args: argparse.Namespace, harness: str, model: str | None) -> Options:
+    layers = [config.read_config(path, args.tasks, harness) for path in args.config or ()]
     if args.benchmark_params is not None:
         try:
             given = json_object(args.benchmark_params)
@@ -75,4 +89,4 @@ def _options(args: argparse.Namespace) -> Options:
     layers.append(given_options(args))
     if args.max_turns is not None:
         layers.append({"harness_params": {"max_turns": args.max_turns}})
-    return Options(args.tasks, args.harness, args.model or None, **config.merge(layers))
+    return Options(args.tasks, harness, model, **config.merge(layers))

@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import resource
 import signal
 import sys
 from collections.abc import Coroutine
@@ -34,9 +33,6 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
                 asyncio.get_running_loop().add_signal_handler(number, interrupt)
         return await task
 
-    with suppress(ValueError, OSError):  # Each live sandbox holds a few descriptors.
-        _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 65536) if most > 0 else 10240, most))
     try:
         return asyncio.run(guarded())
     except asyncio.CancelledError:

@@ -38,11 +38,6 @@ class Ending:
     interrupted: bool = False
 
 
-async def start_run(options: Options, tasks: TaskSet, watch: Watch) -> Ending:
-    async with set_up(options, tasks) as setup:
-        return await begin_run(setup, watch)
-
-
 async def begin_run(setup: Setup, watch: Watch) -> Ending:
     options, tasks = setup.options, setup.tasks
     await setup.prepare()

@@ -90,6 +90,10 @@ def load_tasks(options: Options) -> TaskSet:
         log.warning(
             "%d more warnings about the tasks are not shown.", len(warnings) - _MAX_WARNINGS
         )
+    return on_chosen_images(tasks, options)
+
+
+def on_chosen_images(tasks: TaskSet, options: Options) -> TaskSet:
     if options.image and options.recipe:
         raise UsageError("--image and --recipe both choose the image. Give one.")
     if options.image or options.recipe:
@@ -108,13 +112,16 @@ def reload_tasks(options: Options) -> TaskSet:
 
 
 @asynccontextmanager
-async def set_up(options: Options, tasks: TaskSet) -> AsyncIterator[Setup]:
+async def set_up(
+    options: Options, tasks: TaskSet, meter: Meter | None = None
+) -> AsyncIterator[Setup]:
+    """Runs that are given one `meter` share its cost limit."""
     harness = find_harness(options.harness)
     if harness.model == "required" and not options.model:
         raise UsageError(f"{harness.name} needs a model. Name one after it.")
     if harness.model == "none" and options.model:
         raise UsageError(f"{harness.name} uses no model. Remove {options.model!r}.")
-    meter = Meter(options.max_cost)
+    meter = meter or Meter(options.max_cost)
     secrets = _host_secrets(tasks)
     async with AsyncExitStack() as stack:
         access = None

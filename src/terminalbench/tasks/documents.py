@@ -47,7 +47,10 @@ def read_text(path: Path, limit: int = MAX_CONFIG_BYTES) -> str:
 
 def read_document(path: Path, *, last_key_wins: bool = False) -> object:
     """Parse by the file's extension. A repeated key is an error unless `last_key_wins`."""
-    text = read_text(path)
+    return parse_document(read_text(path), path, last_key_wins=last_key_wins)
+
+
+def parse_document(text: str, path: Path, *, last_key_wins: bool = False) -> object:
     kind = {".toml": "TOML", ".json": "JSON"}.get(path.suffix.lower(), "YAML")
     try:
         if kind == "YAML":

@@ -21,6 +21,7 @@ _OUTCOMES: dict[str, Outcome] = {
     "XPASS": "failed",
 }
 # Each repetition is bounded or possessive and starts at a fixed character, so scans are linear.
+_MAX_ACCEPTANCE_OUTPUT = 4 << 20
 _ESCAPES = re.compile(r"\x1b(?:\[[0-?]*+[ -/]*+[@-~]|\][^\x07\x1b\n]*+(?:\x07|\x1b\\)|\(B)")
 _SUMMARY = re.compile(r"=\s*+short test summary info\s*+=++", re.IGNORECASE)
 _RESULT = re.compile(rf"^[ \t]*+:*+({'|'.join(_OUTCOMES)}):*+[ \t]++\S.*", re.MULTILINE)
@@ -65,6 +66,8 @@ def grade(
         failure = (
             f"exit code {exit_code}" + (f": {detail}" if detail else "") if exit_code else None
         )
+        if len(output.encode(errors="replace")) > _MAX_ACCEPTANCE_OUTPUT:
+            failure = f"the acceptance command printed over {_MAX_ACCEPTANCE_OUTPUT >> 20} MiB"
     elif grader == "pytest":
         if not tests:
             lack = "no pytest summary" if tests is None else "a pytest summary with no test in it"

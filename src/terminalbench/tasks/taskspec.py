@@ -15,7 +15,10 @@ _MAX_ACCEPTANCE_SECONDS = 3600
 _MAX_NAME_BYTES, _MAX_PATH_BYTES = 255, 1024
 
 
-def read_task(reading: Reading, task_id: str, document: object) -> Task:
+def read_task(
+    reading: Reading, task_id: str, document: object, workspace: Tree | None = None
+) -> Task:
+    """`workspace` takes the place of the spec's repository, which is then not fetched."""
     spec = settings(reading, reading.path, document)
     spec["id"].required().text()
     spec["title"].required().text()
@@ -33,7 +36,9 @@ def read_task(reading: Reading, task_id: str, document: object) -> Task:
         files = _inline(repo["files"].required())
         repo.finish()
     elif kind == "git":
-        files = _cloned(repo)
+        url, revision = _git_source(repo)
+        files = _cloned(repo, url, revision) if workspace is None else files
+    files = files if workspace is None else workspace
     environment = Environment(HOST_IMAGE, workdir="/workspace", network=False, files={".": files})
     verifier = Verifier(("sh", "-c", command), "exit-code", timeout=timeout)
     step = Step(goal, verifier, AgentPhase(timeout=AGENT_TIMEOUT))
@@ -78,22 +83,26 @@ def _inline(files: Field) -> Tree:
     return Tree(tuple(entries.values()))
 
 
-def _cloned(repo: Field) -> Tree:
-    from terminalbench.paths import cache_dir
-    from terminalbench.tasks.git import checkout
-    from terminalbench.tasks.walk import walk
-
+def _git_source(repo: Field) -> tuple[str, str | None]:
     url = repo["url"].required().text()
     if url and not re.match(r"https?://[^/\s]", url):
         repo["url"].problem("is not an http:// or https:// address. Use one.")
     commit, ref = repo["commit"].text(), repo["ref"].text()
     repo.finish()
+    return url or "", commit or ref
+
+
+def _cloned(repo: Field, url: str, revision: str | None) -> Tree:
+    from terminalbench.paths import cache_dir
+    from terminalbench.tasks.git import checkout
+    from terminalbench.tasks.walk import walk
+
     reading = repo.reading
     reading.check()
     try:
         clone = checkout(
-            url or "",
-            commit or ref,
+            url,
+            revision,
             store=cache_dir() / "repositories",
             history=True,
             refresh=True,

@@ -3,10 +3,8 @@
 import asyncio
 import logging
 import os
-import resource
 import weakref
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -38,7 +36,6 @@ _NOT_HERE = {
     Feature.MCP: "we do not connect agents to MCP servers",
     Feature.SKILLS: "we do not give skills to agents",
 }
-_OPEN_FILES = 10240
 
 
 class DockerBackend:
@@ -84,7 +81,6 @@ class DockerBackend:
         except BaseException:
             await engine.close()
             raise
-        _allow_connections()
         return cls(engine, networks, owner, environ, allow_host_access)
 
     async def refusals(self, task: Task) -> list[str]:
@@ -170,12 +166,3 @@ class DockerBackend:
     async def _plan(self, environment: Environment) -> Plan:
         # The plan holds on to `environment`, so its id cannot come to mean another.
         return await self._plans.get(id(environment), lambda: make_plan(self.daemon, environment))
-
-
-def _allow_connections() -> None:
-    """A trial holds three connections or more, and macOS starts a program with room for 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if 0 <= soft < _OPEN_FILES:
-        with suppress(ValueError, OSError):
-            wanted = _OPEN_FILES if hard < 0 else min(_OPEN_FILES, hard)
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.docker.cli import Cli, CliError
+from terminalbench.sandbox.docker.endpoint import proxy_variables
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
@@ -80,7 +81,7 @@ async def _build_by_daemon(
                 *("POST", "build", context, {"X-Registry-Config": as_header(logins)}),
                 t=name,
                 dockerfile=_DOCKERFILE,
-                buildargs=dict(build.args),
+                buildargs={**proxy_variables(engine.endpoint, environ), **build.args},
                 labels=BUILD_LABELS,
                 target=build.target,
                 platform=platform,

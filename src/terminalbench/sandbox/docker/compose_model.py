@@ -11,7 +11,7 @@ from typing import Any
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.compose_plan import Model, Plan
 from terminalbench.sandbox.docker.stage import Daemon
-from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
+from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs
 from terminalbench.tasks.tree import Entry, Tree
@@ -169,7 +169,7 @@ class Rewrite:
             entrypoint=words(given.entrypoint, "entrypoint"),
             command=words(given.command, "command"),
         )
-        launch = plan_launch(environment, plan.images[plan.compose.service].get("Config") or {})
+        launch = self._daemon.launch(environment, plan.images[plan.compose.service])
         mounted = {mount["target"] for mount in service["volumes"]}
         mounted |= {entry.partition(":")[0] for entry in service.get("tmpfs", ())}
         # Harbor mounts each log folder in `main` too. The verifier's stays out of others' reach.

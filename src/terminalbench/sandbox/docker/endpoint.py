@@ -34,6 +34,18 @@ def read_config(environ: Mapping[str, str]) -> dict[str, Any]:
     return _read_json(config_folder(environ) / "config.json") or {}
 
 
+def proxy_variables(endpoint: Endpoint, environ: Mapping[str, str]) -> dict[str, str]:
+    """Those that `docker run` and Compose would give a container, from the user's config.json."""
+    proxies = read_config(environ).get("proxies") or {}
+    chosen = proxies.get(endpoint.url) or proxies.get("default") or {}
+    return {
+        spell(f"{kind}_proxy"): str(chosen[f"{kind}Proxy"])
+        for kind in ("http", "https", "ftp", "all", "no")
+        for spell in (str.upper, str.lower)
+        if chosen.get(f"{kind}Proxy")
+    }
+
+
 def find_endpoint(environ: Mapping[str, str]) -> Endpoint:
     if url := environ.get("DOCKER_HOST"):
         url = url if "://" in url else f"tcp://{url}"

@@ -10,7 +10,7 @@ from terminalbench.sandbox.docker.container import Container, run_attached, volu
 from terminalbench.sandbox.docker.engine import EngineError, Stream
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.stage import Daemon, Opening
-from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, plan_launch
+from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.task import Environment
@@ -31,7 +31,7 @@ class Single:
         engine, environment = self._engine, self._environment
         image = await self._daemon.images.get(environment.image, environment.platform)
         shelved = await self._daemon.shelf.volumes(image["Id"], bundle)
-        launch = plan_launch(environment, image.get("Config") or {})
+        launch = self._daemon.launch(environment, image)
         limits = self._daemon.limits(environment.resources)
         # Podman cannot give a network to a container that began with none.
         self._joined = await self._network() if environment.network or engine.is_podman else "none"

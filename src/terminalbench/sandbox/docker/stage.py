@@ -3,22 +3,23 @@
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.container import Container
+from terminalbench.sandbox.docker.endpoint import proxy_variables
 from terminalbench.sandbox.docker.engine import Engine, Stream
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.store import ImageStore
-from terminalbench.sandbox.launch import Launch
+from terminalbench.sandbox.launch import Launch, plan_launch
 from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.protocol import Limits
-from terminalbench.tasks.task import Resources
+from terminalbench.tasks.task import Environment, Resources
 from terminalbench.tasks.tree import Tree
 
 _CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
@@ -35,6 +36,11 @@ class Daemon:
     networks: Networks
     shelf: Shelf
     allow_host_access: bool
+
+    def launch(self, environment: Environment, image: Mapping[str, Any]) -> Launch:
+        proxies = proxy_variables(self.engine.endpoint, self.cli.environ)
+        environment = replace(environment, env={**proxies, **environment.env})
+        return plan_launch(environment, image.get("Config") or {})
 
     def limits(self, declared: Resources) -> Limits:
         info = self.engine.info

@@ -1,0 +1,72 @@
+"""Several agents or models on the same tasks: one run each, in turn."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import replace
+
+from terminalbench.agents.registry import find_harness
+from terminalbench.errors import UsageError
+from terminalbench.models.meter import Meter
+from terminalbench.runs.options import Options
+from terminalbench.runs.plan import folder_label
+from terminalbench.runs.run import Ending, Watch, begin_run
+from terminalbench.runs.setup import set_up
+from terminalbench.tasks.load import TaskSet
+
+log = logging.getLogger(__name__)
+
+
+def pair_subjects(harnesses: str, models: str | None) -> list[tuple[str, str | None]]:
+    """Each harness with each model. Among several, one that uses no model runs once."""
+    is_one_file = os.path.isfile(harnesses.partition(":")[0])
+    names = [harnesses] if is_one_file else _listed(harnesses, "HARNESS")
+    wanted: Sequence[str | None] = _listed(models, "MODEL") if models else [None]
+    modelless = [name for name in names if find_harness(name).model == "none"]
+    if modelless == names:
+        return [(name, models or None) for name in names]
+    return [(name, model) for name in names for model in ([None] if name in modelless else wanted)]
+
+
+def told_apart(series: Sequence[Options]) -> list[Options]:
+    """Runs of one model share a folder, so a chosen id gains the harness's name."""
+    sharing = Counter(options.model for options in series)
+    adjusted = []
+    for options in series:
+        harness = find_harness(options.harness)
+        if options.run_id and options.model and sharing[options.model] > 1:
+            options = replace(options, run_id=f"{options.run_id}-{folder_label(harness.name)}")
+        if harness.model == "none" and any(sharing):  # The parameters are for the others.
+            options = replace(options, harness_params={})
+        adjusted.append(options)
+    return adjusted
+
+
+async def run_series(series: Sequence[Options], tasks: TaskSet, watch: Watch) -> list[Ending]:
+    """Every run is checked before the first begins. Ctrl-C or the cost limit ends them all."""
+    meter = Meter(series[0].max_cost)
+    endings: list[Ending] = []
+    async with AsyncExitStack() as stack:
+        setups = [await stack.enter_async_context(set_up(each, tasks, meter)) for each in series]
+        for setup in setups:
+            await setup.prepare()
+        for number, setup in enumerate(setups, 1):
+            if len(series) > 1:
+                log.info("Run %d of %d: %s", number, len(series), subject(setup.options))
+            endings.append(await begin_run(setup, watch))
+            if endings[-1].interrupted or (endings[-1].stopped and meter.exhausted):
+                break
+    return endings
+
+
+def subject(options: Options) -> str:
+    return " ".join(filter(None, (options.harness, options.model)))
+
+
+def _listed(given: str, what: str) -> list[str]:
+    names = [name.strip() for name in given.split(",")]
+    if not all(names) or len(set(names)) < len(names):
+        raise UsageError(f"{what} {given!r}: has an empty or repeated name. Give each once.")
+    return names
