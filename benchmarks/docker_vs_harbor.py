@@ -1,6 +1,6 @@
 """Times one trivial oracle trial, start to exit, in terminalbench and in Harbor on one daemon.
 
-    python benchmarks/docker_vs_harbor.py [--harbor PATH] [--image NAME] [--trials N] [--runs N]
+    bin/benchmark docker_vs_harbor [--harbor PATH] [--image NAME] [--trials N] [--runs N]
 
 The daemon is the one that `docker` would use. A run counts only if every trial in it passed.
 """

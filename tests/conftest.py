@@ -3,6 +3,7 @@ import os
 import pytest
 
 from support.images import ensure_base
+from support.programs import require
 from support.trials import open_native
 from terminalbench.paths import cache_dir
 from terminalbench.redaction import is_secret_name
@@ -51,3 +52,11 @@ async def native():
 def env(backend):
     """The flags that choose each back end in turn."""
     return ["--env", backend.name]
+
+
+@pytest.fixture
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=require("chromium"))

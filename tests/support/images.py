@@ -10,7 +10,7 @@ from support.programs import require
 from terminalbench.aio import locked
 from terminalbench.paths import cache_dir
 
-BASE = "terminalbench-test/base:1"
+BASE = "terminalbench-test/base:2"
 
 _PROGRAMS = """
     awk basename bash cat chmod chown cmp cp cut dd diff dirname env false find grep gzip head id
@@ -30,6 +30,14 @@ def write_rootfs(path, extra=None, programs=_PROGRAMS):
     found = {f"usr/bin/{name}": Path(require(name)) for name in programs.split()}
     listing = subprocess.run(["ldd", *found.values()], capture_output=True, text=True).stdout
     found |= {name[1:]: Path(name) for name in re.findall(r"(/\S+) \(0x", listing)}
+    # The rest of the C library, which every real image has and installed agents need.
+    libc = next(path for path in found.values() if path.name == "libc.so.6")
+    parts = (
+        part
+        for name in ("dl", "pthread", "rt", "util")
+        for part in libc.parent.glob(f"lib{name}.so.?")
+    )
+    found |= {str(part)[1:]: part for part in parts}
 
     def add(name, kind, mode, data=b"", owner=0, target=""):
         info = tarfile.TarInfo(name)

@@ -115,6 +115,16 @@ def types_then_finishes(*keystrokes, reply=json_reply, duration=0.2):
     return script
 
 
+def calls_then_finishes(*answers):
+    """A script for any number of trials of an agent that uses tools: one answer a turn."""
+
+    def script(messages):
+        turn = sum(message["role"] == "tool" for message in messages)
+        return answers[turn] if turn < len(answers) else "Done."
+
+    return script
+
+
 class ModelServer:
     """With `key` or `model`, it refuses any other. `keep=False` leaves `requests` empty."""
 

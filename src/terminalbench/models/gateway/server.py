@@ -58,6 +58,7 @@ class Gateway:
         self._upstream, self._ledger, self._online = upstream, ledger, online
         self._server = web.Server(self._handle, access_log=None, logger=_SILENT)
         self._open = True
+        self._stopping = False
         self._ended: asyncio.Future[Exception] = asyncio.get_running_loop().create_future()
         self._handlers: set[asyncio.Task[Any]] = set()
         self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
@@ -85,7 +86,7 @@ class Gateway:
                 raise cancelled from self._upstream.retrier.fault(self._failures)
             raise
         finally:
-            self._open = False
+            self._stopping = True
             await uninterrupted(self._close(task))
         if self._ended.done():
             raise self._ended.result()
@@ -101,10 +102,13 @@ class Gateway:
         return task.result()
 
     async def _close(self, work: asyncio.Task[Any]) -> None:
-        pending = [work, *self._handlers]
-        for task in pending:
-            task.cancel()
-        await asyncio.gather(*pending, return_exceptions=True)
+        # The agent goes first, or it would see its stream break and act on that.
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)
+        self._open = False
+        for handler in self._handlers:
+            handler.cancel()
+        await asyncio.gather(*self._handlers, return_exceptions=True)
         for connection in self._server.connections:
             connection.force_close()
 
@@ -121,12 +125,14 @@ class Gateway:
         assert handler
         self._handlers.add(handler)
         try:
-            async with self._room:
-                return await self._serve(request, path)
-        except Exception as ending:
-            if not self._ended.done():
-                self._ended.set_result(ending)
-            self._open = False
+            try:
+                async with self._room:
+                    if not self._stopping:
+                        return await self._serve(request, path)
+            except Exception as ending:
+                if not self._stopping:
+                    self._ended.set_result(ending)
+                self._stopping = True
             # Told of an error, the agent would act on it. It waits to be stopped instead.
             return await asyncio.Future[web.StreamResponse]()
         finally:

@@ -1,0 +1,53 @@
+"""The real Codex, Claude Code and mini-swe-agent, in sandboxes that have no network."""
+
+import json
+import tarfile
+
+import pytest
+
+from support.atif import atif_errors
+from support.cli import details, evaluate
+from support.images import BASE
+from support.model_server import Answer, ModelServer, calls_then_finishes
+
+KEY = "made-up-8f3a1c77d2"
+GREET = "echo 'Hello, terminal!' > hello.txt; env | tee seen"
+SUBMIT = "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"
+CALLS = {
+    "codex": [("exec_command", {"cmd": GREET})],
+    "claude_code": [("Bash", {"command": GREET})],
+    "mini_swe_agent": [("bash", {"command": GREET}), ("bash", {"command": SUBMIT})],
+}
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("harness", CALLS)
+def test_it_solves_a_demo_task_and_the_record_is_the_servers(backend, env, tmp_path, harness):
+    counts = {"prompt_tokens": 1234, "completion_tokens": 56, "cached_tokens": 1000}
+    answers = [Answer("", calls=(call,), **counts) for call in CALLS[harness]]
+    with ModelServer(calls_then_finishes(*answers), key=KEY) as server:
+        run = evaluate(
+            *("demo", harness, "scripted", "--task=hello-file", "--image", BASE, *env),
+            *("--model-base-url", server.url, "--model-api-key", KEY),
+            cwd=tmp_path,
+        )["run_dir"]
+    [attempt] = details(run, "hello-file")["attempts"]
+    assert (attempt["reward"], attempt["stop_reason"], attempt["flags"]) == (1, "completed", [])
+    assert attempt["conditions"]["network"] is False
+    for name in counts:
+        assert attempt["metrics"][name] == sum(getattr(answer, name) for answer in server.answers)
+
+    trajectory = attempt["trajectory"]
+    assert atif_errors([trajectory], tmp_path) == [[]]
+    first = next(step for step in trajectory["steps"] if "tool_calls" in step)
+    assert first["tool_calls"][0]["arguments"] == CALLS[harness][0][1]
+    assert "TBENCH_MODEL=scripted" in first["observation"]["results"][0]["content"]
+    assert trajectory["agent"]["version"][0].isdigit()
+
+    assert (run / attempt["folder"] / "agent.log").stat().st_size
+    assert {change["path"] for change in attempt["changes"]["files"]} >= {"/app/seen"}
+    with tarfile.open(run / attempt["folder"] / "changes.tar.gz") as changes:
+        seen = changes.extractfile("app/seen").read().decode()
+    # Not even a stored file's redaction had anything to do.
+    assert "tbench-" in seen and KEY not in json.dumps(attempt) and "*" * len(KEY) not in seen
