@@ -1,3 +1,4 @@
+import fcntl
 import os
 
 import pytest
@@ -36,9 +37,15 @@ async def _open(name):
 @pytest.fixture(params=["native", "docker"])
 async def backend(request):
     """Each back end that isolates, with `support.images.BASE` ready."""
-    opened = await _open(request.param)
-    yield opened
-    await opened.close()
+    # A test that prunes the daemon's images must wait for those that use them.
+    alone = request.node.get_closest_marker("prunes")
+    lock = cache_dir() / "test-images" / f"{request.param}-users.lock"
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    with lock.open("w") as held:
+        fcntl.flock(held, fcntl.LOCK_EX if alone and request.param == "docker" else fcntl.LOCK_SH)
+        opened = await _open(request.param)
+        yield opened
+        await opened.close()
 
 
 @pytest.fixture

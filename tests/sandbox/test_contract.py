@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 from support.images import BASE, fetch, server
+from support.trials import require_network
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput, complete, run
 from terminalbench.sandbox.inproc import InprocBackend
@@ -190,6 +191,8 @@ async def test_sandboxes_see_nothing_of_each_other(backend):
 
 
 async def test_the_network_can_be_given_and_taken_away(backend):
+    require_network(backend)
+
     async def has_route():
         return len((await sh(sandbox, "cat /proc/net/route")).output.splitlines()) > 1
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import terminalbench
 from support.programs import missing
 from terminalbench.errors import UsageError
+from terminalbench.sandbox.native import network
 from terminalbench.sandbox.native.backend import NativeBackend
 from terminalbench.tasks.load import load_task
 from terminalbench.trial.trial import AgentInfo, Trial
@@ -21,6 +22,11 @@ async def open_native():
         return await NativeBackend.open()
     except UsageError as error:
         missing(str(error))
+
+
+def require_network(backend):
+    if backend.name == "native" and (obstacle := network.obstacle()):
+        missing(obstacle)
 
 
 @asynccontextmanager

@@ -12,6 +12,7 @@ from support.tasks import (
     reward_if,
     write_files,
 )
+from support.trials import require_network
 from terminalbench.agents.protocol import attempt
 from terminalbench.agents.reference import Nop, Oracle
 from terminalbench.errors import Party
@@ -67,6 +68,7 @@ async def test_variables_and_users_are_for_their_own_phase(backend, tmp_path):
 
 
 async def test_the_network_is_for_its_own_phase(backend, tmp_path):
+    require_network(backend)
     task = harbor_task(
         tmp_path / "task",
         environment='workdir = "/app"',

@@ -1,0 +1,77 @@
+"""From nothing but Python to a result: in a checkout as an ordinary user, and from a git URL."""
+
+import json
+import os
+import pwd
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from support.git_server import git
+from support.programs import missing, require
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.usefixtures("native")]
+
+ROOT = Path(__file__).parents[2]
+
+
+def copy_checkout(target):
+    for name in ("bin", "src"):
+        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "requirements.txt", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, target)
+    return target
+
+
+def test_an_ordinary_user_with_no_docker_runs_the_demo_or_is_told_what_is_missing():
+    if os.geteuid():
+        missing("acting as another user needs root")
+    user = pwd.getpwnam("nobody")
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as home:
+        launcher = copy_checkout(Path(home, "checkout")) / "bin/tbench"
+        subprocess.run(["chown", "-R", f"{user.pw_uid}:{user.pw_gid}", home], check=True)
+        certificates = {k: v for k, v in os.environ.items() if "CERT" in k or k.endswith("PROXY")}
+
+        def as_user(*argv):
+            identity = {"user": user.pw_uid, "group": user.pw_gid, "extra_groups": []}
+            env = {"HOME": home, "PATH": os.defpath, "DOCKER_HOST": "unix:///none", **certificates}
+            return subprocess.run(
+                argv, cwd=home, env=env, capture_output=True, text=True, **identity
+            )
+
+        done = as_user(launcher, "eval", "demo", "--json")
+        assert json.loads(done.stdout or "{}").get("accuracy_all") == 1, done.stderr
+        assert "Sandbox: native" in done.stderr
+
+        # In a user namespace of its own, a user may forbid further ones.
+        script = "echo 1 > /proc/sys/user/max_user_namespaces && "
+        script += f'exec unshare --map-user={user.pw_uid} "$@"'
+        done = as_user(require("unshare"), "-r", "sh", "-c", script, "sh", launcher, "eval", "demo")
+        assert (done.returncode, done.stdout) == (2, "")
+        assert "unprivileged user namespaces" in done.stderr and "Start Docker" in done.stderr
+
+
+def test_installed_from_a_git_url_both_commands_work_anywhere(tmp_path):
+    source = copy_checkout(tmp_path / "source")
+    for words in (["init"], ["add", "--all"], ["commit", "--message=All"]):
+        git(source, *words)
+    subprocess.run([sys.executable, "-m", "venv", tmp_path / "venv"], check=True)
+    programs = tmp_path / "venv/bin"
+    pinned = ("--constraint", ROOT / "requirements.txt", "--no-compile", "--quiet")
+    subprocess.run([programs / "pip", "install", *pinned, f"git+{source.as_uri()}"], check=True)
+    shutil.rmtree(source)
+
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    place = {"cwd": tmp_path, "env": env}
+    run = json.loads(
+        subprocess.check_output([programs / "tbench", "eval", "demo", "--json"], **place)
+    )
+    assert run["accuracy_all"] == 1
+    said = subprocess.check_output(
+        [programs / "tbench-validate", "validate", run["run_dir"]], **place
+    )
+    assert json.loads(said)["status"] == "CONFORMANT"
