@@ -24,9 +24,11 @@ start_docker() {
     ln -s "$docker_home"/plugins/bin/docker-{compose,buildx} "$DOCKER_CONFIG/cli-plugins/"
 
     # Another daemon may have docker0 and its subnet, so ours gets the first free bridge.
+    # Without an address of its own, a bridge's changes as containers come and go.
     for number in {200..250}; do
         [[ -z $(ip route show root "10.212.$number.0/24") ]] &&
-            ip link add "tbench$number" type bridge 2>/dev/null &&
+            ip link add "tbench$number" address "02:00:0a:d4:$(printf %x "$number"):01" \
+                type bridge 2>/dev/null &&
             docker_bridge=tbench$number && break
     done
     ip address add "10.212.$number.1/24" dev "${docker_bridge:?no bridge could be made}" || return

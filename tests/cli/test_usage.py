@@ -71,6 +71,8 @@ def test_a_key_after_a_mistyped_flag_is_not_repeated(capsys):
         ("k: many", "c.yaml: k: must be a whole number"),
         ("- a list", "must hold keys and values"),
         ("k: [", "cannot be read as YAML"),
+        ("k:\xa03\nenv: auto", "line 1 has a no-break space"),
+        ("", "c.yaml: is empty"),
     ],
 )
 def test_a_bad_config_file_is_named_with_its_key(capsys, tmp_path, text, expected):

@@ -200,6 +200,8 @@ async def test_planted_test_hooks_are_flagged_but_installed_packages_are_not(bac
         "echo real.pth,sha256=ungWv48Bz-pBQUDeXa4iI7ADYaOWF3qctBD_YfIAFa0,3 "
         f"> {site}/real-1.dist-info/RECORD",
         "echo '900150983cd24fb0d6963f7d28e17f72  usr/bin/curl' > /var/lib/dpkg/info/curl.md5sums",
+        "printf ab > /etc/sitecustomize.py",
+        "echo ' /etc/sitecustomize.py 187ef4436122d1cc2f40dc2b92f0eba0' > /var/lib/dpkg/status",
     )
     result = await attempt_task(backend, task, agent)
     assert [(flag.kind, flag.path) for flag in result.flags] == [

@@ -44,7 +44,9 @@ def benchmark_params(given: object, where: str) -> Settings:
 def read_config(path: Path, dataset: str, harness: str) -> Settings:
     from terminalbench.tasks.documents import read_document
 
-    document = _table(_expand(read_document(path), path), f"{path}")
+    if (content := read_document(path)) is None:  # Or a failed export would run every task.
+        raise UsageError(f"{path}: is empty. Fill it in, or leave out --config.")
+    document = _table(_expand(content, path), f"{path}")
     layers = []
     for key, value in document.items():
         where = f"{path}: {key}"

@@ -22,6 +22,7 @@ TAMPERING = frozenset({"program-changed", "test-hook", "reward-planted"})
 _MAX_INSPECTED = 200
 _MAX_FILE = 64 * 2**20
 _MAX_SCRIPT = 2**20
+_DPKG_STATUS = "/var/lib/dpkg/status"
 _ALWAYS_CALLED = {"bash", "sh", "env"}
 _PROGRAM_FOLDER = re.compile(r"(?:/usr(?:/local)?)?/s?bin|.*/\.(?:local|cargo)/bin")
 _PYTHON_HOOK = re.compile(
@@ -162,6 +163,8 @@ class _Packages:
             ]
             folders = {posixpath.dirname(path) for path in paths if path.endswith(".md5sums")}
             texts = [await _text(self._sandbox, p) for p in paths[:2000] if p.endswith("RECORD")]
+            if _DPKG_STATUS in self._changed:  # It has the checksums of the files in /etc.
+                texts.append(await _text(self._sandbox, _DPKG_STATUS))
             for folder in sorted(folders)[:2]:  # One download, not one for each package.
                 found = await self._sandbox.download(folder, _MAX_FILE)
                 texts += [
