@@ -34,6 +34,9 @@ if TYPE_CHECKING:
         materialize_task,
         parse_task_spec,
     )
+    from terminalbench.rl.environment import load_environment
+    from terminalbench.rl.episode import Episode, EpisodeResult, Observation, Snapshot
+    from terminalbench.rl.pool import Batch, Pool
 
 __version__ = "0.1.0"
 
@@ -41,15 +44,21 @@ __all__ = [
     "AcceptanceResult",
     "AgentContext",
     "AgentSpec",
+    "Batch",
     "Blueprint",
+    "Episode",
+    "EpisodeResult",
     "EvalOptions",
     "Fault",
     "LoadedTask",
+    "Observation",
+    "Pool",
     "Provider",
     "RunResult",
     "SandboxMode",
     "Session",
     "SessionResult",
+    "Snapshot",
     "TaskSpec",
     "TrialResult",
     "UsageError",
@@ -57,6 +66,7 @@ __all__ = [
     "build_session",
     "evaluate",
     "evaluate_async",
+    "load_environment",
     "load_task",
     "make_acceptance_evaluator",
     "make_terminal_bench_blueprint",
@@ -72,6 +82,9 @@ _HOMES = (
     "agents.python.context",
     "library.evaluation",
     "library.session",
+    "rl.episode",
+    "rl.pool",
+    "rl.environment",
 )
 
 if not TYPE_CHECKING:

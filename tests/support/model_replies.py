@@ -21,12 +21,17 @@ def _chat(answer, model):
             for function in _functions(answer)
         ]
     finish_reason = "length" if answer.truncated else "tool_calls" if answer.calls else "stop"
-    return {
+    choice, sampled = {"index": 0, "message": message, "finish_reason": finish_reason}, {}
+    if answer.token_ids:
+        sampled["prompt_token_ids"], choice["token_ids"] = answer.token_ids
+        content = [{"token": "t", "logprob": -id / 100} for id in choice["token_ids"]]
+        choice["logprobs"] = {"content": content}
+    return sampled | {
         "id": "chatcmpl-scripted",
         "object": "chat.completion",
         "created": 0,
         "model": model,
-        "choices": [{"index": 0, "message": message, "finish_reason": finish_reason}],
+        "choices": [choice],
         "usage": {
             "prompt_tokens": answer.prompt_tokens,
             "completion_tokens": answer.completion_tokens,

@@ -49,6 +49,8 @@ class Answer:
     """Seconds between the events of a stream."""
     events: int | None = None
     """A stream breaks off after this many."""
+    token_ids: tuple | None = None
+    """The prompt's and the completion's, which Chat Completions then gives as vLLM does."""
 
 
 def calls(name, **arguments):

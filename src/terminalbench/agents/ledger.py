@@ -49,13 +49,9 @@ class TrialLedger:
                     add(self._fitted(message.text))
 
     def answered(self, reply: Reply, cut_off: bool) -> None:
-        step = self._trajectory.add_agent(
-            reply.text,
-            [ToolCall(call.name, call.arguments, call.id) for call in reply.calls],
-            usage=reply.usage,
-            reasoning=reply.reasoning,
-            extra={"cut_off": True, "tokens_estimated": True} if cut_off else None,
-        )
+        calls = [ToolCall(call.name, call.arguments, call.id) for call in reply.calls]
+        extra = {"cut_off": True, "tokens_estimated": True} if cut_off else None
+        step = self._trajectory.add_reply(reply, calls, extra)
         self._awaiting |= {call.id: step for call in reply.calls if call.id}
 
     def charge(self, usage: Usage) -> None:

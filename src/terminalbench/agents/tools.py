@@ -82,12 +82,8 @@ class ToolsAgent:
                 record.add_system(f"The context is full. {overflow}")
                 return StopReason.CONTEXT_LIMIT
             calls = () if reply.truncated else reply.calls
-            step = record.add_agent(
-                reply.text,
-                [trajectory.ToolCall(call.name, call.arguments, call.id) for call in calls],
-                usage=reply.usage,
-                reasoning=reply.reasoning,
-            )
+            made = [trajectory.ToolCall(call.name, call.arguments, call.id) for call in calls]
+            step = record.add_reply(reply, made)
             if reply.truncated:  # Half a call cannot be sent back.
                 record.observe(_CUT_OFF)
                 messages.append(Message("user", _CUT_OFF))

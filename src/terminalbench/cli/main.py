@@ -16,6 +16,7 @@ COMMANDS = {
     "regrade": ("regrade", "Apply corrected tests to a run, with no model call"),
     "compare": ("compare", "Compare runs or reports, if they may be compared"),
     "import": ("import_results", "Make reports from results of Harbor, tb or AgentCompass"),
+    "export": ("export", "Write a run's conversations as JSONL, for fine-tuning"),
     "list": ("list_scenarios", "List the emulator suite's scenarios and workloads"),
     "show": ("show", "Show an emulator's report"),
     "trend": ("trend", "Show how an emulator's results changed over time"),

@@ -95,7 +95,7 @@ async def evaluate_async(
     **options: Unpack[EvalOptions],
 ) -> RunResult:
     """If cancelled, it leaves nothing running, and a run that `tbench resume` can finish."""
-    chosen = Options(os.fspath(tasks), harness_name(harness), model, **_settings(options))
+    chosen = Options(os.fspath(tasks), harness_name(harness), model, **checked_options(options))
     loaded = await asyncio.to_thread(load_tasks, chosen)
     [ending] = await run_series([chosen], loaded, lambda _: nullcontext(_Unwatched()))
     if ending.interrupted:
@@ -142,11 +142,11 @@ class _Unwatched:
         pass
 
 
-def _settings(given: Mapping[str, object]) -> dict[str, Any]:
+def checked_options(given: Mapping[str, object]) -> dict[str, Any]:
     settings = {}
     for name, value in given.items():
         if name not in SETTABLE:
-            raise UsageError(f"evaluate() has no option {name!r}.{suggest(name, SETTABLE)}")
+            raise UsageError(f"There is no option {name!r}.{suggest(name, SETTABLE)}")
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if value is not None:

@@ -39,6 +39,15 @@ class Message:
 
 
 @dataclass(frozen=True)
+class Sampled:
+    """As the server gave them. Tokenising the text again could give other ids."""
+
+    prompt_token_ids: list[int] | None
+    completion_token_ids: list[int] | None
+    logprobs: list[float] | None
+
+
+@dataclass(frozen=True)
 class Reply:
     text: str
     usage: Usage
@@ -48,6 +57,7 @@ class Reply:
     verbatim: tuple[Json, ...] = ()
     """The reply in its protocol's own form, with signed or encrypted reasoning."""
     calls: tuple[ToolCall, ...] = ()
+    sampled: Sampled | None = None
 
     @property
     def message(self) -> Message:

@@ -13,7 +13,7 @@ from typing import Annotated, Any
 from pydantic import AliasChoices, AliasPath, BaseModel, Field
 from pydantic_core import from_json
 
-from terminalbench.models.model import Json, Message, Reply, Tool, ToolCall, encodable
+from terminalbench.models.model import Json, Message, Reply, Sampled, Tool, ToolCall, encodable
 from terminalbench.models.pricing import PriceList, Tokens
 from terminalbench.models.settings import ApiProtocol, ModelParams
 
@@ -31,6 +31,7 @@ class Answer:
     truncated: bool
     verbatim: tuple[Json, ...]
     calls: tuple[ToolCall, ...]
+    sampled: Sampled | None = None
 
     def priced(self, prices: PriceList) -> Reply:
         return Reply(
@@ -40,6 +41,7 @@ class Answer:
             self.truncated or len(self.text) > MAX_TEXT_CHARACTERS,
             self.verbatim,
             self.calls,
+            self.sampled,
         )
 
 
@@ -135,13 +137,21 @@ class _ChatMessage(BaseModel):
     reasoning: str | None = None
 
 
+class _Logprob(BaseModel):
+    logprob: float
+
+
 class _ChatChoice(BaseModel):
+    token_ids: list[int] | None = None
+    prompt_token_ids: list[int] | None = None
+    logprobs: list[_Logprob] | None = _at("logprobs", "content")
     message: _ChatMessage
     finish_reason: str | None = None
 
 
 class _Chat(BaseModel):
     choices: list[_ChatChoice] = Field(min_length=1)
+    prompt_token_ids: list[int] | None = None
     prompt: _Count | None = _at("usage", "prompt_tokens")
     completion: _Count | None = _at("usage", "completion_tokens")
     cache_read: _Count | None = _at("usage", "prompt_tokens_details", "cached_tokens")
@@ -169,7 +179,10 @@ def _read_chat(body: Json) -> Answer:
     verbatim = {"role": "assistant"} | {key: original[key] for key in kept if original.get(key)}
     calls = tuple(_call(c.id, c.name, c.arguments) for c in choice.message.tool_calls or ())
     truncated = choice.finish_reason == "length"
-    return Answer(text, reasoning, _tokens(reply), truncated, (verbatim,), calls)
+    logprobs = [each.logprob for each in choice.logprobs] if choice.logprobs else None
+    ids = (reply.prompt_token_ids or choice.prompt_token_ids, choice.token_ids, logprobs)
+    sampled = Sampled(*ids) if any(ids) else None
+    return Answer(text, reasoning, _tokens(reply), truncated, (verbatim,), calls, sampled)
 
 
 class _OutputItem(BaseModel):

@@ -6,6 +6,7 @@ import json
 import tarfile
 import tempfile
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -49,13 +50,17 @@ def describe_changes(changes: Changes, running: list[str]) -> dict[str, Any]:
 
 
 async def restore_changes(sandbox: Sandbox, directory: Path) -> None:
-    """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
     files = json.loads((directory / LISTING).read_bytes())["files"]
     if not files:
         return
-    deleted = [path.lstrip("/") for kind, path in files if kind == "deleted"]
+    deleted = [path for kind, path in files if kind == "deleted"]
     archive = await asyncio.to_thread(gzip.decompress, (directory / ARCHIVE).read_bytes())
-    names = b"".join(f"./{path}\0".encode(errors="replace") for path in deleted)
+    await apply_changes(sandbox, deleted, archive)
+
+
+async def apply_changes(sandbox: Sandbox, deleted: Sequence[str], archive: bytes) -> None:
+    """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
+    names = b"".join(f"./{path.lstrip('/')}\0".encode(errors="replace") for path in deleted)
     # The image may have no `rm`, but tar can remove what it has archived.
     removal = ("-cf", "/dev/null", "--remove-files", "--ignore-failed-read", "--null", "-T", "-")
     for options, stdin in ((removal, names), (("-xpf", "-", "--numeric-owner"), archive)):

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+from terminalbench.models.model import Reply, Sampled
 from terminalbench.models.usage import Usage
 
 SCHEMA_VERSION = "ATIF-v1.7"
@@ -50,6 +51,9 @@ class Trajectory:
         self._on_step = on_step
         self._session_id = str(uuid.uuid4())
         self._steps: list[Json] = []
+        self._segment = 0
+        self._token_ids: list[int] = []
+        """Of the latest prompt and completion."""
 
     def charge(self, usage: Usage) -> None:
         """Count a model call that makes no agent step, such as a summary."""
@@ -65,6 +69,16 @@ class Trajectory:
     def add_system(self, message: str) -> None:
         self._add("system", message)
 
+    def add_reply(self, reply: Reply, calls: Sequence[ToolCall], extra: Json | None = None) -> int:
+        return self.add_agent(
+            reply.text,
+            calls,
+            usage=reply.usage,
+            reasoning=reply.reasoning,
+            sampled=reply.sampled,
+            extra=extra,
+        )
+
     def add_agent(
         self,
         message: str,
@@ -72,6 +86,7 @@ class Trajectory:
         *,
         usage: Usage | None = None,
         reasoning: str | None = None,
+        sampled: Sampled | None = None,
         extra: Json | None = None,
         is_turn: bool = True,
     ) -> int:
@@ -93,7 +108,7 @@ class Trajectory:
                 llm_call_count=usage.calls,
                 model_name=self._agent.get("model_name"),
                 reasoning_content=reasoning or None,
-                metrics=_metrics(usage),
+                metrics=_metrics(usage) | (self._token_metrics(sampled) if sampled else {}),
             )
         self._add("agent", message, **fields)
         return len(self._steps)
@@ -124,6 +139,17 @@ class Trajectory:
             "steps": list(steps),
             "final_metrics": totals | {"total_steps": len(steps)},
         }
+
+    def _token_metrics(self, sampled: Sampled) -> Json:
+        """A prompt that does not extend the tokens so far begins a segment: a new sequence."""
+        metrics = _present(**vars(sampled))
+        prompt, completion = sampled.prompt_token_ids, sampled.completion_token_ids
+        if not (prompt and completion):
+            return metrics
+        if not self._token_ids or prompt[: len(self._token_ids)] != self._token_ids:
+            self._segment += 1
+        self._token_ids = prompt + completion
+        return metrics | {"extra": {"segment": self._segment}}
 
     def _add(self, source: str, message: str, **fields: object) -> None:
         step = {

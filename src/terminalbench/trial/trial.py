@@ -127,6 +127,13 @@ class Trial:
                 self._processes_before.update(await self._sandbox.processes())
         await self._begin_step()
 
+    def hold_clock(self) -> None:
+        """For a trial that waits for its agent. No time counts until `restart_clock`."""
+        self._set_clock(None)
+
+    def restart_clock(self) -> None:
+        self._set_clock(self.settings.agent_seconds(self.current))
+
     async def step(self, keys: Sequence[Keys | ShellLine]) -> Observation:
         """Type, wait as told, and look once. The terminal opens on first use."""
         self._check_time()
@@ -268,7 +275,12 @@ class Trial:
             self._terminal = None
         self._log.append("began", step=step.name)
         self._stop_reason = StopReason.ERROR
-        self._clock = Clock(self.settings.agent_seconds(step), self._stop_work)
+        self.restart_clock()
+
+    def _set_clock(self, seconds: float | None) -> None:
+        if self._clock:
+            self._clock.cancel()
+        self._clock = Clock(seconds, self._stop_work)
 
     async def _open_terminal(self) -> Terminal:
         if self._terminal is None:

@@ -51,6 +51,7 @@ class Keeper:
                 start_new_session=True,  # Ctrl-C is for the harness, which then closes us.
             )
         self._loop.add_reader(self._channel, self._receive)
+        self._channel.setblocking(True)  # uvloop has just changed that, and messages go whole.
 
     async def started(self) -> None:
         """Raises OSError if the kernel refused a namespace."""

@@ -1,0 +1,85 @@
+"""What verifiers calls: its arguments become a pool of tasks."""
+
+import os
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from terminalbench.errors import UsageError
+from terminalbench.rl.pool import Pool
+from terminalbench.runs.options import count
+from terminalbench.tasks.datasets import list_tasks
+from terminalbench.tasks.fetch import TERMINAL_BENCH_2, is_git_url
+
+_BACKENDS = ("auto", "native", "docker")
+
+
+def load_environment(
+    dataset: str = "terminal-bench-core",
+    dataset_version: str = "0.1.1",
+    registry_url: str | None = None,
+    task_ids: Sequence[str] | None = None,
+    exclude_task_ids: Sequence[str] | None = None,
+    runs_dir: str | None = "runs",
+    timeout_multiplier: float | None = 1.0,
+    agent_timeout_sec: float | None = None,
+    test_timeout_sec: float | None = None,
+    backend: str = "auto",
+    max_turns: int = 100,
+    docker_image: str | None = None,
+    tb_image_base: str | None = None,
+    no_rebuild: bool = False,
+    cleanup: bool = False,
+) -> Any:
+    """A `verifiers.MultiTurnEnv`. docs/training.md explains the arguments."""
+    if backend == "sandbox" or (backend == "auto" and (docker_image or tb_image_base)):
+        raise UsageError(
+            "Prime's sandboxes are not supported, and backend='sandbox', docker_image and "
+            "tb_image_base choose them. Set backend to native or docker."
+        )
+    if backend not in _BACKENDS:
+        raise UsageError(f"backend: must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
+    try:
+        turns = count(max_turns)
+    except ValueError as error:
+        raise UsageError(f"max_turns: must be {error}, not {max_turns!r}.") from None
+    source = dataset if _needs_no_version(dataset) else f"{dataset}=={dataset_version}"
+    options: Any = {
+        "registry_url": registry_url,
+        "sample_ids": task_ids,
+        "exclude": _excluded(source, registry_url, exclude_task_ids),
+        "results_dir": runs_dir,
+        "timeout_multiplier": timeout_multiplier,
+        "agent_timeout": agent_timeout_sec,
+        "verifier_timeout": test_timeout_sec,
+        "env": backend,
+    }
+    pool = Pool(source, **options)
+    try:
+        from terminalbench.rl.multi_turn import TerminalEnv
+    except ModuleNotFoundError as error:
+        raise UsageError(
+            f"The environment needs {error.name}, from our extra: pip install '.[verifiers]'"
+        ) from None
+    return TerminalEnv(pool, turns)
+
+
+def _needs_no_version(dataset: str) -> bool:
+    is_named_whole = dataset in ("demo", TERMINAL_BENCH_2) or re.search(r"==|@|/|^[.~]", dataset)
+    return bool(is_named_whole or is_git_url(dataset) or os.path.exists(dataset))
+
+
+def _excluded(source: str, registry_url: str | None, words: Sequence[str] | None) -> list[str]:
+    """Each word is an id or a regular expression, and need not match any task."""
+    if not words:
+        return []
+    ids = [task.id for task in list_tasks(source, registry_url=registry_url)]
+    found: list[str] = []
+    for word in [words] if isinstance(words, str) else words:
+        try:
+            found += [word] if word in ids else filter(re.compile(word).fullmatch, ids)
+        except re.error as error:
+            raise UsageError(
+                f"exclude_task_ids: {word!r} is no id or regular expression: {error}."
+            ) from None
+    return found

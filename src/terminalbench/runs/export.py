@@ -1,0 +1,89 @@
+"""Attempts as chat conversations, from their trajectories."""
+
+import json
+from collections.abc import Iterator
+from itertools import groupby
+
+from terminalbench.runs.records import Json
+from terminalbench.runs.store import RunStore
+
+FORMAT = "terminalbench.chat.v1"
+
+
+def conversations(store: RunStore, min_reward: float, keep_flagged: bool) -> Iterator[Json]:
+    for row in store.ordered_rows():
+        if row.reward is None or row.reward < min_reward or (row.flags and not keep_flagged):
+            continue
+        tries = store.tries((row.task_id, row.attempt))
+        trajectory = next(one for one in reversed(tries) if one.result).trajectory()
+        if not trajectory:
+            continue
+        about = {"format": FORMAT, "task_id": row.task_id, "attempt": row.attempt}
+        about |= {"reward": row.reward, "flags": [flag.kind for flag in row.flags]}
+        types = trajectory["agent"]["name"] == "terminus2"
+        for steps in _contexts(trajectory["steps"], types):
+            messages = [message for step in steps for message in _messages(step, types)]
+            while messages and messages[-1]["role"] != "assistant":
+                messages.pop()
+            if any("metrics" in step for step in steps):  # Otherwise no model took part.
+                segments = list(_segments(steps))
+                yield {"messages": messages, **about} | ({"segments": segments} if segments else {})
+
+
+def _contexts(steps: list[Json], types: bool) -> Iterator[list[Json]]:
+    """terminus2 begins anew at each step of a task. What it saw after a summary is not kept."""
+    context: list[Json] = []
+    is_summarised = False
+    for before, step in zip([None, *steps], steps, strict=False):
+        if types and step["source"] == "user" and not (before and before["source"] == "system"):
+            yield context
+            context, is_summarised = [], False
+        is_summarised |= types and step["source"] == "system"
+        if not is_summarised:
+            context.append(step)
+    yield context
+
+
+def _messages(step: Json, types: bool) -> Iterator[Json]:
+    """An agent that `types` has its commands in the text: its tool calls are only our reading."""
+    if step["source"] != "agent":
+        yield {"role": step["source"], "content": step["message"]}
+        return
+    message = {"role": "assistant", "content": step["message"]}
+    if reasoning := step.get("reasoning_content"):
+        message["reasoning_content"] = reasoning
+    if calls := not types and step.get("tool_calls"):
+        message["tool_calls"] = [*map(_call, calls)]
+    yield message
+    for result in step.get("observation", {}).get("results", ()):
+        if calls:
+            yield {
+                "role": "tool",
+                "tool_call_id": result["source_call_id"],
+                "content": result["content"],
+            }
+        else:
+            yield {"role": "user", "content": result["content"]}
+
+
+def _call(call: Json) -> Json:
+    function = {"name": call["function_name"], "arguments": json.dumps(call["arguments"])}
+    return {"id": call["tool_call_id"], "type": "function", "function": function}
+
+
+def _segments(steps: list[Json]) -> Iterator[Json]:
+    """Each is one sequence of the server's tokens, with a mask of those that were sampled."""
+    sampled = (step["metrics"] for step in steps if "extra" in step.get("metrics", ()))
+    for _, turns in groupby(sampled, lambda metrics: metrics["extra"]["segment"]):
+        ids: list[int] = []
+        mask: list[int] = []
+        logprobs: list[float | None] = []
+        for turn in turns:
+            given, made = len(turn["prompt_token_ids"]) - len(ids), turn["completion_token_ids"]
+            theirs = turn.get("logprobs", ())
+            ids = turn["prompt_token_ids"] + made
+            mask += [0] * given + [1] * len(made)
+            logprobs += [None] * given + (
+                theirs if len(theirs) == len(made) else [None] * len(made)
+            )
+        yield {"token_ids": ids, "loss_mask": mask, "logprobs": logprobs}

@@ -1,0 +1,105 @@
+import asyncio
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import uvloop
+
+import terminalbench as tb
+from support.cli import processes_with
+from support.tasks import SOLVE, harbor_task
+
+
+def pool_of(backend, folder, **options):
+    return tb.Pool(folder, env=backend.name, **options)
+
+
+async def test_an_episode_is_typed_into_and_graded(backend, tmp_path):
+    async with pool_of(
+        backend, harbor_task(tmp_path / "task"), results_dir=tmp_path / "logs"
+    ) as pool:
+        episode = await pool.reset("task")
+        assert episode.instruction.startswith("Write 42") and "/app" in episode.observation.screen
+        await episode.step(["sleep 100\n", "C-c"], wait=0.3)
+        assert "sum 5" in (await episode.run(f"{SOLVE}; echo sum $((2+3))")).new_output
+        result = await episode.finish()
+        with pytest.raises(tb.UsageError, match="has ended"):
+            await episode.step("ls\n")
+    assert (result.reward, result.correct, result.stop_reason) == (1, True, "completed")
+    assert len(list(tmp_path.glob("logs/task/*/result.json"))) == 1
+
+
+async def test_a_fork_has_the_files_and_neither_sees_the_others_work(backend, tmp_path):
+    task = harbor_task(tmp_path / "task")
+    async with pool_of(backend, task, ready=1) as pool:
+        first = await pool.reset("task")
+        await first.run("echo 4 > half; rm /etc/group; ln -s half link; export MINE=1; sleep 99 &")
+        second = await first.fork()
+        seen = await second.run("echo got $(cat link) $MINE $(ls /etc/group 2>&-) $(jobs) end")
+        assert "got 4 end" in seen.screen
+        await second.run("echo $(cat half)2 > answer")
+        snapshot = pickle.loads(pickle.dumps(await second.snapshot()))
+        third = await pool.reset(snapshot)
+        assert [(await each.finish()).reward for each in (first, second, third)] == [0, 1, 1]
+
+    harbor_task(tmp_path / "task", instruction="Another task.")
+    async with pool_of(backend, task) as pool:
+        with pytest.raises(tb.UsageError, match="has changed"):
+            await pool.reset(snapshot)
+
+
+async def test_waiting_in_the_pool_uses_none_of_the_agents_time(native, tmp_path):
+    async with pool_of(native, harbor_task(tmp_path / "task"), agent_timeout=1.5) as pool:
+        await pool.prepare("task")
+        await asyncio.sleep(1.6)
+        episode = await pool.reset("task")
+        await episode.run(SOLVE)
+        assert not episode.done
+        await episode.run("sleep 100; rm answer")
+        assert episode.done
+        result = await episode.finish()
+    assert (result.reward, result.stop_reason) == (1, "timeout")
+
+
+async def test_a_batch_keeps_each_fault_in_its_place(native, tmp_path):
+    harbor_task(tmp_path / "tasks/sound")
+    harbor_task(tmp_path / "tasks/silent", test="true")
+    async with pool_of(native, tmp_path / "tasks") as pool:
+        batch = await pool.reset_batch(["sound", "sound", "sound", "silent"])
+        await batch.episodes[0].run(SOLVE)
+        await batch.episodes[2].run("rm /usr/bin/bash /usr/bin/sh")
+        await batch.step(["", "exit\n", "", ""], wait=0.1)
+        solved, left, wrecked, broken = await batch.finish()
+    assert (solved.reward, left.reward, wrecked.reward) == (1, 0, 0)
+    assert isinstance(broken, tb.Fault) and broken.party == "verifier"
+
+
+async def test_a_ready_sandbox_that_died_is_replaced_and_closing_ends_the_rest(native, tmp_path):
+    mark = "8123.25"
+    entry = f'ENTRYPOINT ["sleep", "{mark}"]'
+    async with pool_of(native, harbor_task(tmp_path / "task", dockerfile=entry), ready=2) as pool:
+        await pool.prepare("task")
+        [first] = {p if p.name() != "sleep" else p.parent() for p in processes_with(mark)}
+        first.kill()
+        await asyncio.sleep(0.3)
+        episode = await pool.reset("task")
+        assert "sum 5" in (await episode.run("echo sum $((2+3))")).screen
+    assert not processes_with(mark)
+
+
+def test_it_works_on_uvloop_as_trainers_have_it(backend, tmp_path):
+    async def work():
+        async with pool_of(backend, harbor_task(tmp_path / "task")) as pool:
+            episode = await pool.reset("task")
+            await episode.run(f"head -c 3000000 /dev/urandom > large; {SOLVE}")
+            return await (await episode.fork()).finish()
+
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(uvloop.run, work()).result().reward == 1
+
+
+async def test_misuse_is_named():
+    with pytest.raises(tb.UsageError, match="model_params is for a run"):
+        tb.Pool("demo", model_params={"temperature": 1})
+    with pytest.raises(tb.UsageError, match="async with"):
+        await tb.Pool("demo").reset("hello-file")
