@@ -1,4 +1,4 @@
-"""Many live native sandboxes, each taking turns: their memory, and the time of a reset and a fork."""
+"""The memory of many live native sandboxes that take turns, and the time of a reset and a fork."""
 
 import argparse
 import asyncio
@@ -32,13 +32,9 @@ async def hold(pool: terminalbench.Pool, count: int) -> None:
         if not all(str(turn + 100) in observation.screen for observation in seen):
             sys.exit("A sandbox missed its turn.")
     print(f"They took {count * ROUNDS / (time.time() - started):.0f} turns a second")
-    each, lost = (
-        (proportional_megabytes() - before) / count,
-        free - psutil.virtual_memory().available,
-    )
-    print(
-        f"Each holds {each:.1f} MB (proportional set size), and {lost / count / 1e6:.1f} MB with the kernel's"
-    )
+    own = (proportional_megabytes() - before) / count
+    whole = (free - psutil.virtual_memory().available) / count / 1e6
+    print(f"Each holds {own:.1f} MB (proportional set size), and {whole:.1f} MB with the kernel's")
     await asyncio.gather(*(episode.close() for episode in batch.episodes))
 
 

@@ -42,7 +42,7 @@ _ROOT = ("0", "root", "0:0", "root:root")
 _MAX_IMAGE_TESTS = 2**30
 _START_TIMEOUT = 120
 _DEATH_PATIENCE = 5
-_SETTLE_SECONDS = 5
+_SETTLE_SECONDS, _LISTEN_SECONDS = 5, 60
 
 
 @dataclass(frozen=True)
@@ -274,8 +274,8 @@ class DockerSandbox:
 
     async def _settle(self, service: str) -> None:
         """Tasks rely on the seconds that other harnesses take to start an agent."""
-        command = Command(TOOLS.script("settle", str(_SETTLE_SECONDS)), "/", "0:0", service=service)
-        await run(self, command, timeout=2 * _SETTLE_SECONDS)
+        argv = TOOLS.script("settle", str(_SETTLE_SECONDS), str(_LISTEN_SECONDS))
+        await run(self, Command(argv, "/", "0:0", service=service), timeout=2 * _LISTEN_SECONDS)
 
     async def _user(self, wanted: str) -> _User:
         """As the daemon resolves it, and without privileges, since the agent writes /etc/passwd."""
