@@ -229,7 +229,7 @@ def test_after_sigkill_only_that_runs_leftovers_go(backend, tmp_path):
 
 @pytest.mark.slow
 def test_the_agent_waits_for_a_service_that_is_slow_to_listen(backend, tmp_path):
-    installing = "perl -e 'select undef, undef, undef, 0.5; 1 while time < $$^T + 9'"
+    installing = "perl -e 'select undef, undef, undef, 0.5; 1 while time < $^T + 9'"
     solve = f"cat </dev/tcp/slow/8080 && {SOLVE}"
     compose_task(tmp_path / "task", {"slow": serving("up", installing)}, solve=solve)
     run, _ = run_and_check_nothing_is_left("task", cwd=tmp_path)
