@@ -27,7 +27,8 @@ def prepare(directory: Path, pins: Path) -> None:
     if not python.exists() or not any(directory.glob("requirements*.txt")):
         venv.create(directory, with_pip=own_pip, symlinks=True, clear=True)
     pip = [python, "-m", "pip"] if own_pip else [sys.executable, "-m", "pip", "--python", python]
-    options = ["-qq", "--disable-pip-version-check", "--no-deps"]
+    # Most modules are never imported, and compiling them all takes longer than installing.
+    options = ["-qq", "--disable-pip-version-check", "--no-deps", "--no-compile"]
     if subprocess.run([*pip, "install", *options, "--requirement", pins]).returncode:
         sys.exit(
             f"error: the packages in {pins} could not be installed.\n"
