@@ -25,7 +25,7 @@ from terminalbench.tasks.tree import Tree
 
 _STOP_TIMEOUT = 20
 _UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT, AGENT_HOME)
-# The daemon mounts these, and rewrites them when the network changes.
+# The daemon mounts these, and touches them when the network changes or gains a container.
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 
 

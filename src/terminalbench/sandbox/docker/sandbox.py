@@ -193,6 +193,7 @@ class DockerSandbox:
         assert self._sidecars
         tunnel = Tunnel(await self._sidecars.start_tunnel(), accept)
         self._tunnels.append(tunnel)
+        self._filings[None].forget_network_files()
         return await tunnel.open()
 
     async def mark(self) -> None:
