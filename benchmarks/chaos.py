@@ -27,7 +27,7 @@ from support.tasks import harbor_task
 ATTEMPTS = 10
 _FAULTS = {"429": Status(429), "500": Status(500), "cut short": CUT_SHORT, "hung": HANG}
 _FAULT_RATE = 0.08
-_SECONDS_BETWEEN_SANDBOX_KILLS = {"native": 1.5, "docker": 6}
+_TRIES_BETWEEN_SANDBOX_KILLS = 8
 _MODEL = json.dumps({"retry_delay": 0.05, "max_retries": 1, "request_timeout": 3})
 
 
@@ -75,17 +75,16 @@ class Chaos:
             argv = [*TBENCH, *words]
             harness = subprocess.Popen(argv, cwd=self._folder, stdout=log, stderr=log)
         self._harnesses.append(harness.pid)
-        next_victim = time.monotonic() + _SECONDS_BETWEEN_SANDBOX_KILLS[self._env]
         while harness.poll() is None:
-            time.sleep(self._chance.uniform(0.1, 0.3))
-            if moments and len(self._results()) >= moments[0]:
+            time.sleep(self._chance.uniform(0.1, 0.3) + len(self._answers) / 100)
+            ended = len(self._results())
+            if moments and ended >= moments[0]:
                 del moments[0]
                 harness.kill()
                 self.events["harness killed"] += 1
                 break
-            if time.monotonic() > next_victim:
+            if ended // _TRIES_BETWEEN_SANDBOX_KILLS > self.events["sandboxes killed"]:
                 self._kill_a_sandbox(harness.pid)
-                next_victim = time.monotonic() + _SECONDS_BETWEEN_SANDBOX_KILLS[self._env]
         return harness.wait()
 
     def _kill_a_sandbox(self, harness: int) -> None:

@@ -22,7 +22,10 @@ CALLS = {
 
 @pytest.mark.slow
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("harness", CALLS)
+@pytest.mark.parametrize(
+    "harness",
+    ["codex", "claude_code", pytest.param("mini_swe_agent", marks=pytest.mark.exhaustive)],
+)
 def test_it_solves_a_demo_task_and_the_record_is_the_servers(backend, env, tmp_path, harness):
     counts = {"prompt_tokens": 1234, "completion_tokens": 56, "cached_tokens": 1000}
     answers = [Answer("", calls=(call,), **counts) for call in CALLS[harness]]

@@ -55,6 +55,7 @@ def test_an_ordinary_user_with_no_docker_runs_the_demo_or_is_told_what_is_missin
         assert "unprivileged user namespaces" in done.stderr and "Start Docker" in done.stderr
 
 
+@pytest.mark.exhaustive
 def test_installed_from_a_git_url_both_commands_work_anywhere(tmp_path):
     source = copy_checkout(tmp_path / "source")
     for words in (["init"], ["add", "--all"], ["commit", "--message=All"]):

@@ -28,7 +28,7 @@ def in_xterm(words, cwd, env):
     return (cwd / "said").read_text()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_every_scenario_gives_a_conformant_row_in_xterm(display, tmp_path):
     require("zsh")
     flags = ["--workload=ascii", "--strict", "--output=results/report-a.json"]

@@ -52,7 +52,7 @@ def test_a_harbor_job_keeps_its_verdicts_and_they_are_ours(backend, tmp_path):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @on_docker
 def test_a_run_of_tb_keeps_its_verdicts_and_they_are_ours(backend, tmp_path):
     image = "terminalbench-test/with-tmux:1"

@@ -20,6 +20,9 @@ def answers_if_asked(messages):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "backend", ["native", pytest.param("docker", marks=pytest.mark.exhaustive)], indirect=True
+)
 def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(backend, tmp_path):
     harbor_task(tmp_path / "tasks/solved")
     harbor_task(tmp_path / "tasks/unsolved", instruction="Do something.")

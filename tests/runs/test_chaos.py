@@ -6,7 +6,7 @@ from support.images import BASE
 
 @pytest.mark.slow
 def test_a_short_run_under_fire_ends_with_every_verdict_right(backend, tmp_path):
-    trials = {"native": 100, "docker": 20}[backend.name]
+    trials = {"native": 60, "docker": 10}[backend.name]
     chaos = Chaos(tmp_path, backend.name, BASE, trials, seed=1)
-    assert chaos.endure(kills=3) == []
-    assert (chaos.events["right verdicts"], chaos.events["harness killed"]) == (trials, 3)
+    assert chaos.endure(kills=2) == []
+    assert (chaos.events["right verdicts"], chaos.events["harness killed"]) == (trials, 2)

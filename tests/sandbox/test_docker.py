@@ -16,7 +16,7 @@ pytestmark = pytest.mark.parametrize("backend", ["docker"], indirect=True)
 ONLINE = 'workdir = "/app"'
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.timeout(600)
 def test_64_trials_at_once_all_listen_on_one_port_and_leave_nothing(backend, tmp_path):
     own_id = server(8080, "'$(cat id)'")
