@@ -36,6 +36,7 @@ def results(run):
     return {path: path.read_bytes() for path in run.glob("trials/*/*/*/result.json")}
 
 
+@pytest.mark.slow
 def test_two_interruptions_lose_nothing_and_repeat_nothing(tmp_path, env):
     for number in range(10):
         harbor_task(tmp_path / f"tasks/t{number}", instruction=f"Task number {number}.")
