@@ -4,7 +4,7 @@ import json
 
 from terminalbench.publish import publish
 from terminalbench.runs.plan import PlannedTask
-from terminalbench.runs.records import Json, Try
+from terminalbench.runs.records import Json, Try, last_finished
 from terminalbench.runs.store import RunStore
 
 FORMAT = "terminalbench.details.v1"
@@ -37,7 +37,7 @@ def write_details(store: RunStore, task: PlannedTask) -> None:
 
 def _attempt(store: RunStore, task_id: str, number: int) -> Json | None:
     tries = store.tries((task_id, number))
-    last = next((one for one in reversed(tries) if one.result), None)
+    last = last_finished(tries)
     if last is None or last.result is None:
         return None
     return {

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from itertools import groupby
 
-from terminalbench.runs.records import Json
+from terminalbench.runs.records import Json, last_finished
 from terminalbench.runs.store import RunStore
 
 FORMAT = "terminalbench.chat.v1"
@@ -14,8 +14,8 @@ def conversations(store: RunStore, min_reward: float, keep_flagged: bool) -> Ite
     for row in store.ordered_rows():
         if row.reward is None or row.reward < min_reward or (row.flags and not keep_flagged):
             continue
-        tries = store.tries((row.task_id, row.attempt))
-        trajectory = next(one for one in reversed(tries) if one.result).trajectory()
+        last = last_finished(store.tries((row.task_id, row.attempt)))
+        trajectory = last.trajectory() if last else None
         if not trajectory:
             continue
         about = {"format": FORMAT, "task_id": row.task_id, "attempt": row.attempt}

@@ -157,6 +157,11 @@ class Try:
         return ""
 
 
+def last_finished(tries: list[Try]) -> Try | None:
+    """The try that speaks for its attempt."""
+    return next((one for one in reversed(tries) if one.gradings), None)
+
+
 def add_costs(costs: list[float | None]) -> float | None:
     return None if None in costs else sum(filter(None, costs), 0.0)
 

@@ -8,7 +8,7 @@ from terminalbench.agents.protocol import attempt
 from terminalbench.errors import Party, UsageError
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import plan_task
-from terminalbench.runs.records import Row, Try, next_numbered, write_result
+from terminalbench.runs.records import Row, Try, last_finished, next_numbered, write_result
 from terminalbench.runs.run import write_outputs
 from terminalbench.runs.setup import Setup, set_up
 from terminalbench.runs.store import RunStore
@@ -80,7 +80,8 @@ def _is_due(row: Row, task: Task) -> bool:
 
 async def _regrade(setup: Setup, store: RunStore, task: Task, row: Row) -> Regraded:
     slot = (row.task_id, row.attempt)
-    original = next(one for one in reversed(store.tries(slot)) if one.result)
+    original = last_finished(store.tries(slot))
+    assert original
     changes = original.gradings[0][1]["changes"]
     if obstacle := _obstacle(task, changes):
         return Regraded(row, None, obstacle)

@@ -39,8 +39,8 @@ class Ending:
 
 
 async def begin_run(setup: Setup, watch: Watch) -> Ending:
+    """`setup` has been prepared."""
     options, tasks = setup.options, setup.tasks
-    await setup.prepare()
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     plan = make_plan(options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model)
     subject = options.model or setup.agent.name

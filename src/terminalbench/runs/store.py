@@ -28,6 +28,7 @@ from terminalbench.runs.records import (
     Row,
     Try,
     add_costs,
+    last_finished,
     next_numbered,
     numbered,
     read_json,
@@ -143,7 +144,8 @@ class RunStore:
         tries = self.tries(slot)
         spent = add_costs([one.spent for one in tries])
         self.spent_unfinished.pop(slot, None)
-        result = next((one.result for one in reversed(tries) if one.result), None)
+        last = last_finished(tries)
+        result = last.result if last else None
         if result is None:
             if tries:
                 self.spent_unfinished[slot] = spent
