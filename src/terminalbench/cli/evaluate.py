@@ -1,6 +1,7 @@
 """`tbench eval`."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from terminalbench.cli.flags import add_options, given_options
@@ -50,6 +51,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    if sys.platform != "linux" or args.env not in (None, "auto", "native") or args.dry_run:
+        return _evaluate(args)
+    from terminalbench.sandbox.native.keeper_launch import launched_ahead
+
+    with launched_ahead():
+        return _evaluate(args)
+
+
+def _evaluate(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import hide_from_process_list, run_interruptibly
 
     hide_from_process_list(args.model_api_key)

@@ -1,6 +1,8 @@
 """`tbench`: finds the command, and turns errors into exit codes. It imports only what is used."""
 
 import argparse
+import atexit
+import gc
 import importlib
 import sys
 from collections.abc import Sequence
@@ -56,6 +58,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     if words[0] == "--version":
         print(f"tbench {__version__}")
         return 0
+
+    # Importing makes many objects and little garbage, so the default spends a tenth of start-up.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
 
     from terminalbench.cli import console
     from terminalbench.errors import Fault, Party, UsageError, suggest

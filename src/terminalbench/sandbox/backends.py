@@ -1,15 +1,15 @@
 """Choosing a back end for a set of tasks. Each is imported only when it is tried."""
 
 import logging
-import resource
 import sys
 from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from terminalbench.errors import UsageError, suggest
 from terminalbench.sandbox.images import Images
+from terminalbench.sandbox.open_files import allow_open_files
 from terminalbench.sandbox.protocol import Backend
 from terminalbench.tasks.task import Task
 
@@ -55,7 +55,7 @@ async def open_backend(name: str, *, allow_host_access: bool = False) -> Backend
 async def open_isolating(
     name: str, *, allow_host_access: bool = False
 ) -> "NativeBackend | DockerBackend":
-    _allow_open_files()
+    allow_open_files()
     if name == "docker":
         from terminalbench.sandbox.docker.backend import DockerBackend
 
@@ -128,15 +128,6 @@ async def choose_backends(
             if backend not in by_task.values():
                 await backend.close()
     return Choice(by_task, "; ".join(explanations))
-
-
-def _allow_open_files() -> None:
-    """Each live sandbox holds a few, and macOS starts a program with room for 256."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    wanted = min(hard, 65536) if 0 < hard < 2**31 else 10240
-    if 0 <= soft < wanted:
-        with suppress(ValueError, OSError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _refusal_message(refusals: dict[str, list[str]], unavailable: list[str]) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
@@ -23,8 +24,6 @@ def find_changes(
     directory: str, baseline: Baseline, layers: Sequence[str], archive: IO[bytes], limit: int
 ) -> Changes:
     """`layers` are those below `directory`, if it is an upper layer."""
-    import tarfile
-
     changes: list[Change] = []
     unseen = set(baseline)
     holders = {"": layers}  # For each folder, the layers that have it.

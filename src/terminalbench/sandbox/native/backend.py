@@ -43,7 +43,7 @@ class NativeBackend:
     def __init__(self, keeper: Keeper, machine: Machine) -> None:
         self.machine = machine
         who = "an ordinary user" if machine.identity.rootless else "root"
-        self.description = f"{machine.runc}, as {who}"
+        self.description = f"{machine.crun}, as {who}"
         self.images = ImageStore(self._live_keeper, machine, self._build_network)
         self.swept = keeper.call(workspace.sweep, str(keeper.directory.parent))
         """How many killed runs' leftovers were removed."""
@@ -60,7 +60,7 @@ class NativeBackend:
         identity = Identity.discover()
         keeper = Keeper(identity)
         try:
-            runc, kit = await programs.locate(programs.RUNC), await toolkit.local_toolkit()
+            crun, kit = await programs.locate(programs.CRUN), await toolkit.local_toolkit()
             try:
                 await keeper.started()
             except OSError as error:
@@ -69,7 +69,7 @@ class NativeBackend:
         except BaseException:
             await keeper.close()
             raise
-        return cls(keeper, Machine(identity, Cgroups.discover(), runc, kit))
+        return cls(keeper, Machine(identity, Cgroups.discover(), crun, kit))
 
     async def refusals(self, task: Task) -> list[str]:
         refused = [

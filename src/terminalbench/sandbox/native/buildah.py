@@ -56,6 +56,10 @@ class Buildah:
         """Its standard output, trimmed."""
         program = await self._located.get("buildah", self._set_up)
         keeper = await self._keeper()
+        variables = self._variables(keeper) | {"BUILDAH_RUNTIME": str(self._machine.crun)}
+        if args[0] == "build":
+            runc = await self._located.get("runc", lambda: programs.locate(programs.RUNC))
+            variables["BUILDAH_RUNTIME"] = str(runc)
         stdout, everything = BoundedOutput(), BoundedOutput(2**16)
 
         def both(data: bytes) -> None:
@@ -65,7 +69,7 @@ class Buildah:
         pipes = Pipes(both, everything)
         pipes.close_input()
         try:
-            child = await keeper.spawn([str(program), *args], self._variables(keeper), pipes)
+            child = await keeper.spawn([str(program), *args], variables, pipes)
             try:
                 code = await keeper.call(children.wait, child)
             except asyncio.CancelledError:
@@ -87,7 +91,6 @@ class Buildah:
             "CONTAINERS_CONF": f"{settings}/containers.conf",
             "CONTAINERS_STORAGE_CONF": f"{settings}/storage.conf",
             "CONTAINERS_REGISTRIES_CONF": f"{settings}/registries.conf",
-            "BUILDAH_RUNTIME": str(self._machine.runc),
             "BUILDAH_ISOLATION": "rootless" if self._machine.identity.rootless else "oci",
             "TMPDIR": str(keeper.directory),
         }

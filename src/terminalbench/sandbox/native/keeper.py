@@ -2,54 +2,28 @@
 
 import asyncio
 import itertools
-import os
-import socket
-import subprocess
-import sys
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
-import terminalbench
 from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
-from terminalbench.paths import cache_dir
 from terminalbench.sandbox.native import children, wire
 from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.keeper_launch import launch
 from terminalbench.sandbox.pipes import Pipes
 
 T = TypeVar("T")
 
-_BOOT = (
-    "import sys; sys.path.append({source!r}); "
-    "from terminalbench.sandbox.native.keeper_main import main; main{args!r}"
-)
-
 
 class Keeper:
     def __init__(self, identity: Identity) -> None:
-        self.directory = cache_dir() / "sandboxes" / os.urandom(6).hex()
+        self.directory, self._channel, self._process = launch(identity)
         self.alive = True
         self._loop = asyncio.get_running_loop()
         self._numbers = itertools.count(1)
         self._started: asyncio.Future[None] = self._loop.create_future()
         self._waiting: dict[int, asyncio.Future[Any]] = {0: self._started}
-        self._channel, theirs = socket.socketpair()
-        with theirs:
-            boot = _BOOT.format(
-                source=str(Path(terminalbench.__file__).parent.parent),
-                args=(theirs.fileno(), str(self.directory), identity.id_maps),
-            )
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", "-c", boot],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                env={"PATH": os.pathsep.join([*os.get_exec_path(), os.defpath])},
-                pass_fds=[theirs.fileno()],
-                start_new_session=True,  # Ctrl-C is for the harness, which then closes us.
-            )
         self._loop.add_reader(self._channel, self._receive)
         self._channel.setblocking(True)  # uvloop has just changed that, and messages go whole.
 

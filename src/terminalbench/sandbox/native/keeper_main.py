@@ -7,6 +7,8 @@ harness went. For an ordinary user it is also root in a user namespace.
 Its parent stays outside, to remove what is then left on disk. Only light modules are imported.
 """
 
+import gc
+import importlib
 import os
 import signal
 import socket
@@ -18,11 +20,15 @@ from typing import Any
 
 from terminalbench.sandbox.native import children, linux, wire, workspace
 
+_BESIDE_VERSION_1 = "/sys/fs/cgroup/unified"
+_NEEDED_SOON = ("terminalbench.sandbox.native.rootfs", "terminalbench.sandbox.native.crun")
+
 
 def main(descriptor: int, directory: str, id_maps: list[list[str]]) -> None:
     """`id_maps` are the `newuidmap` and `newgidmap` commands, without a process id, if any."""
     os.set_inheritable(descriptor, False)
     os.umask(0o022)
+    gc.set_threshold(20_000)
     channel = socket.socket(fileno=descriptor)
     try:
         if os.geteuid():
@@ -39,6 +45,7 @@ def main(descriptor: int, directory: str, id_maps: list[list[str]]) -> None:
     channel.close()
     os.waitpid(maker, 0)
     workspace.remove(directory)
+    os._exit(0)
 
 
 def _become_root(id_maps: list[list[str]]) -> None:
@@ -79,7 +86,12 @@ def _run_keeper(channel: socket.socket, directory: str) -> None:
         linux.unshare(linux.CLONE_NEWNS)
         linux.mount("", "/", linux.MS_REC | linux.MS_SLAVE)
         linux.mount("proc", "/proc", linux.MS_NOSUID | linux.MS_NODEV | linux.MS_NOEXEC)
+        if os.path.exists(f"{_BESIDE_VERSION_1}/cgroup.controllers"):
+            # crun refuses to see both versions. This is our own namespace, not the machine's.
+            linux.mount("tmpfs", _BESIDE_VERSION_1)
         os.chdir(directory)
+        for name in _NEEDED_SOON:
+            importlib.import_module(name)
         wire.send(channel, (0, None, None))
         _serve(channel)
     except OSError as error:

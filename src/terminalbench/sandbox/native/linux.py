@@ -8,9 +8,11 @@ import struct
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 2, 4, 8, 0x4000, 0x80000
 
-_MNT_DETACH = 2
+_MNT_DETACH, _MS_BIND = 2, 0x1000
+_AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
+_ATTR_RDONLY, _ATTR_NOSUID = 1, 2
 _PR_SET_PDEATHSIG = 1
-_SYS_OPENAT2 = 437
+_SYS_OPENAT2, _SYS_MOUNT_SETATTR = 437, 442
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -38,6 +40,15 @@ def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
     name, data = kind.encode(), os.fsencode(options)
     result = _libc.mount(name, os.fsencode(target), name, ctypes.c_ulong(flags), data)
     _checked(result, f"mount {kind} on {target}")
+
+
+def bind_read_only(source: str, target: str) -> None:
+    """The mounts below `source` too."""
+    path, flags = os.fsencode(target), ctypes.c_ulong(_MS_BIND | MS_REC)
+    _checked(_libc.mount(os.fsencode(source), path, None, flags, None), f"bind {source}")
+    how = struct.pack("QQQQ", _ATTR_RDONLY | _ATTR_NOSUID, 0, 0, 0)
+    call, size = ctypes.c_long(_SYS_MOUNT_SETATTR), ctypes.c_size_t(len(how))
+    _checked(_libc.syscall(call, _AT_FDCWD, path, _AT_RECURSIVE, how, size), f"seal {source}")
 
 
 def unmount(target: str) -> None:

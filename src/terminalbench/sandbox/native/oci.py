@@ -1,18 +1,16 @@
-"""The configuration that runc is given (OCI runtime specification 1.0)."""
+"""The configuration that crun is given (OCI runtime specification 1.0)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from terminalbench.sandbox import confinement, toolkit
-from terminalbench.sandbox.native.cgroups import Cgroups
+from terminalbench.sandbox import confinement
+from terminalbench.sandbox.native.cgroups import ROOT, Cgroups, Group
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.users import User
-from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits
 
-_CPU_PERIOD = 100_000
 _NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
 _MASKED = """
     /proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats
@@ -28,7 +26,7 @@ class Machine:
 
     identity: Identity
     cgroups: Cgroups
-    runc: Path
+    crun: Path
     toolkit: Path
 
     @property
@@ -72,15 +70,15 @@ def container(
     image: Image,
     directory: Path,
     first_process: dict[str, Any],
-    limits: Limits,
+    group: Group,
     folders: Mapping[str, str],
     *,
+    read_only: Mapping[str, str],
     hostname: str,
-    bundle: Path | None = None,
     beside: int | None = None,
 ) -> dict[str, Any]:
-    """`folders` maps paths inside to folders outside. `beside` is the pid of a container whose
-    processes and network this one shares: only its mounts are its own."""
+    """`folders` and `read_only` map paths inside to folders outside. `beside` is the pid of a
+    container whose processes and network this one shares: only its mounts are its own."""
     namespaces: list[dict[str, str]] = [{"type": "mount"}, {"type": "cgroup"}]
     for kind, file in _NAMESPACES.items():
         namespaces.append(
@@ -88,7 +86,7 @@ def container(
         )
     linux: dict[str, Any] = {
         "namespaces": namespaces,
-        "resources": _resources(machine, limits),
+        **group.for_crun(),
         "seccomp": confinement.seccomp_profile(),
         "maskedPaths": [*_MASKED.split(), *image.hidden],
         "readonlyPaths": _READ_ONLY.split(),
@@ -97,7 +95,7 @@ def container(
         "ociVersion": "1.0.2",
         "process": first_process,
         "root": {"path": str(directory / "root")},
-        "mounts": _mounts(machine, image, directory, limits, folders, bundle),
+        "mounts": _mounts(machine, directory, group, folders, read_only),
         "linux": linux,
     }
     if not beside:
@@ -108,11 +106,10 @@ def container(
 
 def _mounts(
     machine: Machine,
-    image: Image,
     directory: Path,
-    limits: Limits,
+    group: Group,
     folders: Mapping[str, str],
-    bundle: Path | None,
+    read_only: Mapping[str, str],
 ) -> list[dict[str, Any]]:
     def mount(kind: str, source: object, destination: str, options: str) -> dict[str, Any]:
         return {
@@ -122,7 +119,7 @@ def _mounts(
             "options": options.split(","),
         }
 
-    inert, read_only = "nosuid,noexec,nodev", "rbind,ro,rro,rnosuid"
+    inert = "nosuid,noexec,nodev"
     terminals = "nosuid,noexec,newinstance,ptmxmode=0666,mode=0620"
     mounts = [
         mount("proc", "proc", "/proc", inert),
@@ -133,31 +130,13 @@ def _mounts(
         mount("mqueue", "mqueue", "/dev/mqueue", inert),
         mount("bind", directory / "shm", "/dev/shm", "bind"),
         mount("sysfs", "sysfs", "/sys", f"{inert},ro"),
-        mount("bind", machine.toolkit, toolkit.MOUNT, read_only),
-        *(mount("bind", path, path, read_only) for path in image.borrowed),
+        *(mount("bind", source, path, "rbind,ro,nosuid") for path, source in read_only.items()),
         *(mount("bind", source, path, "bind") for path, source in folders.items()),
     ]
-    if bundle:
-        mounts.append(mount("bind", bundle, BUNDLE_MOUNT, read_only))
-    if limits.cpus or limits.memory_mb:  # Runtimes such as Java size themselves by it.
-        mounts.append(mount("cgroup", "cgroup", "/sys/fs/cgroup", f"{inert},ro"))
+    if group.is_shown and group.own:
+        mounts.append(mount("tmpfs", "tmpfs", ROOT, f"{inert},mode=755,size=4k"))
+        for name, folder in group.own.items():
+            mounts.append(mount("bind", folder, f"{ROOT}/{name}", f"bind,ro,{inert}"))
+    elif group.is_shown:
+        mounts.append(mount("cgroup", "cgroup", ROOT, f"{inert},ro"))
     return mounts
-
-
-def _resources(machine: Machine, limits: Limits) -> dict[str, Any]:
-    resources: dict[str, Any] = {}
-    if not machine.identity.rootless and "devices" in machine.cgroups.parents:
-        resources["devices"] = [{"allow": False, "access": "rwm"}]  # runc adds the harmless ones.
-    if limits.cpus:
-        resources["cpu"] = {
-            "quota": max(1000, int(limits.cpus * _CPU_PERIOD)),
-            "period": _CPU_PERIOD,
-        }
-    if limits.memory_mb:
-        size = limits.memory_mb * 2**20
-        resources["memory"] = {"limit": size} | (
-            {"swap": size} if machine.cgroups.limits_swap else {}
-        )
-    if limits.processes:
-        resources["pids"] = {"limit": limits.processes}
-    return resources

@@ -3,7 +3,7 @@
 root/           the overlay: the image's layers below, `upper/` above
 shm/            /dev/shm, shared by the agent and the verifier
 image-tests/    what the image itself has in the tests' folder
-<container>/    runc's bundle for one container; a verifier's also holds its private folders
+<container>/    crun's bundle for one container; a verifier's also holds its private folders
 """
 
 import glob
@@ -11,6 +11,7 @@ import os
 import posixpath
 import shutil
 import stat
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
@@ -23,6 +24,8 @@ from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
 _baselines: dict[str, changes.Baseline] = {}
+_views: dict[str, str] = {}
+_viewing = threading.Lock()
 
 
 def mount(directory: str, layers: Sequence[str], rootless: bool) -> None:
@@ -45,8 +48,19 @@ def mount(directory: str, layers: Sequence[str], rootless: bool) -> None:
     mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
 
 
+def read_only_views(sources: Mapping[str, str]) -> dict[str, str]:
+    """Each folder's stand-in, which is read-only throughout. Not every crun can make that."""
+    with _viewing:
+        for source in set(sources.values()) - set(_views):
+            view = os.path.abspath(f"view-{os.urandom(4).hex()}")
+            os.mkdir(view)
+            linux.bind_read_only(source, view)
+            _views[source] = view
+    return {path: _views[source] for path, source in sources.items()}
+
+
 def mount_tmpfs(path: str, options: Sequence[str]) -> None:
-    """Made here and not by runc, so that the agent and the verifier get the same one."""
+    """Made here and not by crun, so that the agent and the verifier get the same one."""
     os.mkdir(path)
     flags = linux.MS_NOSUID | linux.MS_NODEV | (linux.MS_NOEXEC if "noexec" in options else 0)
     linux.mount("tmpfs", path, flags, ",".join(option for option in options if "=" in option))
@@ -63,7 +77,7 @@ def furnish(
     """Put in place all that must be there before the first process starts."""
     root = f"{directory}/root"
     with _opened(root) as top:
-        # Real folders, since runc will follow these paths from outside.
+        # Real folders, since crun will follow these paths from outside.
         files.write_tree(top, Tree(tuple(Entry(path[1:], None, 0o777) for path in pinned)), None)
         files.write_tree(top, system_files, None)
         for path in scratch:
@@ -133,7 +147,8 @@ def remove(directory: str, cgroup_folders: list[str], containers: list[str]) -> 
         with suppress(OSError):  # Most are no mount points.
             linux.unmount(path)
     remove_groups(cgroup_folders, containers)
-    children.wait(children.spawn(["rm", "-rf", "--", directory], os.environ))
+    states = [f"{os.path.dirname(directory)}/crun/{name}" for name in containers]
+    children.wait(children.spawn(["rm", "-rf", "--", directory, *states], os.environ))
 
 
 @contextmanager

@@ -12,7 +12,8 @@ from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, plan_launch
-from terminalbench.sandbox.native import children, network, oci, rootfs, runc
+from terminalbench.sandbox.native import children, crun, network, oci, rootfs
+from terminalbench.sandbox.native.cgroups import Group, make_groups
 from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
@@ -29,7 +30,7 @@ from terminalbench.sandbox.protocol import (
     Limits,
     Sink,
 )
-from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -51,7 +52,9 @@ class NativeSandbox:
         bundle: Path | None,
     ) -> None:
         self._keeper, self._machine, self._located = keeper, machine, located
-        self._image, self._environment, self._bundle = image, environment, bundle
+        self._image, self._environment = image, environment
+        shown = {MOUNT: machine.toolkit, BUNDLE_MOUNT: bundle} | {p: p for p in image.borrowed}
+        self._read_only = {path: str(source) for path, source in shown.items() if source}
         self._launch = launch = plan_launch(environment, image.config)
         self.facts = Facts(
             image.identity,
@@ -64,9 +67,8 @@ class NativeSandbox:
         )
         self._directory = keeper.directory / name
         self._root = str(self._directory / "root")
-        self._containers = [name]
-        rootless = "true" if machine.identity.rootless or not machine.cgroups.parents else "auto"
-        self._runc = [str(machine.runc), f"--root={self._directory}/runc", f"--rootless={rootless}"]
+        self._groups: list[Group] = []
+        """One for each container, the agent's first."""
         self._users: dict[str, User] = {}
         self._tmpfs: dict[str, str] = {}
         self._pipes: list[Pipes] = []
@@ -84,6 +86,8 @@ class NativeSandbox:
         launch, directory = self._launch, str(self._directory)
         rootless = self._machine.identity.rootless
         await self._keeper.call(rootfs.mount, directory, self._image.layers, rootless)
+        self._read_only = await self._keeper.call(rootfs.read_only_views, self._read_only)
+        group = await self._new_group(self._directory.name)
         try:
             user = await self._user(None)
         except LookupError as error:
@@ -101,9 +105,9 @@ class NativeSandbox:
 
         argv = TOOLS.script("init", *launch.service)
         process = oci.process(self._machine, argv, launch.workdir, user, launch.env)
-        config = self._config(process, {path: self._root + path for path in PINNED_FOLDERS})
+        config = self._config(process, group, {path: self._root + path for path in PINNED_FOLDERS})
         said = BoundedOutput(4096)
-        self._init, pipes = await self._start(runc.start, self._containers[0], config, said, None)
+        self._init, pipes = await self._start(crun.start, group, config, said, None)
         if self._init is None:
             pipes.drain()
             raise Fault(Party.SANDBOX, f"The sandbox did not start: {said.text().strip()}")
@@ -118,7 +122,7 @@ class NativeSandbox:
             process = await self._process(command)
         except LookupError as error:
             return self._unstarted(error, stderr or stdout)
-        child, pipes = await self._start(runc.execute, self._containers[0], process, stdout, stderr)
+        child, pipes = await self._start(crun.execute, self._groups[0], process, stdout, stderr)
         return NativeProcess(self, self._keeper, child, pipes, self._check)
 
     async def spawn_sealed(self, command: Command, tests: Tree, output: Sink) -> NativeProcess:
@@ -126,16 +130,15 @@ class NativeSandbox:
             process = await self._process(command, sealed=True)
         except LookupError as error:
             return self._unstarted(error, output)
-        name = f"{self._containers[0]}-verifier{len(self._containers)}"
-        self._containers.append(name)
-        bundle = str(self._directory / name)
+        group = await self._new_group(f"{self._directory.name}-verifier{len(self._groups)}")
+        bundle = str(self._directory / group.container)
         owner = (process["user"]["uid"], process["user"]["gid"])
         await self._keeper.call(
             rootfs.make_private_folders, str(self._directory), bundle, tests, owner
         )
         folders = {TESTS_DIR: f"{bundle}/tests", REWARD_DIR: f"{bundle}/rewards"}
-        config = self._config(process, folders, beside=self._running().pid)
-        child, pipes = await self._start(runc.start, name, config, output, None)
+        config = self._config(process, group, folders, beside=self._running().pid)
+        child, pipes = await self._start(crun.start, group, config, output, None)
         return NativeProcess(self, self._keeper, child, pipes, self._check, folders[REWARD_DIR])
 
     async def upload(self, files: Tree, directory: str) -> None:
@@ -173,7 +176,7 @@ class NativeSandbox:
         return await self._in_root(rootfs.command_lines)
 
     async def oom_kills(self) -> int:
-        return sum(map(self._machine.cgroups.oom_kills, self._containers))
+        return sum(group.oom_kills() for group in self._groups)
 
     async def close(self) -> None:
         if not self._closed:
@@ -191,7 +194,14 @@ class NativeSandbox:
                 *(self._end(child) for child in (self._init, self._slirp) if child)
             )
             folders = self._machine.cgroups.folders()
-            await self._keeper.call(rootfs.remove, str(self._directory), folders, self._containers)
+            names = [group.container for group in self._groups]
+            await self._keeper.call(rootfs.remove, str(self._directory), folders, names)
+
+    async def _new_group(self, container: str) -> Group:
+        cgroups, rootless = self._machine.cgroups, self._machine.identity.rootless
+        self._groups.append(group := cgroups.group(container, self.facts.limits, rootless=rootless))
+        await self._keeper.call(make_groups, group.settings())
+        return group
 
     async def _in_root(self, function: Callable[..., T], *args: object) -> T:
         try:
@@ -207,14 +217,15 @@ class NativeSandbox:
     async def _start(
         self,
         how: Callable[..., Child | None],
-        container: str,
+        group: Group,
         config: dict[str, Any],
         stdout: Sink,
         stderr: Sink | None,
     ) -> tuple[Child | None, Pipes]:
         pipes = Pipes(stdout, stderr)
         self._pipes = [*(older for older in self._pipes if older.open), pipes]
-        args = (self._runc, str(self._directory / container), config)
+        runtime = group.command([str(self._machine.crun), f"--root={self._keeper.directory}/crun"])
+        args = (runtime, str(self._directory / group.container), config)
         started = self._keeper.call(how, *args, descriptors=pipes.child_ends)
         pipes.handed_over()
         try:
@@ -272,12 +283,16 @@ class NativeSandbox:
         return found.text() if found else ""
 
     def _config(
-        self, process: dict[str, Any], folders: dict[str, str], beside: int | None = None
+        self,
+        process: dict[str, Any],
+        group: Group,
+        folders: dict[str, str],
+        beside: int | None = None,
     ) -> dict[str, Any]:
         folders = self._tmpfs | folders
-        parts = (self._machine, self._image, self._directory, process, self.facts.limits, folders)
+        parts = (self._machine, self._image, self._directory, process, group, folders)
         return oci.container(
-            *parts, hostname=self._launch.hostname, bundle=self._bundle, beside=beside
+            *parts, hostname=self._launch.hostname, read_only=self._read_only, beside=beside
         )
 
     def _network_files(self) -> Tree:

@@ -16,6 +16,10 @@ def claim(directory: str) -> int:
     os.mkdir(directory, 0o700)
     lock = _lock(directory, fcntl.LOCK_EX)
     os.close(claiming)
+    # crun's compiled seccomp filters, which are kept from run to run.
+    os.makedirs(filters := f"{os.path.dirname(parent)}/seccomp", mode=0o700, exist_ok=True)
+    os.mkdir(f"{directory}/crun")
+    os.symlink(filters, f"{directory}/crun/.cache")
     with open(f"{directory}/cgroups", "w") as record:
         record.write("\n".join(Cgroups.discover().folders()))
     return lock

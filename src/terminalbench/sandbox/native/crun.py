@@ -1,4 +1,4 @@
-"""Starting a process through runc. Runs in the keeper."""
+"""Starting a process through crun. Runs in the keeper."""
 
 import json
 import os
@@ -9,23 +9,23 @@ from terminalbench.sandbox.native import children
 from terminalbench.sandbox.native.children import Child
 
 
-def start(runc: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> Child | None:
-    """A new container, named as its bundle is. None if it failed: runc says why on stderr."""
+def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> Child | None:
+    """A new container, named as its bundle is. None if it failed: crun says why on stderr."""
     os.makedirs(bundle, exist_ok=True)
     with open(f"{bundle}/config.json", "w") as file:
         file.write(json.dumps(config))
     options = ["--bundle", bundle, "--no-new-keyring", os.path.basename(bundle)]
-    return _detach([*runc, "run"], options, f"{bundle}/pid", stdio)
+    return _detach([*crun, "run"], options, f"{bundle}/pid", stdio)
 
 
-def execute(runc: list[str], bundle: str, process: dict[str, Any], *stdio: int) -> Child | None:
+def execute(crun: list[str], bundle: str, process: dict[str, Any], *stdio: int) -> Child | None:
     """One more process in a container. Its variables go by file, to stay out of process lists."""
     name = f"{bundle}/{os.urandom(8).hex()}"
     with open(f"{name}.json", "w") as file:
         file.write(json.dumps(process))
     try:
         options = ["--process", f"{name}.json", os.path.basename(bundle)]
-        return _detach([*runc, "exec"], options, f"{name}.pid", stdio)
+        return _detach([*crun, "exec"], options, f"{name}.pid", stdio)
     finally:
         with suppress(FileNotFoundError):
             os.unlink(f"{name}.json")
@@ -34,11 +34,11 @@ def execute(runc: list[str], bundle: str, process: dict[str, Any], *stdio: int) 
 def _detach(
     command: list[str], options: list[str], pid_file: str, stdio: tuple[int, ...]
 ) -> Child | None:
-    # Detached, no runc process stays in memory and the process has our pipes themselves.
-    runc = children.spawn([*command, "--detach", "--pid-file", pid_file, *options], {}, *stdio)
-    if children.wait(runc):
+    # Detached, no crun process stays in memory and the process has our pipes themselves.
+    crun = children.spawn([*command, "--detach", "--pid-file", pid_file, *options], {}, *stdio)
+    if children.wait(crun):
         return None
     with open(pid_file) as file:
         pid = int(file.read())
     os.unlink(pid_file)
-    return Child(pid, runc.since)
+    return Child(pid, crun.since)
