@@ -29,7 +29,7 @@ class Program:
 
 
 CRUN = Program("crun", ("crun==1.27",), (1, 14))
-# For builds: with control groups version 1, crun would put them outside our own.
+# For builds: with control groups version 1, crun would put them outside our own groups.
 RUNC = Program("runc", ("runc==1.4.1",), (1, 1))
 # Here-documents in a Dockerfile need 1.33. Buildah will not start without netavark.
 BUILDAH = Program("buildah", ("buildah==1.43.0", "netavark==1.17.2"), (1, 33))

@@ -1,11 +1,21 @@
 """What is particular to the native sandbox."""
 
 import os
+import platform
+import subprocess
 from pathlib import Path
 
 from support.cli import details, evaluate, tbench
-from support.tasks import harbor_task, reward_if
+from support.images import BASE
+from support.programs import missing
+from support.tasks import harbor_task, reward_if, write_files
 from terminalbench.paths import cache_dir
+from terminalbench.sandbox.commands import run
+from terminalbench.sandbox.native.cgroups import Cgroups, Group
+from terminalbench.sandbox.protocol import Command, Limits
+from terminalbench.tasks.task import Environment, Resources
+
+MKNODAT = 259 if platform.machine() == "x86_64" else 33
 
 
 def test_the_host_image_has_the_machines_programs_and_nothing_private(native, tmp_path):
@@ -16,8 +26,8 @@ def test_the_host_image_has_the_machines_programs_and_nothing_private(native, tm
         {reward_if("[ -x /usr/bin/env ]")}
     """
     harbor_task(tmp_path / "task", image="host", test=test)
-    run = evaluate("task", "--env=native", cwd=tmp_path, env={"OF_THE_HOST": "1"})
-    [attempt] = details(run["run_dir"], "task")["attempts"]
+    done = evaluate("task", "--env=native", cwd=tmp_path, env={"OF_THE_HOST": "1"})
+    [attempt] = details(done["run_dir"], "task")["attempts"]
     assert (attempt["reward"], attempt["verifier"]) == (1, "")
     assert not os.path.exists("/usr/bin/mine")
 
@@ -28,3 +38,32 @@ def test_doctor_tries_each_thing_and_gives_the_fix(native, tmp_path):
     findings = {line.split()[1]: line for line in lines}
     assert findings["native"].startswith("ok") and "a demo task passed" in findings["native"]
     assert findings["docker"].startswith("no") and "Start Docker" in findings["docker"]
+
+
+async def test_a_sandbox_sees_its_own_limits_and_cannot_open_the_hosts_disk(native):
+    resources = Resources(cpus=0.5, memory_mb=200)
+    sandbox = await native.start(Environment(BASE, network=False, resources=resources))
+    if sandbox.facts.limits.memory_mb is None:
+        missing("this machine grants us no memory controller")
+    limits = "cat /sys/fs/cgroup/{memory.max,memory/memory.limit_in_bytes} 2>/dev/null"
+    disk = os.stat(__file__).st_dev
+    node = f"perl -e '$p = q(/dev/disk); syscall({MKNODAT}, -100, $p, 060600, {disk})'"
+    result = await run(sandbox, Command(["bash", "-c", f"{limits}; {node}; head -c1 /dev/disk"]))
+    assert result.output.startswith(f"{200 * 2**20}\nhead: cannot open")
+
+
+def test_with_version_2_a_group_is_made_beside_ours_with_what_is_handed_down(tmp_path):
+    """Plain files stand in for the kernel's, which a machine with version 1 does not have."""
+    files = {
+        "cgroup.controllers": "",
+        "app.slice/cgroup.controllers": "cpu io memory",
+        "app.slice/cgroup.subtree_control": "cpu io memory",
+        "memberships": "0::/app.slice/ours.scope\n",
+    }
+    cgroups = Cgroups.discover(str(write_files(tmp_path, files)), f"{tmp_path}/memberships")
+    group = Group(cgroups, "one", Limits(cpus=1.5, memory_mb=1))
+    group.make()
+    subprocess.run(group.joined(["true"]), check=True)
+    made = {path.name: path.read_text() for path in (tmp_path / "app.slice/one").iterdir()}
+    assert made == {"cpu.max": "150000", "memory.max": "1048576", "cgroup.procs": "0\n"}
+    assert group.shown == {"/sys/fs/cgroup": f"{tmp_path}/app.slice/one"}

@@ -32,6 +32,7 @@ class Machine:
     @property
     def capabilities(self) -> list[str]:
         # Real root could make a node for the host's disk, which only this controller closes.
+        # Version 2 of control groups does not have it.
         safe = self.identity.rootless or "devices" in self.cgroups.parents
         return [name for name in confinement.CAPABILITIES if safe or name != "CAP_MKNOD"]
 
@@ -86,7 +87,6 @@ def container(
         )
     linux: dict[str, Any] = {
         "namespaces": namespaces,
-        **group.for_crun(),
         "seccomp": confinement.seccomp_profile(),
         "maskedPaths": [*_MASKED.split(), *image.hidden],
         "readonlyPaths": _READ_ONLY.split(),
@@ -133,10 +133,7 @@ def _mounts(
         *(mount("bind", source, path, "rbind,ro,nosuid") for path, source in read_only.items()),
         *(mount("bind", source, path, "bind") for path, source in folders.items()),
     ]
-    if group.is_shown and group.own:
+    if group.shown and not group.cgroups.unified:
         mounts.append(mount("tmpfs", "tmpfs", ROOT, f"{inert},mode=755,size=4k"))
-        for name, folder in group.own.items():
-            mounts.append(mount("bind", folder, f"{ROOT}/{name}", f"bind,ro,{inert}"))
-    elif group.is_shown:
-        mounts.append(mount("cgroup", "cgroup", ROOT, f"{inert},ro"))
+    mounts += (mount("bind", ours, path, f"bind,ro,{inert}") for path, ours in group.shown.items())
     return mounts

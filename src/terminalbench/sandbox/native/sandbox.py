@@ -13,7 +13,7 @@ from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, plan_launch
 from terminalbench.sandbox.native import children, crun, network, oci, rootfs
-from terminalbench.sandbox.native.cgroups import Group, make_groups
+from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
@@ -198,9 +198,8 @@ class NativeSandbox:
             await self._keeper.call(rootfs.remove, str(self._directory), folders, names)
 
     async def _new_group(self, container: str) -> Group:
-        cgroups, rootless = self._machine.cgroups, self._machine.identity.rootless
-        self._groups.append(group := cgroups.group(container, self.facts.limits, rootless=rootless))
-        await self._keeper.call(make_groups, group.settings())
+        self._groups.append(group := Group(self._machine.cgroups, container, self.facts.limits))
+        await self._keeper.call(group.make)
         return group
 
     async def _in_root(self, function: Callable[..., T], *args: object) -> T:
@@ -224,7 +223,8 @@ class NativeSandbox:
     ) -> tuple[Child | None, Pipes]:
         pipes = Pipes(stdout, stderr)
         self._pipes = [*(older for older in self._pipes if older.open), pipes]
-        runtime = group.command([str(self._machine.crun), f"--root={self._keeper.directory}/crun"])
+        options = (f"--root={self._keeper.directory}/crun", "--cgroup-manager=disabled")
+        runtime = group.joined([str(self._machine.crun), *options])
         args = (runtime, str(self._directory / group.container), config)
         started = self._keeper.call(how, *args, descriptors=pipes.child_ends)
         pipes.handed_over()
