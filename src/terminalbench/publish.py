@@ -4,10 +4,10 @@ import os
 from pathlib import Path
 
 
-def publish(path: Path, text: str) -> None:
+def publish(path: Path, content: str | bytes) -> None:
     draft = path.with_name(f".{os.urandom(6).hex()}.draft")
     try:
-        draft.write_text(text, encoding="utf-8", errors="replace")
+        draft.write_bytes(content.encode(errors="replace") if isinstance(content, str) else content)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -165,6 +165,27 @@ class TestIsolating(Common):
         return isolated
 
 
+async def test_changes_deep_in_the_image_are_found_in_each_sandbox_of_it(backend):
+    async def changes(script):
+        async with started(backend, scratch=("/usr/local/bin",)) as sandbox:
+            await sandbox.mark()
+            await sh(sandbox, script)
+            with tempfile.TemporaryFile() as archive:
+                found = await sandbox.changes(archive, 2**20)
+        return {change.path: change.kind for change in found.files}
+
+    assert await changes("true") == {}
+    script = "cp -p /bin/yes /bin/seq; rm /bin/tr; touch /usr/local/bin/new; rm -r /home"
+    assert await changes(script) == {
+        "/home": "deleted",
+        "/usr/bin/seq": "modified",
+        "/usr/bin/tr": "deleted",
+        "/usr/local/bin/new": "added",
+    }
+    moved = await changes("mv /home /moved")
+    assert moved == {"/home": "deleted", "/moved": "added", "/moved/ann": "added"}
+
+
 async def test_users_are_those_of_the_image(isolated):
     result = await sh(isolated, "id -u; id -G; echo $HOME; touch /etc/x", user="ann")
     assert result.output.split("\n")[:3] == ["1000", "1000 50", "/home/ann"]

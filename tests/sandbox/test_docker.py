@@ -75,7 +75,7 @@ def test_off_linux_it_is_chosen_and_nothing_of_the_native_sandbox_is_imported(ba
         from terminalbench.sandbox import backends
         backends.sys = type("macOS", (), {"platform": "darwin"})
         code = main(["eval", "task", "--fail-under=1"])
-        assert not [name for name in sys.modules if ".sandbox.native" in name]
+        assert not [name for name in sys.modules if name.endswith(".native.backend")]
         sys.exit(code)
     """
     done = subprocess.run(

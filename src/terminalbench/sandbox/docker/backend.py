@@ -7,13 +7,12 @@ import weakref
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.sandbox.docker.cli import Cli
-from terminalbench.sandbox.docker.compose import Project
-from terminalbench.sandbox.docker.compose_plan import Plan, make_plan
-from terminalbench.sandbox.docker.endpoint import find_endpoint
+from terminalbench.sandbox.docker.endpoint import find_endpoint, proxy_variables
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
@@ -24,6 +23,9 @@ from terminalbench.sandbox.docker.stage import Daemon, Stage
 from terminalbench.sandbox.docker.store import ImageStore
 from terminalbench.sandbox.needs import environments
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Need, Task
+
+if TYPE_CHECKING:
+    from terminalbench.sandbox.docker.compose_plan import Plan
 
 log = logging.getLogger(__name__)
 
@@ -51,9 +53,9 @@ class DockerBackend:
     ) -> None:
         cli = Cli(engine.endpoint, environ, owner)
         self.images = ImageStore(engine, cli, owner)
-        self.daemon = Daemon(
-            engine, owner, cli, self.images, networks, Shelf(engine, owner), allow_host_access
-        )
+        parts = (cli, self.images, networks, Shelf(engine, owner))
+        proxies = proxy_variables(engine.endpoint, environ)
+        self.daemon = Daemon(engine, owner, *parts, proxies, allow_host_access)
         product = "Podman" if engine.is_podman else "Docker"
         version = engine.version["Version"]
         self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
@@ -70,17 +72,12 @@ class DockerBackend:
     ) -> "DockerBackend":
         """Raises UsageError, with the fix, if `environ` leads to no daemon that we can use."""
         engine = await Engine.open(find_endpoint(environ))
-        try:
-            if engine.info["OSType"] != "linux":
-                raise UsageError(
-                    f"The Docker daemon at {engine.endpoint} runs {engine.info['OSType']} "
-                    "containers. Switch it to Linux containers."
-                )
-            networks = Networks(engine, environ)
-            owner = await Owner.claim(engine)
-        except BaseException:
-            await engine.close()
-            raise
+        if engine.info["OSType"] != "linux":
+            raise UsageError(
+                f"The Docker daemon at {engine.endpoint} runs {engine.info['OSType']} "
+                "containers. Switch it to Linux containers."
+            )
+        networks, owner = Networks(engine, environ), await Owner.claim(engine)
         return cls(engine, networks, owner, environ, allow_host_access)
 
     async def refusals(self, task: Task) -> list[str]:
@@ -98,6 +95,8 @@ class DockerBackend:
         compose = environment.compose
         stage: Stage
         if compose:
+            from terminalbench.sandbox.docker.compose import Project
+
             stage = Project(self.daemon, environment, await self._plan(environment))
         else:
             stage = Single(self.daemon, environment)
@@ -118,15 +117,10 @@ class DockerBackend:
         await uninterrupted(self._closing)
 
     async def _tear_down(self) -> None:
-        try:
-            await asyncio.gather(
-                self._plans.cancel(), self.daemon.shelf.close(), self.images.close()
-            )
-            await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
-            await asyncio.wait([self.swept])
-            await self.daemon.owner.release()
-        finally:
-            await self.daemon.engine.close()
+        await asyncio.gather(self._plans.cancel(), self.daemon.shelf.close(), self.images.close())
+        await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))
+        await asyncio.wait([self.swept])
+        await self.daemon.owner.release()
 
     async def _obstacle(self, need: Need, task: Task) -> str | None:
         daemon, compose = self.daemon, task.environment.compose
@@ -163,6 +157,8 @@ class DockerBackend:
             env={"LANG": "C.UTF-8", **environment.env},
         )
 
-    async def _plan(self, environment: Environment) -> Plan:
+    async def _plan(self, environment: Environment) -> "Plan":
+        from terminalbench.sandbox.docker.compose_plan import make_plan
+
         # The plan holds on to `environment`, so its id cannot come to mean another.
         return await self._plans.get(id(environment), lambda: make_plan(self.daemon, environment))

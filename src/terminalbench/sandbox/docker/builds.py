@@ -11,7 +11,7 @@ from pathlib import Path
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.endpoint import proxy_variables
-from terminalbench.sandbox.docker.engine import Engine, EngineError
+from terminalbench.sandbox.docker.engine import UNREACHABLE, Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
 from terminalbench.sandbox.image_names import full_name
@@ -89,7 +89,7 @@ async def _build_by_daemon(
             ):
                 said(report.get("stream", "").encode())
         except EngineError as error:
-            if error.status == 900:
+            if error.status == UNREACHABLE:
                 raise
             advice = "" if engine.is_podman else "\nBuildKit's syntax needs `docker buildx`."
             raise CliError(f"{said.text()}{error.said}{advice}") from None

@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import IO
 
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.connection import Stream
+from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.marks import Unmarker, new_mark
 from terminalbench.sandbox.protocol import Sink
 

@@ -13,8 +13,9 @@ from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
 from terminalbench.sandbox.docker.compose_plan import Plan, run_compose
+from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, attach
-from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_labelled
 from terminalbench.sandbox.docker.shelf import fill
 from terminalbench.sandbox.docker.stage import Daemon, Opening

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from terminalbench.aio import uninterrupted
-from terminalbench.sandbox.docker.engine import Engine, EngineError, Stream
+from terminalbench.sandbox.docker.connection import Stream
+from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.protocol import Command
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 
@@ -88,7 +89,9 @@ def volume_mounts(volumes: Mapping[str, str], *, writable: bool = False) -> list
 
 
 async def attach(engine: Engine, container: str) -> Stream:
-    return await engine.connect(f"containers/{container}/attach?stream=1&stdin=1&stdout=1&stderr=1")
+    return await engine.connect(
+        f"containers/{container}/attach", stream=1, stdin=1, stdout=1, stderr=1
+    )
 
 
 async def run_attached(

@@ -1,18 +1,18 @@
-"""The Engine API. All use of aiodocker, its private parts included, is in this file."""
+"""The Engine API."""
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import AsyncGenerator, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, cast
-
-import aiodocker
-import aiohttp
-from aiodocker.stream import Stream as _Hijacked
-from yarl import URL
+from urllib.parse import quote, urlencode
 
 from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.sandbox.docker.connection import BROKEN, Connection, Stream
 from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, Endpoint
+
+UNREACHABLE = 900
+"""The status of an error that the daemon did not send."""
 
 _OPEN_TIMEOUT = 20
 # The newest version whose requests we know. A daemon that has dropped it gets its own oldest.
@@ -30,74 +30,17 @@ class EngineError(Fault):
         self.status, self.said = status, said
 
 
-class Stream:
-    """The standard streams of an exec or a container."""
-
-    def __init__(self, hijacked: _Hijacked) -> None:
-        self._hijacked = hijacked
-        self._response = cast(Any, hijacked._resp)
-        self._transport = self._response.connection.transport
-        self._ending: asyncio.Task[None] | None = None
-
-    async def read(self) -> tuple[int, bytes] | None:
-        """The number of a stream and its next piece. None at the end."""
-        with suppress(aiohttp.ClientError, OSError):
-            return await self._hijacked.read_out()
-        return None
-
-    def write(self, data: bytes) -> None:
-        if data and not self._ending and not self._transport.is_closing():
-            self._transport.write(data)
-
-    async def send(self, file: IO[bytes]) -> None:
-        """Write a whole file, holding little of it at a time."""
-        while (piece := file.read(2**18)) and not self._transport.is_closing():
-            self.write(piece)
-            with suppress(aiohttp.ClientError, OSError):
-                await self._hijacked.write_in(b"")
-
-    def close_input(self) -> None:
-        self._ending = self._ending or asyncio.create_task(self._half_close())
-
-    def close(self) -> None:
-        if self._ending:
-            self._ending.cancel()
-        self._hijacked._closed = True
-        self._transport.abort()
-        self._response.close()
-
-    async def _half_close(self) -> None:
-        transport = self._transport
-        if not transport.can_write_eof():  # asyncio's TLS cannot, but the socket below it can.
-            while not transport.is_closing() and transport.get_write_buffer_size():
-                await asyncio.sleep(0.01)
-            if not transport.is_closing():
-                transport = transport._ssl_protocol._transport
-        with suppress(OSError):
-            if not transport.is_closing():
-                transport.write_eof()
-
-
 class Engine:
     def __init__(self, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
         self.info: dict[str, Any] = {}
         self.version: dict[str, Any] = {}
-        scheme, _, address = endpoint.url.partition("://")
-        # No limit on connections: each trial holds several for as long as it lasts.
-        self._connector: aiohttp.BaseConnector
-        if scheme == "unix":
-            self._connector, url = aiohttp.UnixConnector(address, limit=0), "http://docker"
-        elif scheme in ("tcp", "http"):
-            self._connector = aiohttp.TCPConnector(ssl=endpoint.tls or False, limit=0)
-            port = "" if URL(endpoint.url).explicit_port else ":2376" if endpoint.tls else ":2375"
-            url = f"{'https' if endpoint.tls else 'http'}://{address.rstrip('/')}{port}"
-        else:
+        self._prefix = ""
+        if endpoint.url.partition("://")[0] not in ("unix", "tcp", "http"):
             raise UsageError(
                 f"The Docker endpoint {endpoint} is not unix:// or tcp://. For ssh, forward the "
                 "socket (`ssh -NL /tmp/docker.sock:/var/run/docker.sock HOST`) and name that."
             )
-        self._docker = aiodocker.Docker(url, connector=self._connector)
 
     @classmethod
     async def open(cls, endpoint: Endpoint) -> "Engine":
@@ -105,10 +48,7 @@ class Engine:
         try:
             async with asyncio.timeout(_OPEN_TIMEOUT):
                 await engine._greet()
-        except BaseException as error:
-            await engine.close()
-            if not isinstance(error, EngineError | TimeoutError | LookupError | ValueError):
-                raise
+        except (EngineError, TimeoutError, LookupError, ValueError) as error:
             said = error.said if isinstance(error, EngineError) else "no answer as from Docker"
             denied = "Join the group that owns its socket." if "Permission denied" in said else ""
             raise UsageError(
@@ -127,9 +67,8 @@ class Engine:
 
     async def call(self, method: str, path: str, body: object = None, /, **params: object) -> Any:
         """`body` is a file to send, or else JSON. A parameter that is a dictionary is JSON too."""
-        with _translated():
-            async with await self._request(method, path, body, params) as response:
-                content = await response.read()
+        with _translated(), closing(await self._request(method, path, body, params)) as reply:
+            content = await reply.content()
         return json.loads(content) if content.strip() else None
 
     async def find(self, path: str) -> Any:
@@ -157,38 +96,27 @@ class Engine:
         **params: object,
     ) -> AsyncGenerator[dict[str, Any], None]:
         """Each line of a reply that reports progress. A failure may come in any of them."""
+        request = self._request(method, path, body, params, headers)
+        with _translated(), closing(await request) as reply:
+            unfinished = b""
+            async for piece in reply.pieces():
+                *lines, unfinished = (unfinished + piece).split(b"\n")
+                for line in lines:
+                    yield _report(line)
+            if unfinished.strip():
+                yield _report(unfinished)
+
+    async def connect(self, path: str, body: object = None, /, **params: object) -> Stream:
+        upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
         with _translated():
-            async with await self._request(method, path, body, params, headers) as response:
-                async for line in response.content:
-                    report = json.loads(line.strip() or b"{}")
-                    if report.get("error"):
-                        raise EngineError(500, report["error"])
-                    yield report
-
-    async def connect(self, path: str, body: object = None) -> Stream:
-        async def request() -> tuple[URL, bytes | None, bool]:
-            return URL(path), None if body is None else json.dumps(body).encode(), False
-
-        hijacked = _Hijacked(self._docker, request)
-        try:
-            with _translated():
-                await hijacked._init()
-        except BaseException:
-            hijacked._closed = True
-            raise
-        return Stream(hijacked)
-
-    async def close(self) -> None:
-        await self._docker.close()
-        await self._connector.close()
+            return (await self._request("POST", path, body, params, upgrade)).stream()
 
     async def _greet(self) -> None:
-        with _translated():
-            self.version = await self._docker._query_json("version", versioned_api=False)
+        self.version = await self.call("GET", "version")
         oldest, newest = (
             tuple(map(int, self.version[key].split("."))) for key in ("MinAPIVersion", "ApiVersion")
         )
-        self._docker.api_version = "v{}.{}".format(*max(oldest, min(newest, _API)))
+        self._prefix = "/v{}.{}".format(*max(oldest, min(newest, _API)))
         self.info = await self.call("GET", "info")
 
     async def _request(
@@ -198,34 +126,45 @@ class Engine:
         body: object,
         params: Mapping[str, object],
         headers: Mapping[str, str] | None = None,
-    ) -> aiohttp.ClientResponse:
+    ) -> Connection:
         query = {
             name: json.dumps(value) if isinstance(value, dict | bool) else str(value)
             for name, value in params.items()
             if value is not None
         }
+        target = f"{self._prefix}/{quote(path, '/:@')}?{urlencode(query)}"
+        content: bytes | IO[bytes]
         if hasattr(body, "read"):
-            headers, body = {"Content-Type": "application/x-tar", **(headers or {})}, _pieces(body)
-        elif body is not None:
-            body = json.dumps(body)
-        return await self._docker._do_query(path, method, params=query, data=body, headers=headers)
+            kind, content = "x-tar", cast(IO[bytes], body)
+        else:
+            kind, content = "json", b"" if body is None else json.dumps(body).encode()
+        try:
+            connection = await Connection.open(self.endpoint)
+        except OSError as error:
+            raise EngineError(UNREACHABLE, f"no connection ({error.strerror or error})") from None
+        try:
+            fields = {"Content-Type": f"application/{kind}", **(headers or {})}
+            if (status := await connection.request(method, target, fields, content)) >= 400:
+                said = (await connection.content()).decode(errors="replace")
+                with suppress(ValueError, LookupError, TypeError):
+                    said = json.loads(said)["message"]
+                raise EngineError(status, said.strip())
+        except BaseException:
+            connection.close()
+            raise
+        return connection
 
 
-async def _pieces(file: Any) -> AsyncIterator[bytes]:
-    file.seek(0)
-    while piece := file.read(2**18):
-        yield piece
+def _report(line: bytes) -> dict[str, Any]:
+    report: dict[str, Any] = json.loads(line.strip() or b"{}")
+    if report.get("error"):
+        raise EngineError(500, report["error"])
+    return report
 
 
 @contextmanager
 def _translated() -> Iterator[None]:
     try:
         yield
-    except aiodocker.DockerError as error:
-        said = error.message.strip()
-        if error.status == 900:  # aiodocker's own, which names our stand-in for the address.
-            said = str(error.__context__ or said).removeprefix("Cannot connect to ")
-            said = f"no connection to {said.replace(' ssl:default', '')}"
-        raise EngineError(error.status, said) from None
-    except aiohttp.ClientError as error:
-        raise EngineError(900, f"the connection broke: {error}") from None
+    except BROKEN as error:
+        raise EngineError(UNREACHABLE, f"the connection broke: {error}") from None

@@ -6,9 +6,11 @@ import posixpath
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import IO
 
 from terminalbench.errors import Fault, Party
+from terminalbench.publish import publish
 from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.clerk import Clerk, ClerkLost, Starter
 from terminalbench.sandbox.docker.survey import MAX_SURVEY, Baseline, compare
@@ -24,6 +26,7 @@ from terminalbench.sandbox.toolkit import MOUNT
 from terminalbench.tasks.tree import Tree
 
 _STOP_TIMEOUT = 20
+_CLOCK_TICK = 0.01  # A file's time may lag the clock by this much.
 _UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT, AGENT_HOME)
 # The daemon mounts these, and touches them when the network changes or gains a container.
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
@@ -75,18 +78,34 @@ class Filing:
         _, data = await self._ask("download", path, limit, size, limit=size)
         return await asyncio.to_thread(archives.unpack, data, posixpath.basename(path), limit)
 
-    async def mark(self) -> None:
-        self._baseline = await asyncio.to_thread(Baseline.of, await self._survey(""))
+    async def mark(self, known: Path | None = None) -> None:
+        """`known` is where the list of this container's paths is kept, for others like it."""
+        if known and known.exists():
+            self._baseline = Baseline(
+                f"{float((await self._ask('now'))[1]):.6f}", known.read_bytes()
+            )
+            await asyncio.sleep(_CLOCK_TICK)
+        else:
+            self._baseline = await asyncio.to_thread(Baseline.of, await self._survey(""))
+            if known:
+                known.parent.mkdir(parents=True, exist_ok=True)
+                publish(known, self._baseline.packed)
         self._network_changed = False
 
     def forget_network_files(self) -> None:
         self._network_changed = True
 
-    async def changes(self, archive: IO[bytes], limit: int) -> Changes:
+    async def changes(self, archive: IO[bytes], limit: int, born: float) -> Changes:
+        """`born` is a time before the container was made, by the daemon's clock."""
         if self._baseline is None:
             raise RuntimeError("Call mark() first.")
-        survey = await self._survey(self._baseline.time)
-        found = await asyncio.to_thread(compare, self._baseline, survey)
+        words = ("skim", born, self._baseline.time, MAX_SURVEY, *self._skipped)
+        failed, survey = await self._ask(*words, limit=MAX_SURVEY)
+        found = None if failed else await asyncio.to_thread(compare, self._baseline, survey)
+        if found is None:
+            survey = await self._survey(self._baseline.time)
+            found = await asyncio.to_thread(compare, self._baseline, survey)
+        assert found
         ignored = _NETWORK_FILES if self._network_changed else ()
         files = tuple(change for change in found.changes if change.path not in ignored)
         # A mount cannot be put back from an archive.

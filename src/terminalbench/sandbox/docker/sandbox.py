@@ -1,6 +1,7 @@
 """One sandbox on a daemon."""
 
 import asyncio
+import hashlib
 import logging
 import posixpath
 import tempfile
@@ -12,10 +13,12 @@ from typing import IO
 
 from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
+from terminalbench.paths import cache_dir
 from terminalbench.sandbox.commands import BoundedOutput, run
 from terminalbench.sandbox.docker import archives
+from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, Exec
-from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.filing import Filing
 from terminalbench.sandbox.docker.marks import new_mark
 from terminalbench.sandbox.docker.process import KILLED, DockerProcess, Unstarted
@@ -66,6 +69,8 @@ class DockerSandbox:
         self._tunnels: list[Tunnel] = []
         self._users: dict[str, _User] = {}
         self._image_tests = Tree()
+        self._layout: str | None = None
+        """Its opening's, for as long as nothing may have added or removed a path."""
         self._said = BoundedOutput(2000)
         self._watcher: asyncio.Task[None] | None = None
         self._death: Fault | None = None
@@ -94,6 +99,7 @@ class DockerSandbox:
             party = Party.SANDBOX if fault.party is Party.AGENT else fault.party
             message = f"The sandbox did not start. {fault.message} {self._said.text()}".strip()
             raise Fault(party, message, stops_run=fault.stops_run) from None
+        self._layout = opening.layout
         opening.init.write(b"\n")
         others = await self._stage.ready()
         for name, container in others.items():
@@ -153,7 +159,7 @@ class DockerSandbox:
         return process
 
     async def upload(self, files: Tree, directory: str) -> None:
-        wanted, owner = self._agents().user, (0, 0)
+        wanted, owner, self._layout = self._agents().user, (0, 0), None
         if wanted not in _ROOT:
             try:
                 user = await self._user(wanted)
@@ -197,10 +203,14 @@ class DockerSandbox:
         return await tunnel.open()
 
     async def mark(self) -> None:
-        await self._filings[None].mark()
+        digest = self._layout and hashlib.sha256(self._layout.encode()).hexdigest()[:32]
+        await self._filings[None].mark(
+            cache_dir() / "docker" / "paths" / digest if digest else None
+        )
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        return await self._filings[None].changes(archive, limit)
+        assert self._sidecars
+        return await self._filings[None].changes(archive, limit, self._sidecars.agent_born)
 
     async def processes(self) -> list[str]:
         return await self._filings[None].processes()
@@ -250,6 +260,8 @@ class DockerSandbox:
         *,
         sealed: bool = False,
     ) -> DockerProcess:
+        self._layout = None
+
         async def stop(pid: int) -> None:
             await self._filings[None if service == self._service else service].stop(pid)
 

@@ -8,17 +8,20 @@ import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from typing import Any
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.confinement import SEAL
 from terminalbench.sandbox.docker import tunnel
+from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, Exec, run_attached, volume_mounts
-from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.stage import Daemon
 from terminalbench.sandbox.toolkit import TOOLS
 
+_MARGIN = 60  # Podman takes that time after it has made the container's layer.
 _CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT", SEAL)
 # What the tests must have as the agent has it.
 _SHARED = """DeviceCgroupRules DeviceRequests Devices GroupAdd Memory MemorySwap NanoCpus PidsLimit
@@ -30,10 +33,14 @@ class Sidecars:
         self._daemon, self._engine, self._agent, self._image = daemon, daemon.engine, agent, image
         self._names: list[str] = []
         self._warden = ""
+        self.agent_born = 0.0
+        """A time before the agent's container had any files of its own."""
 
     async def start_warden(self, variables: Mapping[str, str]) -> Stream:
         """It runs the clerk, and ends with it if the agent kills that."""
-        theirs = (await self._engine.call("GET", f"containers/{self._agent.id}/json"))["HostConfig"]
+        described = await self._engine.call("GET", f"containers/{self._agent.id}/json")
+        theirs = described["HostConfig"]
+        self.agent_born = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
         if theirs["PidMode"] not in ("", "private"):  # Its first process would be another's.
             raise Fault(Party.TASK, "The agent's service cannot share another's processes (`pid`).")
         host = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {

@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
-from terminalbench.sandbox.docker.engine import EngineError, Stream
+from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.stage import Daemon, Opening
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
@@ -49,7 +50,12 @@ class Single:
         }
         container = Container(engine, self._name, launch.env, launch.workdir, launch.user)
         folders = (*PINNED_FOLDERS, *environment.scratch)
-        return Opening(container, self._init, image["Id"], launch, limits, folders, files)
+        digests = {folder: tree.digest for folder, tree in files.items()}
+        layout = (image["Id"], engine.version, folders, digests, environment.gpus, bool(bundle))
+        facts = (image["Id"], launch, limits, folders, files)
+        return Opening(
+            container, self._init, *facts, layout=None if launch.service else repr(layout)
+        )
 
     async def ready(self) -> Mapping[str, Container]:
         return {}

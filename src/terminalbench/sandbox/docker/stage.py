@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.docker.cli import Cli
+from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container
-from terminalbench.sandbox.docker.endpoint import proxy_variables
-from terminalbench.sandbox.docker.engine import Engine, Stream
+from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.shelf import Shelf
@@ -35,11 +35,11 @@ class Daemon:
     images: ImageStore
     networks: Networks
     shelf: Shelf
+    proxies: Mapping[str, str]
     allow_host_access: bool
 
     def launch(self, environment: Environment, image: Mapping[str, Any]) -> Launch:
-        proxies = proxy_variables(self.engine.endpoint, self.cli.environ)
-        environment = replace(environment, env={**proxies, **environment.env})
+        environment = replace(environment, env={**self.proxies, **environment.env})
         return plan_launch(environment, image.get("Config") or {})
 
     def limits(self, declared: Resources) -> Limits:
@@ -84,6 +84,8 @@ class Opening:
     """To be put in place, by absolute folder."""
     foreign: tuple[str, ...] = ()
     """Mounts of the daemon's machine, which are no part of the sandbox."""
+    layout: str | None = None
+    """Equal for containers that begin with the same paths. None if that cannot be known."""
 
 
 class Stage(Protocol):

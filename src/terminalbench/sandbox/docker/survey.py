@@ -5,7 +5,6 @@ modification time were put back. The change time, which decides here, cannot be 
 """
 
 import os
-import posixpath
 import zlib
 from dataclasses import dataclass
 
@@ -35,12 +34,27 @@ class Difference:
     """Parents first. A folder that was there before is among them if its mode may have changed."""
 
 
-def compare(baseline: Baseline, survey: bytes) -> Difference:
-    """A record is a type's letter, `!` if it changed since the baseline or else `=`, and a path."""
+def compare(baseline: Baseline, survey: bytes) -> Difference | None:
+    """A record is a type's letter, a sign and a path. The sign is `!` if it changed since the
+    baseline, `~` for a folder that was not entered since nothing in it has, and otherwise `=`.
+
+    None if such a folder has been moved, and so must be entered after all.
+    """
     earlier = zlib.decompress(baseline.packed)
     complete = max(len(earlier), len(survey)) < MAX_SURVEY - 100
     before, after = set(earlier.split(b"\0")[:-1]), set(survey.split(b"\0")[:-1])
-    was = {record[2:]: record[:1] for record in before - after}
+    passed = {record for record in after if record[1:2] == b"~"}
+    if not before.issuperset(b"d=" + record[2:] for record in passed):
+        return None
+    after -= passed
+    entered = {b"", *(record[2:] for record in after)}
+    # A mount's own folder may be listed twice, once as passed.
+    unchanged = {b"d=" + record[2:] for record in passed if record[2:] not in entered}
+    was = {
+        record[2:]: record[:1]
+        for record in before - after - unchanged
+        if record[2:] in entered or record[2:].rpartition(b"/")[0] in entered
+    }
     now = {record[2:]: record[:1] for record in after - before}
     changes = [
         Change(os.fsdecode(path), "modified" if path in was else "added")
@@ -48,9 +62,7 @@ def compare(baseline: Baseline, survey: bytes) -> Difference:
         if not kind == was.get(path) == b"d"
     ]
     gone = was.keys() - now.keys() if complete else set()
-    changes += (
-        Change(os.fsdecode(path), "deleted") for path in gone if posixpath.dirname(path) not in gone
-    )
+    changes += (Change(os.fsdecode(path), "deleted") for path in gone)
     changes.sort(key=lambda change: change.path)
     storable = sorted(path for path, kind in now.items() if kind in (b"d", b"f", b"l", b"p"))
     return Difference(

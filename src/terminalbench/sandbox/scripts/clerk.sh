@@ -52,14 +52,36 @@ download() {
     fi
 }
 
+now() { echo "$EPOCHREALTIME"; }
+
 # survey SINCE SIZE SKIPPED...: at most SIZE bytes that give each path, after its type and whether
 # it changed since that time. Without a time, the first line is the time now.
 survey() {
     local path skipped=() changed=(-false)
     for path in "${@:3}"; do skipped+=(-path "$path" -prune -o); done
-    if [[ $1 ]]; then changed=(-newerct "@$1"); else echo "$EPOCHREALTIME"; fi
+    if [[ $1 ]]; then changed=(-newerct "@$1"); else now; fi
     tool find / -mindepth 1 "${skipped[@]}" "${changed[@]}" -printf '%y!%p\0' -o -printf '%y=%p\0' |
         tool head -c "$2"
+}
+
+# skim BORN SINCE SIZE SKIPPED...: as survey, but quickly, and only on an overlay. A change there
+# copies each folder above it, so a folder from before BORN holds none: it gets a ~, and is passed.
+skim() {
+    local path kind line mounts=() skipped=() listed
+    for path in "${@:4}"; do skipped+=(-path "$path" -prune -o); done
+    while read -r _ _ _ _ path line; do
+        printf -v path %b "${path//\\/\\0}"
+        [[ $path == / ]] && kind=${line#* - } && continue
+        for line in "${@:4}"; do [[ $path/ == "$line"/* ]] && continue 2; done
+        mounts+=("$path")
+    done </proc/$$/mountinfo
+    [[ $kind == overlay\ * ]] || return 1
+    listed=(-newerct "@$2" -printf '%y!%p\0' -o -printf '%y=%p\0')
+    {
+        tool find / -xdev -mindepth 1 "${skipped[@]}" \
+            -type d ! -newerct "@$1" -printf '%y~%p\0' -prune -o "${listed[@]}"
+        ((${#mounts[@]})) && tool find "${mounts[@]}" -xdev "${skipped[@]}" "${listed[@]}"
+    } | tool head -c "$3"
 }
 
 # archive SIZE LIMIT: SIZE bytes of paths follow. At most LIMIT bytes of their archive.
