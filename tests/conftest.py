@@ -4,6 +4,7 @@ import os
 import pytest
 
 from support.images import ensure_base
+from support.prime import prime_service
 from support.programs import require
 from support.trials import open_native
 from terminalbench.paths import cache_dir
@@ -12,7 +13,7 @@ from terminalbench.redaction import is_secret_name
 # Apart from the user's images, but kept between runs so that programs are fetched only once.
 os.environ.setdefault("TBENCH_CACHE_DIR", f"{cache_dir()}-tests")
 for _name in list(os.environ):
-    if is_secret_name(_name) or _name.startswith(("OPENAI_", "ANTHROPIC_", "T_BENCH_")):
+    if is_secret_name(_name) or _name.startswith(("OPENAI_", "ANTHROPIC_", "T_BENCH_", "PRIME_")):
         del os.environ[_name]
 # No test may find a daemon by itself.
 os.environ["DOCKER_HOST"] = os.environ.get("TBENCH_TEST_DOCKER_HOST", "unix:///nonexistent")
@@ -35,8 +36,20 @@ async def _open(name):
 
 
 @pytest.fixture(params=["native", "docker"])
-async def backend(request):
-    """Each back end that isolates, with `support.images.BASE` ready."""
+async def backend(request, monkeypatch):
+    """Each back end that isolates, with `support.images.BASE` ready.
+
+    `prime` must be asked for, and has that image under the name that its own fixture gives.
+    """
+    if request.param == "prime":
+        from terminalbench.sandbox.backends import open_backend
+
+        for name, value in request.getfixturevalue("prime").environ.items():
+            monkeypatch.setenv(name, value)
+        opened = await open_backend("prime")
+        yield opened
+        await opened.close()
+        return
     # A test that prunes the daemon's images must wait for those that use them.
     alone = request.node.get_closest_marker("prunes")
     lock = cache_dir() / "test-images" / f"{request.param}-users.lock"
@@ -46,6 +59,12 @@ async def backend(request):
         opened = await _open(request.param)
         yield opened
         await opened.close()
+
+
+@pytest.fixture(scope="session")
+def prime(tmp_path_factory):
+    with prime_service(tmp_path_factory.mktemp("prime")) as service:
+        yield service
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """The two kinds of error: the user must change something, or a party to a trial failed."""
 
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from enum import StrEnum
 
 
@@ -34,6 +35,16 @@ class Fault(Exception):
             place = f" ({error.filename})" if error.filename else ""
             return cls(Party.HARNESS, f"The disk is full{place}. Free some space.", stops_run=True)
         return cls(party, f"{what}: {error}")
+
+
+@contextmanager
+def needs_extra(extra: str, what: str) -> Iterator[None]:
+    """Around the imports of what is not always installed."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        fix = f"from a clone, run `pip install '.[{extra}]'`"
+        raise UsageError(f"{what} needs {error.name}, which is in our extra: {fix}.") from None
 
 
 def is_disk_full(error: OSError) -> bool:

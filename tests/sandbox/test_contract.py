@@ -16,10 +16,20 @@ from terminalbench.sandbox.protocol import CANNOT_START, Change, Command
 from terminalbench.tasks.task import Build, Environment, Resources
 from terminalbench.tasks.tree import Entry, Link, Tree
 
+# Prime only pulls images, and the stand-in for it has no limits to enforce.
+not_hosted = pytest.mark.parametrize("backend", ["native", "docker"], indirect=True)
+
+
+@pytest.fixture(params=["native", "docker", pytest.param("prime", marks=pytest.mark.slow)])
+def backend(backend, request):
+    backend.test_image = request.getfixturevalue("prime").base if backend.name == "prime" else BASE
+    return backend
+
 
 @asynccontextmanager
-async def started(backend, image=BASE, **settings):
-    sandbox = await backend.start(Environment(image, **{"network": False} | settings))
+async def started(backend, image=None, bundle=None, **settings):
+    environment = Environment(image or backend.test_image, **{"network": False} | settings)
+    sandbox = await backend.start(environment, bundle)
     try:
         yield sandbox
     finally:
@@ -195,9 +205,10 @@ async def test_users_are_those_of_the_image(isolated):
     assert unknown.exit_code != 0 and "bob" in unknown.output
 
 
-async def test_root_has_only_dockers_capabilities_and_no_user_namespaces(isolated):
+async def test_root_has_only_dockers_capabilities(backend, isolated):
     status = (await sh(isolated, "cat /proc/self/status")).output
-    assert "CapBnd:\t00000000a80425fb" in status and "Seccomp:\t2" in status
+    assert "CapBnd:\t00000000a80425fb" in status
+    assert "Seccomp:\t2" in status or backend.name == "prime"  # Its kernel is its own.
     assert (await sh(isolated, "echo x > /.tbench/scripts/x")).exit_code != 0
     assert (await sh(isolated, "echo 1 > /proc/sys/kernel/hostname")).exit_code != 0
 
@@ -228,6 +239,7 @@ async def test_the_network_can_be_given_and_taken_away(backend):
         assert await has_route()
 
 
+@not_hosted
 async def test_memory_is_limited_and_the_kill_is_counted(backend):
     async with started(backend, resources=Resources(cpus=4096, memory_mb=64)) as sandbox:
         limits = sandbox.facts.limits
@@ -254,6 +266,7 @@ async def test_files_scratch_and_tmpfs_are_there_before_the_entrypoint(backend):
         assert "No space" in (await sh(sandbox, "head -c 2000000 /dev/zero > /small/f")).output
 
 
+@not_hosted
 async def test_an_image_is_built_once_and_again_when_a_file_changes(backend, caplog, tmp_path):
     def environment(text):
         recipe = f"FROM {BASE}\nCOPY note /note\nRUN cat /proc/sys/kernel/random/uuid > /built\n"
@@ -269,6 +282,7 @@ async def test_an_image_is_built_once_and_again_when_a_file_changes(backend, cap
         assert (await sh(sandbox, "cat /note")).output.startswith("two")
 
 
+@not_hosted
 async def test_a_failed_build_is_the_tasks_fault_and_shows_why(backend):
     build = Build(Tree(), f"FROM {BASE}\nRUN echo the cause $((6 * 7)); false\n")
     with pytest.raises(Fault, match="the cause 42") as caught:
@@ -335,6 +349,6 @@ async def test_a_bundle_is_read_only_and_open_to_every_user(backend, tmp_path):
     bundle.mkdir()
     (bundle / "hello").write_text("#!/bin/sh\necho hello\n")
     (bundle / "hello").chmod(0o755)
-    sandbox = await backend.start(Environment(BASE, network=False), bundle)
-    assert (await sh(sandbox, f"{sandbox.facts.bundle}/hello", user="ann")).output == "hello\n"
-    assert "Read-only" in (await sh(sandbox, f"touch {sandbox.facts.bundle}/hello")).output
+    async with started(backend, bundle=bundle) as sandbox:
+        assert (await sh(sandbox, f"{sandbox.facts.bundle}/hello", user="ann")).output == "hello\n"
+        assert "Read-only" in (await sh(sandbox, f"touch {sandbox.facts.bundle}/hello")).output

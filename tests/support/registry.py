@@ -91,14 +91,15 @@ class Registry:
             response = connection.getresponse()
             return response, response.read()
 
-    def _answer(self, method, path, headers):
+    def _answer(self, method, path, headers, data):
         if self._refusals and method == "GET" and "/manifests/" in path:
             self._refusals -= 1
             sent = {"Content-Type": "application/json", "Content-Length": str(len(_TOO_MANY))}
             status, body = 429, _TOO_MANY
         else:
             joined = {name: ", ".join(headers.get_all(name)) for name in headers}
-            response, body = self._ask(method, path, headers=joined)
+            joined.pop("Transfer-Encoding", None)
+            response, body = self._ask(method, path, data, joined)
             status, sent = response.status, dict(response.getheaders())
             sent.pop("Transfer-Encoding", None)
         self.requests.append((method, path, status))
@@ -115,14 +116,24 @@ class _Front(BaseHTTPRequestHandler):
                 super().handle()
 
     def do_GET(self):
-        status, headers, body = self.server.registry._answer(self.command, self.path, self.headers)
+        request = (self.command, self.path, self.headers, self._body())
+        status, headers, body = self.server.registry._answer(*request)
         self.send_response_only(status)
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_GET
+
+    def _body(self):
+        if "Transfer-Encoding" not in self.headers:
+            return self.rfile.read(int(self.headers.get("Content-Length", 0))) or None
+        body = b""
+        while size := int(self.rfile.readline(), 16):
+            body += self.rfile.read(size + 2)[:-2]
+        self.rfile.readline()
+        return body
 
 
 @contextmanager

@@ -16,11 +16,14 @@ def main(args: argparse.Namespace) -> int:
 
 async def _clean() -> None:
     from terminalbench.errors import UsageError
-    from terminalbench.sandbox.backends import open_isolating
+    from terminalbench.paths import cache_dir
+    from terminalbench.sandbox.backends import open_isolating, open_prime
 
-    for name in ("native", "docker"):
+    for name in ("native", "docker", "prime"):
+        if name == "prime" and not (cache_dir() / name).exists():  # It was never used.
+            continue
         try:
-            backend = await open_isolating(name)
+            backend = await (open_prime() if name == "prime" else open_isolating(name))
         except UsageError:
             print(f"{name}: not available here")
             continue

@@ -34,6 +34,7 @@ class EvalOptions(TypedDict, total=False):
     env: str
     image: str
     recipe: str
+    push_to: str
     allow_host_access: bool
     harness_params: Mapping[str, Any]
     model_base_url: str

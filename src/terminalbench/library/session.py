@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from terminalbench.agents.protocol import attempt
-from terminalbench.errors import Fault
 from terminalbench.library.evaluation import harness_name
 from terminalbench.library.specs import TaskSpec, as_task
 from terminalbench.library.workspace import MAX_WORKSPACE_BYTES, read_workspace, update_workspace
+from terminalbench.runs.images import on_chosen_images
 from terminalbench.runs.options import Options
-from terminalbench.runs.setup import on_chosen_images, set_up
+from terminalbench.runs.setup import set_up
 from terminalbench.sandbox.backends import backend_name
 from terminalbench.tasks.load import TaskSet
 from terminalbench.trial.outcome import Attempt
 from terminalbench.trial.trial import Trial
 
-SandboxMode = Literal["auto", "native", "docker", "harbor", "inproc"]
+SandboxMode = Literal["auto", "native", "docker", "harbor", "prime", "inproc"]
 
 _BLUEPRINT_TURNS = 20
 
@@ -173,8 +173,7 @@ async def _attempt(session: Session, agent: AgentSpec, *, copy_back: bool) -> At
             backend = setup.backends.by_task[task.id]
             trial = Trial(task, backend, Path(records), setup.agent_info, setup.settings)
             ended = await attempt(setup.agent, trial, bring_back if copy_back else None)
-    if ended.fault and ended.correct is None:
-        raise Fault(ended.fault.party, setup.settings.redactor.text(ended.fault.message))
+    ended.require_verdict(setup.settings.redactor)
     return ended
 
 

@@ -1,17 +1,17 @@
-"""What verifiers calls: its arguments become a pool of tasks."""
+"""What verifiers calls: its arguments become a supply of rollouts."""
 
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from terminalbench.errors import UsageError
-from terminalbench.rl.pool import Pool
+from terminalbench.errors import UsageError, needs_extra
+from terminalbench.rl.supply import Supply
 from terminalbench.runs.options import count
 from terminalbench.tasks.datasets import list_tasks
 from terminalbench.tasks.fetch import TERMINAL_BENCH_2, is_git_url
 
-_BACKENDS = ("auto", "native", "docker")
+_BACKENDS = ("auto", "native", "docker", "sandbox")
 
 
 def load_environment(
@@ -32,13 +32,9 @@ def load_environment(
     cleanup: bool = False,
 ) -> Any:
     """A `verifiers.MultiTurnEnv`. docs/training.md explains the arguments."""
-    if backend == "sandbox" or (backend == "auto" and (docker_image or tb_image_base)):
-        raise UsageError(
-            "Prime's sandboxes are not supported, and backend='sandbox', docker_image and "
-            "tb_image_base choose them. Set backend to native or docker."
-        )
     if backend not in _BACKENDS:
         raise UsageError(f"backend: must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
+    is_hosted = backend == "sandbox" or (backend == "auto" and bool(docker_image or tb_image_base))
     try:
         turns = count(max_turns)
     except ValueError as error:
@@ -52,16 +48,17 @@ def load_environment(
         "timeout_multiplier": timeout_multiplier,
         "agent_timeout": agent_timeout_sec,
         "verifier_timeout": test_timeout_sec,
-        "env": backend,
+        "env": "prime" if is_hosted else backend,
     }
-    pool = Pool(source, **options)
-    try:
+    if is_hosted and docker_image:
+        options["image"] = docker_image
+    elif is_hosted and tb_image_base:
+        version = dataset.partition("==")[2] or dataset_version
+        options["push_to"] = f"{tb_image_base}:{{task}}-{version}"
+    supply = Supply(source, 0, options)
+    with needs_extra("verifiers", "The environment"):
         from terminalbench.rl.multi_turn import TerminalEnv
-    except ModuleNotFoundError as error:
-        raise UsageError(
-            f"The environment needs {error.name}, from our extra: pip install '.[verifiers]'"
-        ) from None
-    return TerminalEnv(pool, turns)
+    return TerminalEnv(supply, turns, removes_images=cleanup)
 
 
 def _needs_no_version(dataset: str) -> bool:

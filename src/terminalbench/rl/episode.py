@@ -1,23 +1,19 @@
 """A trial as a trainer drives it."""
 
 import asyncio
-import shutil
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from terminalbench.errors import Fault, Party, UsageError
-from terminalbench.runs.records import write_result
+from terminalbench.rl.rollout import Rollout
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.terminal.terminal import Observation
-from terminalbench.trial.outcome import CONSEQUENCES, Attempt, BudgetSpent, StopReason
+from terminalbench.trial.outcome import Attempt, StopReason
 from terminalbench.trial.trajectory import bash_command
-from terminalbench.trial.trial import Trial
 
 __all__ = ["Episode", "EpisodeResult", "Observation", "Snapshot"]
-
-T = TypeVar("T")
 
 MAX_SNAPSHOT_BYTES = 2**30
 
@@ -49,20 +45,10 @@ class Episode:
     """Any method raises `Fault`, and ends the episode, if a party other than the agent fails."""
 
     def __init__(
-        self,
-        trial: Trial,
-        observation: Observation,
-        resume: Callable[[Snapshot], Awaitable["Episode"]],
-        *,
-        keeps_logs: bool,
+        self, rollout: Rollout, resume: Callable[[Snapshot], Awaitable["Episode"]]
     ) -> None:
-        self.task_id = trial.task.id
-        self.observation = observation
-        """The latest."""
-        self._trial, self._resume, self._keeps_logs = trial, resume, keeps_logs
-        self._stop_reason: StopReason | None = None
-        self._fault: Fault | None = None
-        self._is_closed = False
+        self.task_id = rollout.trial.task.id
+        self._rollout, self._trial, self._resume = rollout, rollout.trial, resume
 
     async def __aenter__(self) -> Self:
         return self
@@ -75,9 +61,14 @@ class Episode:
         return self._trial.instruction
 
     @property
+    def observation(self) -> Observation:
+        """The latest."""
+        return self._rollout.observation
+
+    @property
     def done(self) -> bool:
         """Time is up, or the shell or the sandbox is gone, so further steps do nothing."""
-        return self._stop_reason is not None
+        return self._rollout.stop_reason is not None
 
     async def step(self, keys: str | Sequence[str] = "", *, wait: float = 0) -> Observation:
         """Type each string and wait that long after it, then look. `C-c` and the like are keys."""
@@ -91,19 +82,12 @@ class Episode:
 
     async def advance(self) -> bool:
         """Grade the current step of a task with several. If another follows, begin it."""
-        try:
-            if self._fault or not await self._trial.advance(self._ending()):
-                self._stop_reason = self._ending()
-                return False
-        except Fault as fault:
-            await self._suffer(fault)
-            return False
-        self._stop_reason = None
-        await self.step()
-        return True
+        if has_begun := await self._rollout.advance():
+            await self.step()
+        return has_begun
 
     async def snapshot(self) -> Snapshot:
-        self._check_open()
+        self._rollout.check_open()
         task = self._trial.task
         if task.environment.compose or len(task.steps) > 1:
             raise UsageError(
@@ -125,62 +109,23 @@ class Episode:
 
     async def finish(self) -> EpisodeResult:
         """Run the tests, and end the sandbox."""
-        self._check_open()
-        trial = self._trial
-        try:
-            ended = await (
-                trial.abandon(self._fault) if self._fault else trial.finish(self._ending())
-            )
-            if self._keeps_logs:
-                write_result(trial.directory, ended, trial.task.digest, trial.settings.redactor)
-        finally:
-            await self.close()
-        if ended.fault and ended.correct is None:
-            raise Fault(ended.fault.party, trial.settings.redactor.text(ended.fault.message))
-        return _result(ended)
+        return _result(await self._rollout.finish())
 
     async def close(self) -> None:
         """End the sandbox without grading. Safe to call twice."""
-        self._is_closed, self._stop_reason = True, self._ending()
-        await self._trial.close()
-        if not self._keeps_logs:
-            shutil.rmtree(self._trial.directory, ignore_errors=True)
+        await self._rollout.close()
 
     async def _type(self, keys: Sequence[Keys | ShellLine]) -> Observation:
         async def work() -> None:
             trajectory = self._trial.trajectory
             trajectory.add_agent("", [bash_command(k.text, getattr(k, "pause", 0)) for k in keys])
-            self.observation = seen = await self._trial.step(keys)
+            self._rollout.observation = seen = await self._trial.step(keys)
             trajectory.observe(seen.new_output or seen.screen)
             if seen.shell_exited:
-                self._stop_reason = StopReason.SHELL_EXITED
+                self._rollout.stop_reason = StopReason.SHELL_EXITED
 
-        await self._act(work)
+        await self._rollout.act(work)
         return self.observation
-
-    async def _act(self, work: Callable[[], Awaitable[T]]) -> T | None:
-        """None if the episode was over, or ended meanwhile."""
-        self._check_open()
-        try:
-            return None if self.done else await work()
-        except BudgetSpent as spent:
-            self._stop_reason = spent.reason
-        except Fault as fault:
-            await self._suffer(fault)
-        return None
-
-    async def _suffer(self, fault: Fault) -> None:
-        self._stop_reason, self._fault = StopReason.ERROR, fault
-        if not CONSEQUENCES[fault.party].fails:
-            await self.close()
-            raise fault
-
-    def _ending(self) -> StopReason:
-        return self._stop_reason or StopReason.COMPLETED
-
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise UsageError(f"This episode of {self.task_id} has ended. Reset another.")
 
 
 def _result(ended: Attempt) -> EpisodeResult:

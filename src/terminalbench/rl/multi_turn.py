@@ -18,9 +18,11 @@ from terminalbench.agents.terminus2.turns import Turns
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.models.model import Reply
 from terminalbench.models.usage import Usage
-from terminalbench.rl.episode import Episode, EpisodeResult
-from terminalbench.rl.pool import Pool
-from terminalbench.trial.outcome import StopReason
+from terminalbench.rl.rollout import Rollout
+from terminalbench.rl.supply import Supply
+from terminalbench.sandbox.backends import remove_docker_builds
+from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import Attempt, StopReason
 
 log = logging.getLogger("verifiers.terminalbench")
 
@@ -35,8 +37,8 @@ _DEBUG_TAIL = 2000
 
 
 @dataclass
-class _Rollout:
-    episode: Episode
+class _Dialogue:
+    rollout: Rollout
     turns: Turns
     prompt: str = ""
 
@@ -46,84 +48,92 @@ def tests_passed(state: Any) -> float:
 
 
 class TerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
-    def __init__(self, pool: Pool, max_turns: int) -> None:
+    def __init__(self, supply: Supply, max_turns: int, *, removes_images: bool) -> None:
         rows = [
             {"question": task.steps[0].instruction, "answer": "", "info": {"task_id": task.id}}
-            for task in pool._tasks.values()
+            for task in supply.tasks.values()
         ]
         rubric = vf.Rubric(funcs=[tests_passed])
         super().__init__(dataset=Dataset.from_list(rows), rubric=rubric, max_turns=max_turns)
-        self._pool = pool
-        self._rollouts: dict[str, _Rollout] = {}
+        self._supply, self._removes_images = supply, removes_images
+        self._dialogues: dict[str, _Dialogue] = {}
         self._users: set[str] = set()
+        self._used_docker: dict[str, Task] = {}
         self._locks: weakref.WeakKeyDictionary[object, asyncio.Lock] = weakref.WeakKeyDictionary()
 
     async def setup_state(self, state: Any) -> Any:
         state[RESOLVED] = False
         async with _as_error():
             await self._enter(state["trajectory_id"])
-            episode = await self._pool.reset(state["info"]["task_id"])
-            turns = Turns(episode._trial, Terminus2Params(), TEMPLATES["json"])
-            self._rollouts[state["trajectory_id"]] = _Rollout(episode, turns)
-            opening = await episode._act(turns.opening)
+            rollout = await self._supply.take(self._supply.task(state["info"]["task_id"]))
+            if rollout.trial.backend.name == "docker":
+                self._used_docker[rollout.trial.task.id] = rollout.trial.task
+            turns = Turns(rollout.trial, Terminus2Params(), TEMPLATES["json"])
+            self._dialogues[state["trajectory_id"]] = _Dialogue(rollout, turns)
+            opening = await rollout.act(turns.opening)
         state["prompt"] = [vf.UserMessage(content=opening or "")]
         return state
 
     async def add_trajectory_step(self, state: Any, trajectory_step: Any) -> None:
         """Commands run here, since verifiers asks for no response to a rollout's last turn."""
         await super().add_trajectory_step(state, trajectory_step)
-        rollout = self._rollouts[state["trajectory_id"]]
-        episode, reply = rollout.episode, _reply(trajectory_step["response"])
+        dialogue = self._dialogues[state["trajectory_id"]]
+        rollout, reply = dialogue.rollout, _reply(trajectory_step["response"])
 
         async def take() -> None:
-            rollout.prompt, episode._stop_reason = await rollout.turns.take(reply)
+            dialogue.prompt, rollout.stop_reason = await dialogue.turns.take(reply)
 
         async with _as_error():
-            await episode._act(take)
-            if episode.done and len(episode._trial.task.steps) > 1 and await episode.advance():
-                rollout.prompt = await episode._act(rollout.turns.opening) or ""
+            await rollout.act(take)
+            has_steps = len(rollout.trial.task.steps) > 1
+            if rollout.stop_reason and has_steps and await rollout.advance():
+                dialogue.prompt = await rollout.act(dialogue.turns.opening) or ""
 
     async def env_response(self, messages: Any, state: Any, **_: object) -> Any:
-        return [vf.UserMessage(content=self._rollouts[state["trajectory_id"]].prompt)]
+        return [vf.UserMessage(content=self._dialogues[state["trajectory_id"]].prompt)]
 
     @vf.stop  # type: ignore[untyped-decorator]
     async def terminal_done(self, state: Any) -> bool:
-        rollout = self._rollouts.get(state["trajectory_id"])
-        return bool(rollout and rollout.episode.done)
+        dialogue = self._dialogues.get(state["trajectory_id"])
+        return bool(dialogue and dialogue.rollout.stop_reason)
 
     @vf.cleanup  # type: ignore[untyped-decorator]
     async def run_tests(self, state: Any) -> None:
         """Scoring comes after this, when the sandbox is gone."""
-        rollout = self._rollouts.pop(state["trajectory_id"], None)
+        dialogue = self._dialogues.pop(state["trajectory_id"], None)
+        rollout = dialogue and dialogue.rollout
         try:
             # An empty reply is the model's own doing, and its work so far still counts.
             is_sound = isinstance(state["error"], vf.EmptyModelResponseError | None)
             if rollout and state["is_completed"] and is_sound:
-                episode = rollout.episode
-                episode._stop_reason = episode._stop_reason or _THEIR_STOPS.get(
-                    state["stop_condition"]
-                )
+                theirs = _THEIR_STOPS.get(state["stop_condition"])
+                rollout.stop_reason = rollout.stop_reason or theirs
                 async with _as_error():
-                    _note(state, episode.task_id, await episode.finish())
+                    _note(state, await rollout.finish())
         except vf.Error as error:
             state["error"] = error
             log.error("%s: %s", state["info"]["task_id"], error)
         finally:
             if rollout:
-                await rollout.episode.close()
+                await rollout.close()
             await self._leave(state["trajectory_id"])
 
+    @vf.teardown  # type: ignore[untyped-decorator]
+    async def remove_images(self) -> None:
+        if self._removes_images and self._used_docker:
+            await remove_docker_builds(self._used_docker.values())
+
     async def _enter(self, rollout: str) -> None:
-        """The pool is open only while rollouts are, since each `evaluate_sync` has a new loop."""
+        """The supply is open only while rollouts are, since each `evaluate_sync` has a new loop."""
         async with self._lock():
             if not self._users:
-                await self._pool.__aenter__()
+                await self._supply.open()
             self._users.add(rollout)
 
     async def _leave(self, rollout: str) -> None:
         async with self._lock():
             if self._users == {rollout}:
-                await self._pool.__aexit__()
+                await self._supply.close()
             self._users.discard(rollout)
 
     def _lock(self) -> asyncio.Lock:
@@ -150,9 +160,9 @@ def _reply(response: Any) -> Reply:
     return Reply(text, spent, message.reasoning_content or "", bool(message.is_truncated))
 
 
-def _note(state: Any, task_id: str, result: EpisodeResult) -> None:
-    state[RESOLVED] = result.correct
-    state["terminalbench_flags"] = list(result.flags)
+def _note(state: Any, ended: Attempt) -> None:
+    state[RESOLVED] = bool(ended.correct)
+    state["terminalbench_flags"] = [flag.message for flag in ended.flags]
     if os.environ.get("TB_DEBUG") == "1":
-        found = dict(result.tests) or result.output[-_DEBUG_TAIL:]
-        log.warning("%s: reward %g, tests: %r", task_id, result.reward, found)
+        found = [step.verdict.tests or step.verdict.output[-_DEBUG_TAIL:] for step in ended.steps]
+        log.warning("%s: reward %s, tests: %r", state["info"]["task_id"], ended.reward, found)

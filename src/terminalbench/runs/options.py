@@ -120,11 +120,13 @@ class Options:
         "where datasets are kept (default: your cache)", on_resume=True)
 
     env: str = option("auto", text, "sandbox --env --sandbox NAME",
-        "auto, native, docker or inproc; auto never takes inproc")
+        "auto, native, docker, prime or inproc; auto takes native or docker")
     image: str | None = option(None, text, "sandbox --image IMAGE",
         "run every task on this image; `host` is this machine's programs")
     recipe: str | None = option(None, one_of(*RECIPES), "sandbox --recipe NAME",
         "terminalbench2_docker_ac: run each task on AgentCompass's image of it")
+    push_to: str | None = option(None, text, "sandbox --push-to REPOSITORY",
+        "for prime: where the images that tasks build are kept")
     allow_host_access: bool = option(False, switch, "sandbox --allow-host-access",
         "let Compose files have privileged mode, the host's network or its paths")
 

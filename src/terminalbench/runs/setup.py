@@ -4,7 +4,7 @@ import logging
 import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,13 +14,12 @@ from terminalbench.agents.registry import find_harness
 from terminalbench.errors import UsageError
 from terminalbench.models.meter import Meter
 from terminalbench.redaction import Redactor, is_secret_name
-from terminalbench.runs.options import RECIPES, Options
+from terminalbench.runs.images import on_chosen_images
+from terminalbench.runs.options import Options
 from terminalbench.sandbox.backends import Choice, choose_backends
-from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.datasets import resolve_tasks
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.selection import Selection
-from terminalbench.tasks.task import Task
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trial import AgentInfo
 from terminalbench.variables import expand_variable
@@ -91,14 +90,6 @@ def load_tasks(options: Options) -> TaskSet:
             "%d more warnings about the tasks are not shown.", len(warnings) - _MAX_WARNINGS
         )
     return on_chosen_images(tasks, options)
-
-
-def on_chosen_images(tasks: TaskSet, options: Options) -> TaskSet:
-    if options.image and options.recipe:
-        raise UsageError("--image and --recipe both choose the image. Give one.")
-    if options.image or options.recipe:
-        tasks = replace(tasks, tasks=tuple(_on_chosen_image(task, options) for task in tasks.tasks))
-    return tasks
 
 
 def reload_tasks(options: Options) -> TaskSet:
@@ -187,12 +178,3 @@ def _host_secrets(tasks: TaskSet) -> list[str]:
     """The values of this machine's variables that tasks take in, where the name says secret."""
     names = {name for task in tasks.tasks for name in task.host_variables}
     return [os.environ.get(name, "") for name in names if is_secret_name(name)]
-
-
-def _on_chosen_image(task: Task, options: Options) -> Task:
-    image = options.image or RECIPES[options.recipe or ""].format(task=task.id)
-    try:
-        full_name(image)
-    except ValueError as error:
-        raise UsageError(f"{'--image' if options.image else '--recipe'}: {error}") from None
-    return replace(task, environment=replace(task.environment, image=image, platform=None))

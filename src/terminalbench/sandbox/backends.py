@@ -2,24 +2,26 @@
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.errors import UsageError, needs_extra, suggest
 from terminalbench.sandbox.images import Images
+from terminalbench.sandbox.needs import environments
 from terminalbench.sandbox.open_files import allow_open_files
 from terminalbench.sandbox.protocol import Backend
-from terminalbench.tasks.task import Task
+from terminalbench.tasks.task import Build, Task
 
 if TYPE_CHECKING:
     from terminalbench.sandbox.docker.backend import DockerBackend
     from terminalbench.sandbox.native.backend import NativeBackend
+    from terminalbench.sandbox.prime.backend import PrimeBackend
 
 log = logging.getLogger(__name__)
 
-NAMES = ("auto", "native", "docker", "inproc")
+NAMES = ("auto", "native", "docker", "prime", "inproc")
 _ALIASES = {"harbor": "docker"}
 _MAX_REFUSALS_SHOWN = 20
 
@@ -44,12 +46,21 @@ def backend_name(given: str) -> str:
 
 async def open_backend(name: str, *, allow_host_access: bool = False) -> Backend:
     """Raises UsageError, saying what is missing, if this machine cannot have it."""
+    if name == "prime":
+        return await open_prime()
     if name != "inproc":
         return await open_isolating(name, allow_host_access=allow_host_access)
     from terminalbench.sandbox.inproc import InprocBackend
 
     log.warning("inproc isolates nothing: commands run as you, with your files and network.")
     return await InprocBackend.open()
+
+
+async def open_prime() -> "PrimeBackend":
+    with needs_extra("prime", "--env prime"):
+        from terminalbench.sandbox.prime.backend import PrimeBackend
+    allow_open_files()
+    return await PrimeBackend.open()
 
 
 async def open_isolating(
@@ -70,8 +81,8 @@ async def open_isolating(
 @asynccontextmanager
 async def image_store(wanted: str) -> AsyncIterator[Images]:
     name = backend_name(wanted)
-    if name == "inproc":
-        raise UsageError("--env inproc: has no images. Choose native or docker.")
+    if name in ("inproc", "prime"):
+        raise UsageError(f"--env {name}: keeps no images. Choose native or docker.")
     try:
         backend = await open_isolating("native" if name == "auto" else name)
     except UsageError as error:
@@ -85,10 +96,22 @@ async def image_store(wanted: str) -> AsyncIterator[Images]:
         await backend.close()
 
 
+async def remove_docker_builds(tasks: Iterable[Task]) -> None:
+    from terminalbench.sandbox.docker.backend import DockerBackend
+
+    backend = await DockerBackend.open()
+    try:
+        for environment in (each for task in tasks for each in environments(task)):
+            if isinstance(environment.image, Build):
+                await backend.images.remove_built(environment.image)
+    finally:
+        await backend.close()
+
+
 async def choose_backends(
     wanted: str, tasks: Sequence[Task], *, allow_host_access: bool = False
 ) -> Choice:
-    """`auto` gives each task to the first back end that can run it, and never to `inproc`.
+    """`auto` gives each task to the first back end that can run it, native or Docker.
 
     Raises UsageError with each setting that was refused, before anything has run.
     """

@@ -21,6 +21,8 @@ CAPABILITIES = (
     "CAP_SYS_CHROOT",
 )
 """Docker's defaults, which tasks are written for."""
+CAPABILITY_MASK = 0xA80425FB
+"""The same, as the kernel numbers them."""
 
 SEAL = "CAP_WAKE_ALARM"
 """Held by the verifier alone, and of no use in itself.

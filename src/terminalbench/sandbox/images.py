@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, Protocol
 
 from terminalbench.errors import UsageError
+from terminalbench.tasks.task import Build
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,9 @@ class Listing:
 class Images(Protocol):
     async def import_archive(self, archive: Path, name: str) -> None:
         """`archive` is a root file system, or an image saved by Docker or in OCI's layout."""
+
+    async def push(self, build: Build, name: str) -> None:
+        """Build it for linux/amd64, and put it in a registry."""
 
     async def listing(self) -> list[Listing]: ...
 

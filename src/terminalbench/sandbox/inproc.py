@@ -234,7 +234,9 @@ class InprocBackend:
     async def prepare(self, environment: Environment) -> str:
         return _IMAGE
 
-    async def start(self, environment: Environment, bundle: Path | None = None) -> InprocSandbox:
+    async def start(
+        self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
+    ) -> InprocSandbox:
         sandbox = InprocSandbox(environment, self._kit, bundle)
         try:
             for directory, tree in environment.files.items():

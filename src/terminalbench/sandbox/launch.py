@@ -2,13 +2,16 @@
 
 import posixpath
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
+from terminalbench.tasks.task import HOST_IMAGE, REWARD_DIR, TESTS_DIR, Environment
+from terminalbench.tasks.tree import Tree
 
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 HOSTNAME = "sandbox"
+HOST_STAND_IN = "debian:12-slim"
+"""For the image `host`, where the sandbox is on another machine."""
 PINNED_FOLDERS = (TESTS_DIR, posixpath.dirname(REWARD_DIR), REWARD_DIR)
 """Mount points in the agent's view, so that it cannot move or replace the verifier's paths."""
 
@@ -44,4 +47,24 @@ def plan_launch(environment: Environment, image: Mapping[str, Any]) -> Launch:
         user=environment.user or image.get("User") or "0",
         hostname=hostname,
         service=() if service in _IDLE else service,
+    )
+
+
+def placed_files(environment: Environment, launch: Launch) -> dict[str, Tree]:
+    """By absolute folder. The working directory is among them, so that it gets made."""
+    return {launch.workdir: Tree()} | {
+        posixpath.normpath(posixpath.join(launch.workdir, path)): tree
+        for path, tree in environment.files.items()
+    }
+
+
+def without_host_image(environment: Environment) -> Environment:
+    if environment.image != HOST_IMAGE:
+        return environment
+    return replace(
+        environment,
+        image=HOST_STAND_IN,
+        workdir=environment.workdir or "/app",
+        command=environment.command or (),
+        env={"LANG": "C.UTF-8", **environment.env},
     )

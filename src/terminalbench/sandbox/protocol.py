@@ -187,8 +187,13 @@ class Backend(Protocol):
     async def prepare(self, environment: Environment) -> str:
         """Build or pull the image unless it is ready, and return its identity."""
 
-    async def start(self, environment: Environment, bundle: Path | None = None) -> Sandbox:
-        """`bundle` is a folder to show read-only. It never changes, and its name tells it apart."""
+    async def start(
+        self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
+    ) -> Sandbox:
+        """`bundle` is a folder to show read-only. It never changes, and its name tells it apart.
+
+        `seconds` is the longest that the sandbox will be needed, if that is known.
+        """
 
     async def close(self) -> None:
         """Close every sandbox that is still open, too."""

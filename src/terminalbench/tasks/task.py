@@ -48,6 +48,8 @@ class Build:
     target: str | None = None
     label: str = field(default="an image", compare=False, repr=False)
     """What progress messages call it."""
+    published_as: str | None = field(default=None, compare=False, repr=False)
+    """Its name in a registry, for a back end that can only pull."""
 
 
 @dataclass(frozen=True)

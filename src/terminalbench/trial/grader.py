@@ -62,7 +62,9 @@ class Grader:
     async def _test_apart(
         self, environment: Environment, step: Step, collected: list[Collected]
     ) -> TestRun:
-        sandbox = await start_sandbox(self._backend, environment)
+        sandbox = await start_sandbox(
+            self._backend, environment, None, self._settings.longest(self._task)
+        )
         try:
             if not step.verifier.environment:
                 await prepare_step(sandbox, step)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from terminalbench.errors import Party
+from terminalbench.errors import Fault, Party
+from terminalbench.redaction import Redactor
 
 
 class StopReason(StrEnum):
@@ -106,3 +107,8 @@ class Attempt:
         if self.fault:
             return False if CONSEQUENCES[self.fault.party].fails else None
         return self.reward == 1
+
+    def require_verdict(self, redactor: Redactor) -> None:
+        """For callers that must never take a fault for a failure."""
+        if self.fault and self.correct is None:
+            raise Fault(self.fault.party, redactor.text(self.fault.message))

@@ -14,12 +14,15 @@ _SETUP_TIMEOUT = 600
 
 
 async def start_sandbox(
-    backend: Backend, environment: Environment, bundle: Path | None = None
+    backend: Backend,
+    environment: Environment,
+    bundle: Path | None = None,
+    seconds: float | None = None,
 ) -> Sandbox:
     sandbox = None
     try:
         async with asyncio.timeout(environment.start_timeout):
-            sandbox = await backend.start(environment, bundle)
+            sandbox = await backend.start(environment, bundle, seconds)
             if environment.healthcheck:
                 await _await_health(sandbox, environment.healthcheck)
             elif sandbox.facts.starts_service:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from terminalbench.redaction import Redactor
-from terminalbench.tasks.task import Step
+from terminalbench.tasks.task import Step, Task
 
 
 @dataclass(frozen=True)
@@ -29,3 +29,9 @@ class TrialSettings:
     def verifier_seconds(self, step: Step) -> float | None:
         given = self.verifier_timeout or step.verifier.timeout
         return given and given * self.verifier_timeout_multiplier
+
+    def longest(self, task: Task) -> float | None:
+        """The time that all of its steps may take. None if one has no limit."""
+        kinds = (self.agent_seconds, self.verifier_seconds)
+        limits = [seconds(step) for step in task.steps for seconds in kinds]
+        return None if None in limits else sum(filter(None, limits))

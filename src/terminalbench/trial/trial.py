@@ -56,7 +56,7 @@ class Trial:
         """`directory` gets the recording, the event log, the changed files and the artifacts."""
         self.task, self.directory = task, directory
         self.settings = settings = settings or TrialSettings()
-        self._backend = backend
+        self.backend = backend
         self._log = EventLog(directory / EVENTS, settings.redactor)
         self._cast = Cast(directory / CAST, settings.terminal_size, settings.redactor)
         self._grader = Grader(task, backend, settings)
@@ -117,7 +117,9 @@ class Trial:
         self.directory.mkdir(parents=True, exist_ok=True)
         with self._timing("start"):
             environment, bundle = self.task.environment, self.settings.bundle
-            self._sandbox = await start_sandbox(self._backend, environment, bundle)
+            self._sandbox = await start_sandbox(
+                self.backend, environment, bundle, self.settings.longest(self.task)
+            )
         if set_up:
             with self._timing("setup"):
                 await set_up()
@@ -347,7 +349,7 @@ class Trial:
                 "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
             },
             conditions={
-                "backend": self._backend.name,
+                "backend": self.backend.name,
                 "image": facts and facts.image,
                 "declared": asdict(self.task.environment.resources),
                 "enforced": facts and asdict(facts.limits),

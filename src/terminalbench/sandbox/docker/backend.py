@@ -5,31 +5,30 @@ import logging
 import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.errors import UsageError
 from terminalbench.sandbox.docker.cli import Cli
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import find_endpoint, proxy_variables
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
-from terminalbench.sandbox.docker.sandbox import DockerSandbox
 from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.single import Single
-from terminalbench.sandbox.docker.stage import Daemon, Stage
 from terminalbench.sandbox.docker.store import ImageStore
+from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
 from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
+from terminalbench.sandbox.relayed.stage import Stage
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Need, Task
 
 if TYPE_CHECKING:
     from terminalbench.sandbox.docker.compose_plan import Plan
 
 log = logging.getLogger(__name__)
-
-HOST_STAND_IN = "debian:12-slim"
 
 _NOT_HERE = {
     Feature.ALLOWLIST: "a container has a network or none, and we cannot filter by host",
@@ -62,7 +61,7 @@ class DockerBackend:
         self.swept = asyncio.create_task(owner.sweep())
         """How many containers, networks and volumes of dead runs were removed."""
         self._plans: Once[Plan] = Once()
-        self._sandboxes: weakref.WeakSet[DockerSandbox] = weakref.WeakSet()
+        self._sandboxes: weakref.WeakSet[RelayedSandbox] = weakref.WeakSet()
         self._told_of_stand_in = False
         self._closing: asyncio.Future[None] | None = None
 
@@ -90,7 +89,9 @@ class DockerBackend:
             return (await self._plan(environment)).identity
         return str((await self.images.get(environment.image, environment.platform))["Id"])
 
-    async def start(self, environment: Environment, bundle: Path | None = None) -> DockerSandbox:
+    async def start(
+        self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
+    ) -> RelayedSandbox:
         environment = self._runnable(environment)
         compose = environment.compose
         stage: Stage
@@ -100,16 +101,9 @@ class DockerBackend:
             stage = Project(self.daemon, environment, await self._plan(environment))
         else:
             stage = Single(self.daemon, environment)
-        sandbox = DockerSandbox(self.daemon, stage, compose.service if compose else None)
+        sandbox = RelayedSandbox(stage, compose.service if compose else None)
         self._sandboxes.add(sandbox)
-        try:
-            await sandbox.start(environment.network, bundle)
-        except BaseException as error:
-            await sandbox.close()
-            if isinstance(error, OSError):
-                what = "The sandbox did not start"
-                raise Fault.from_os_error(Party.SANDBOX, what, error) from error
-            raise
+        await sandbox.start(environment.network, bundle)
         return sandbox
 
     async def close(self) -> None:
@@ -144,18 +138,10 @@ class DockerBackend:
         return _NOT_HERE.get(need.feature, "the Docker back end has no such thing")
 
     def _runnable(self, environment: Environment) -> Environment:
-        if environment.image != HOST_IMAGE:
-            return environment
-        if not self._told_of_stand_in:
+        if environment.image == HOST_IMAGE and not self._told_of_stand_in:
             self._told_of_stand_in = True
             log.info("On Docker, %s stands in for the image %s", HOST_STAND_IN, HOST_IMAGE)
-        return replace(
-            environment,
-            image=HOST_STAND_IN,
-            workdir=environment.workdir or "/app",
-            command=environment.command or (),
-            env={"LANG": "C.UTF-8", **environment.env},
-        )
+        return without_host_image(environment)
 
     async def _plan(self, environment: Environment) -> "Plan":
         from terminalbench.sandbox.docker.compose_plan import make_plan

@@ -3,23 +3,25 @@
 import asyncio
 import re
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker import archives
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
 from terminalbench.sandbox.docker.compose_plan import Plan, run_compose
 from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, attach
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_labelled
 from terminalbench.sandbox.docker.shelf import fill
-from terminalbench.sandbox.docker.stage import Daemon, Opening
+from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.launch import PINNED_FOLDERS
+from terminalbench.sandbox.relayed import archives
+from terminalbench.sandbox.relayed.stage import Opening
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Entry
 
@@ -42,6 +44,7 @@ class Project:
         """The containers of each service."""
         self._up: asyncio.Task[None] | None = None
         self._init: Stream | None = None
+        self._sidecars: Sidecars | None = None
 
     async def open(self, bundle: Path | None) -> Opening:
         daemon, plan, environment = self._daemon, self._plan, self._environment
@@ -78,8 +81,11 @@ class Project:
             m["target"] for m in mounts if not m.get("source", "").startswith("tbench-pinned")
         }
         wanted = () if rewrite.agent.get("read_only") else environment.scratch
+        container = Container(self._engine, agent, launch.env, launch.workdir, launch.user)
+        self._sidecars = Sidecars(daemon, container, plan.identity)
         return Opening(
-            Container(self._engine, agent, launch.env, launch.workdir, launch.user),
+            container,
+            self._sidecars,
             self._init,
             plan.identity,
             launch,
@@ -114,7 +120,8 @@ class Project:
             if self._up:
                 self._up.cancel()
                 await asyncio.gather(self._up, return_exceptions=True)
-            await remove_labelled(self._engine, f"{TRIAL}={self._name}")
+            async with self._sidecars.removing() if self._sidecars else nullcontext():
+                await remove_labelled(self._engine, f"{TRIAL}={self._name}")
         finally:
             if self._init:
                 self._init.close()
@@ -137,14 +144,14 @@ class Project:
 
     async def _furnish(self, rewrite: Rewrite) -> None:
         if rewrite.fillings:
-            entries = []
-            for volume, (files, mode) in rewrite.fillings.items():
-                inside = (*archives.folders_of(files), *archives.leaves_of(files))
-                entries.append(Entry(volume, None, mode))
-                entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)
-            async with archives.packed(entries) as archive:
-                parts = (self._engine, self._daemon.owner, self._plan.identity)
-                await fill(*parts, rewrite.fillings, archive)
+            async with AsyncExitStack() as stack:
+                packed = {}
+                for volume, (files, mode) in rewrite.fillings.items():
+                    inside = (*archives.folders_of(files), *archives.leaves_of(files))
+                    entries = [Entry(volume, None, mode)]
+                    entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)
+                    packed[volume] = await stack.enter_async_context(archives.packed(entries))
+                await fill(self._engine, self._daemon.owner, self._plan.identity, packed)
         for service, copies in rewrite.copies.items():
             async with archives.packed(copies) as archive:
                 for member in self._members.get(service, ()):

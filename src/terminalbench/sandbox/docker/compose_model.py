@@ -10,7 +10,7 @@ from typing import Any
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.compose_plan import Model, Plan
-from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs

@@ -13,7 +13,7 @@ from typing import Any
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.builds import BUILD_LABELS, written
 from terminalbench.sandbox.docker.cli import CliError
-from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.store import Image
 from terminalbench.sandbox.image_names import BUILT
 from terminalbench.tasks.compose_file import TRIAL_LOGS

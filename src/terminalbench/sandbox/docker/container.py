@@ -1,7 +1,6 @@
 """Starting a container, and our scripts in one."""
 
 import asyncio
-import posixpath
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
@@ -10,16 +9,11 @@ from typing import Any
 from terminalbench.aio import uninterrupted
 from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.engine import Engine, EngineError
-from terminalbench.sandbox.protocol import Command
-from terminalbench.sandbox.toolkit import MOUNT, TOOLS
+from terminalbench.sandbox.relayed.stage import Exec
+from terminalbench.sandbox.relayed.variables import blanked
+from terminalbench.sandbox.toolkit import TOOLS
 
 _EVENT_PATIENCE = 5
-
-
-@dataclass(frozen=True)
-class Exec:
-    id: str
-    stream: Stream
 
 
 @dataclass(frozen=True)
@@ -29,17 +23,6 @@ class Container:
     env: Mapping[str, str]
     workdir: str
     user: str
-
-    def relayed(self, command: Command) -> dict[str, str]:
-        """The variables that tell scripts/relay.sh what to run."""
-        env = {**self.env, **command.env}
-        words = [*(f"{name}={value}" for name, value in env.items()), *command.argv]
-        variables = {f"TBENCH_{number}": word for number, word in enumerate(words)}
-        quoted = " ".join(f'"${{{name}}}"' for name in variables)
-        return variables | {
-            "TBENCH_WORDS": f'-i -- "HOME=${{HOME}}" {quoted}',
-            "TBENCH_CWD": posixpath.join(self.workdir, command.cwd or ""),
-        }
 
     async def ending(self) -> tuple[int | None, bool]:
         """Its exit code and whether it ran out of memory, from the daemon's recent events."""
@@ -57,26 +40,28 @@ class Container:
         return None, False
 
     def blanked(self, variables: Mapping[str, str]) -> list[str]:
-        """An exec inherits the container's variables, and none of them may steer our programs."""
-        env = {name: "" for name in self.env if name != "HOME"}
-        # Without SHELL, bash would look its user up, by whichever libraries the image names.
-        env |= {"LC_ALL": "C", "SHELL": f"{MOUNT}/bin/bash", "PATH": f"{MOUNT}/none", **variables}
-        return [f"{name}={value}" for name, value in env.items()]
+        return [f"{name}={value}" for name, value in blanked(self.env, variables).items()]
 
-    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
-        return (await self.execute(TOOLS.script("clerk"), "0:0", variables)).stream
-
-    async def execute(self, argv: Sequence[str], user: str, variables: Mapping[str, str]) -> Exec:
+    async def execute(
+        self, script: str, user: str, variables: Mapping[str, str], args: Sequence[str] = ()
+    ) -> Exec:
         config = {
-            "Cmd": list(argv),
+            "Cmd": TOOLS.script(script, *args),
             "Env": self.blanked(variables),
             "User": user,
             "WorkingDir": "/",
             **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr"), True),
         }
         made = await self.engine.call("POST", f"containers/{self.id}/exec", config)
+        path = f"exec/{made['Id']}"
+
+        async def exit_code() -> int | None:
+            with suppress(EngineError):
+                return int((await self.engine.call("GET", f"{path}/json"))["ExitCode"] or 0)
+            return None
+
         start = {"Detach": False, "Tty": False}
-        return Exec(made["Id"], await self.engine.connect(f"exec/{made['Id']}/start", start))
+        return Exec(await self.engine.connect(f"{path}/start", start), exit_code)
 
 
 def volume_mounts(volumes: Mapping[str, str], *, writable: bool = False) -> list[dict[str, Any]]:

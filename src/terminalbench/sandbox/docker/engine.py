@@ -7,9 +7,10 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, Any, cast
 from urllib.parse import quote, urlencode
 
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.errors import Party, UsageError
 from terminalbench.sandbox.docker.connection import BROKEN, Connection, Stream
 from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, Endpoint
+from terminalbench.sandbox.relayed.stage import Refused
 
 UNREACHABLE = 900
 """The status of an error that the daemon did not send."""
@@ -20,14 +21,14 @@ _API = (1, 44)
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
-class EngineError(Fault):
+class EngineError(Refused):
     """The daemon refused a request, or could not be reached."""
 
     def __init__(self, status: int, said: str) -> None:
         full = "no space left on device" in said.lower()
         message = f"Docker's disk is full. Free some space. ({said})" if full else f"Docker: {said}"
-        super().__init__(Party.HARNESS if full else Party.SANDBOX, message, stops_run=full)
-        self.status, self.said = status, said
+        super().__init__(Party.HARNESS if full else Party.SANDBOX, message, said, stops_run=full)
+        self.status = status
 
 
 class Engine:
@@ -69,7 +70,8 @@ class Engine:
         """`body` is a file to send, or else JSON. A parameter that is a dictionary is JSON too."""
         with _translated(), closing(await self._request(method, path, body, params)) as reply:
             content = await reply.content()
-        return json.loads(content) if content.strip() else None
+        # Podman may answer with a plain OK.
+        return json.loads(content) if content.lstrip().startswith((b"{", b"[")) else None
 
     async def find(self, path: str) -> Any:
         """None if there is no such thing."""

@@ -1,21 +1,10 @@
-"""Whose each container, network and volume is, and the removal of those whose owner is dead.
-
-A run holds a lock on a folder in the cache, and labels what it makes with that folder's name. The
-kernel frees the lock however the run ends. So a run is never taken for dead by its pid's being
-reused, or by a process on another machine or in another container.
-"""
+"""Whose each container, network and volume is, and the removal of those whose owner is dead."""
 
 import asyncio
-import hashlib
 import logging
-import os
-import shutil
-import socket
 from contextlib import suppress
-from pathlib import Path
 
-from terminalbench.aio import locked, try_lock
-from terminalbench.paths import cache_dir
+from terminalbench.sandbox.claims import Claim
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 
 log = logging.getLogger(__name__)
@@ -30,25 +19,16 @@ _REMOVAL_PATIENCE = 30
 
 
 class Owner:
-    def __init__(self, engine: Engine, folder: Path, lock: int) -> None:
-        self._engine = engine
-        self.folder = folder
-        """For scratch files. It goes when the run's leftovers do."""
-        self.lock = lock
-        """A child that may make things after our death must inherit this."""
+    def __init__(self, engine: Engine, claim: Claim) -> None:
+        self._engine, self._claim = engine, claim
+        self.folder, self.lock = claim.folder, claim.lock
         self._count = 0
 
     @classmethod
     async def claim(cls, engine: Engine) -> "Owner":
         # Podman makes up a new ID for each request.
         daemon = engine.endpoint.url if engine.is_podman else engine.info["ID"]
-        runs = cache_dir() / "docker" / hashlib.sha256(daemon.encode()).hexdigest()[:16]
-        folder = runs / f"{socket.gethostname()[:64]}-{os.getpid()}-{os.urandom(4).hex()}"
-        async with locked(runs.with_suffix(".lock")):
-            folder.mkdir(mode=0o700, parents=True)
-            lock = try_lock(folder / "lock")
-        assert lock is not None
-        return cls(engine, folder, lock)
+        return cls(engine, await Claim.take("docker", daemon))
 
     def labels(self, purpose: str) -> dict[str, str]:
         return {LABEL: purpose, OWNER: self.folder.name}
@@ -59,24 +39,19 @@ class Owner:
 
     async def sweep(self) -> int:
         """Remove what dead runs left, and return how many things that was."""
-        runs = self.folder.parent
-        async with locked(runs.with_suffix(".lock")):
-            locks = {folder: try_lock(folder / "lock") for folder in runs.iterdir()}
-        dead = [Owner(self._engine, path, lock) for path, lock in locks.items() if lock is not None]
+        dead = [Owner(self._engine, claim) for claim in await self._claim.abandoned()]
         return sum(await asyncio.gather(*(owner.release() for owner in dead)))
 
     async def release(self) -> int:
         """Remove all that bears our name. If that fails, a later run will try again."""
+        removed = None
         try:
             removed = await remove_labelled(self._engine, f"{OWNER}={self.folder.name}")
-            async with locked(self.folder.parent.with_suffix(".lock")):
-                shutil.rmtree(self.folder, ignore_errors=True)
-            return removed
         except EngineError as error:
             log.warning("Some containers may be left; `tbench clean` removes them. %s", error)
-            return 0
         finally:
-            os.close(self.lock)
+            await self._claim.release(is_clean=removed is not None)
+        return removed or 0
 
 
 async def remove_labelled(engine: Engine, label: str) -> int:

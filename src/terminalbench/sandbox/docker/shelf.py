@@ -11,16 +11,17 @@ import logging
 import os
 import tarfile
 import tempfile
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import IO
 
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.sandbox.docker.container import volume_mounts
 from terminalbench.sandbox.docker.engine import Engine
-from terminalbench.sandbox.docker.kit import kit_folder, kit_identity
 from terminalbench.sandbox.docker.owner import LABEL, SHELVED, Owner, remove_container
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT
+from terminalbench.sandbox.relayed.archives import pack_folder
+from terminalbench.sandbox.relayed.kit import kit_folder, kit_identity
 from terminalbench.sandbox.toolkit import MOUNT
 
 log = logging.getLogger(__name__)
@@ -64,15 +65,13 @@ class Shelf:
             await asyncio.to_thread(_pack, await folder(), name, archive)
             config = {"Name": name, "Labels": self._owner.labels(SHELVED)}
             await uninterrupted(engine.call("POST", "volumes/create", config))
-            await fill(engine, self._owner, image, [name], archive)
+            await fill(engine, self._owner, image, {name: archive})
         config = {"Name": marker, "Labels": {LABEL: f"{SHELVED}-marker", _POINTER: name}}
         return str((await engine.call("POST", "volumes/create", config))["Labels"][_POINTER])
 
 
-async def fill(
-    engine: Engine, owner: Owner, image: str, volumes: Iterable[str], archive: IO[bytes]
-) -> None:
-    """`archive` has a folder named after each volume. It goes through a container never run."""
+async def fill(engine: Engine, owner: Owner, image: str, volumes: Mapping[str, IO[bytes]]) -> None:
+    """Each archive has a folder named after its volume. They go through a container never run."""
     config = {
         "Image": image,
         "Entrypoint": ["/never-run"],
@@ -87,7 +86,11 @@ async def fill(
     name = owner.new_name()
     try:
         await uninterrupted(engine.call("POST", "containers/create", config, name=name))
-        await engine.call("PUT", f"containers/{name}/archive", archive, path=_FILLING)
+        for volume, archive in volumes.items():
+            where: dict[str, object] = {"path": _FILLING}
+            if engine.is_podman:  # It writes to a volume only if the path itself is in one.
+                where = {"path": f"{_FILLING}/{volume}", "rename": {volume: "."}}
+            await engine.call("PUT", f"containers/{name}/archive", archive, **where)
     finally:
         await uninterrupted(remove_container(engine, name))
 
@@ -98,9 +101,5 @@ async def _announced(bundle: Path) -> Path:
 
 
 def _pack(folder: Path, name: str, archive: IO[bytes]) -> None:
-    def as_root(info: tarfile.TarInfo) -> tarfile.TarInfo:
-        info.uid = info.gid = 0
-        return info
-
     with tarfile.open(fileobj=archive, mode="w") as tar:
-        tar.add(folder.resolve(), name, filter=as_root)
+        pack_folder(folder, name, tar)

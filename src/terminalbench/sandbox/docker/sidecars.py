@@ -5,20 +5,21 @@ so. The agent's container keeps Docker's defaults, and so does whatever anyone s
 """
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.confinement import SEAL
-from terminalbench.sandbox.docker import tunnel
 from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container, Exec, run_attached, volume_mounts
+from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
-from terminalbench.sandbox.docker.stage import Daemon
+from terminalbench.sandbox.relayed import tunnel
+from terminalbench.sandbox.relayed.stage import Exec
 from terminalbench.sandbox.toolkit import TOOLS
 
 _MARGIN = 60  # Podman takes that time after it has made the container's layer.
@@ -36,27 +37,28 @@ class Sidecars:
         self.agent_born = 0.0
         """A time before the agent's container had any files of its own."""
 
-    async def start_warden(self, variables: Mapping[str, str]) -> Stream:
-        """It runs the clerk, and ends with it if the agent kills that."""
+    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
+        """The warden runs it, and ends with it if the agent kills that."""
         described = await self._engine.call("GET", f"containers/{self._agent.id}/json")
         theirs = described["HostConfig"]
         self.agent_born = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
         if theirs["PidMode"] not in ("", "private"):  # Its first process would be another's.
             raise Fault(Party.TASK, "The agent's service cannot share another's processes (`pid`).")
-        host = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
+        host: dict[str, Any] = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
             "PidMode": f"container:{self._agent.id}",
             "CapAdd": [*_CAPABILITIES, *(theirs["CapAdd"] or ())],
             "SecurityOpt": self._daemon.security_options(warden=True),
         }
+        for limit in host.get("Ulimits", ()):  # Podman gives a name that it will not take.
+            limit["Name"] = limit["Name"].removeprefix("RLIMIT_").lower()
         self._warden = name = self._daemon.owner.new_name()
         return await self._start(name, "warden", TOOLS.script("enter", "clerk"), variables, host)
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
-        """`user` is as scripts/seal.sh takes it."""
         warden = replace(self._agent, id=self._warden)
-        return await warden.execute(TOOLS.script("enter", "relay", *user), "0", variables)
+        return await warden.execute("enter", "0", variables, ("relay", *user))
 
-    async def warden_ending(self) -> None:
+    async def ending(self) -> None:
         with suppress(EngineError):
             await self._engine.call("POST", f"containers/{self._warden}/wait")
 
@@ -65,8 +67,16 @@ class Sidecars:
         name, host = self._daemon.owner.new_name(), {"CapDrop": ["ALL"]}
         return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
 
-    async def remove(self) -> None:
-        await asyncio.gather(*(remove_container(self._engine, name) for name in self._names))
+    @asynccontextmanager
+    async def removing(self) -> AsyncIterator[None]:
+        """Remove them while the agent's container is removed within this."""
+        removals = asyncio.gather(*(remove_container(self._engine, name) for name in self._names))
+        try:
+            if self._engine.is_podman:  # It keeps a container that another depends on.
+                await asyncio.wait([removals])
+            yield
+        finally:
+            await removals
 
     async def _start(
         self,

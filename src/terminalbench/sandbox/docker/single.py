@@ -1,21 +1,22 @@
 """A sandbox of one container, which ends and goes by itself when we do."""
 
-import posixpath
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
+from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
-from terminalbench.sandbox.docker.stage import Daemon, Opening
-from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
+from terminalbench.sandbox.docker.sidecars import Sidecars
+from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files
 from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.relayed.stage import Opening
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.task import Environment
-from terminalbench.tasks.tree import Tree
 
 
 class Single:
@@ -27,6 +28,7 @@ class Single:
         self._has_network = False
         self._joined: str | None = None
         self._init: Stream | None = None
+        self._sidecars: Sidecars | None = None
 
     async def open(self, bundle: Path | None) -> Opening:
         engine, environment = self._engine, self._environment
@@ -44,17 +46,15 @@ class Single:
                 raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
             raise
         await self.set_network(environment.network)
-        files = {launch.workdir: Tree()} | {
-            posixpath.normpath(posixpath.join(launch.workdir, path)): tree
-            for path, tree in environment.files.items()
-        }
+        files = placed_files(environment, launch)
         container = Container(engine, self._name, launch.env, launch.workdir, launch.user)
         folders = (*PINNED_FOLDERS, *environment.scratch)
         digests = {folder: tree.digest for folder, tree in files.items()}
         layout = (image["Id"], engine.version, folders, digests, environment.gpus, bool(bundle))
-        facts = (image["Id"], launch, limits, folders, files)
+        self._sidecars = Sidecars(self._daemon, container, image["Id"])
+        facts = (self._init, image["Id"], launch, limits, folders, files)
         return Opening(
-            container, self._init, *facts, layout=None if launch.service else repr(layout)
+            container, self._sidecars, *facts, layout=None if launch.service else repr(layout)
         )
 
     async def ready(self) -> Mapping[str, Container]:
@@ -74,7 +74,8 @@ class Single:
     async def remove(self) -> None:
         try:
             if self._joined or self._has_network:
-                await remove_container(self._engine, self._name)
+                async with self._sidecars.removing() if self._sidecars else nullcontext():
+                    await remove_container(self._engine, self._name)
             if self._has_network:
                 await self._engine.remove(f"networks/{self._name}")
         finally:

@@ -87,6 +87,28 @@ class ImageStore:
         if replaced and image and replaced["Id"] != image["Id"]:
             await self._forget_builds_on(replaced)
 
+    async def push(self, build: Build, name: str) -> None:
+        name = full_name(name)
+        await self._tag((await self.get(build, "linux/amd64"))["Id"], name)
+        log.info("Pushing %s", name)
+        repository, _, tag = name.rpartition(":")
+        request = ("POST", f"images/{repository}/push", None, await self._login(name))
+        try:
+            async for _report in self._engine.follow(*request, tag=tag):
+                pass
+        except EngineError as error:
+            message = f"The image {name} could not be pushed:\n{error.said}"
+            raise Fault(Party.SANDBOX, message) from None
+        finally:
+            await self._engine.remove(f"images/{name}")
+
+    async def remove_built(self, build: Build) -> None:
+        """It stays if a container uses it."""
+        for image in await self.listing():
+            if image.name.startswith(full_name(build)):
+                with suppress(EngineError):
+                    await self._engine.remove(f"images/{image.name}")
+
     async def listing(self) -> list[Listing]:
         listings = []
         for image in await self._engine.call("GET", "images/json"):
@@ -152,7 +174,7 @@ class ImageStore:
 
     async def _pull(self, name: str, platform: str | None) -> None:
         log.info("Pulling %s", name)
-        headers = {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
+        headers = await self._login(name)
 
         async def pull() -> None:
             request = ("POST", "images/create", None, headers)
@@ -167,6 +189,9 @@ class ImageStore:
             message = f"The image {name} could not be pulled:\n{error.said}"
             raise Fault(Party.SANDBOX, message) from None
         await self._tag(name, _second_name(name))
+
+    async def _login(self, name: str) -> dict[str, str]:
+        return {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
 
     async def _load(self, archive: Path, is_rootfs: bool) -> str:
         path, params = ("images/create", {"fromSrc": "-"}) if is_rootfs else ("images/load", {})

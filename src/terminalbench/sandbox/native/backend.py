@@ -84,7 +84,9 @@ class NativeBackend:
     async def prepare(self, environment: Environment) -> str:
         return (await self._image(environment)).identity
 
-    async def start(self, environment: Environment, bundle: Path | None = None) -> NativeSandbox:
+    async def start(
+        self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
+    ) -> NativeSandbox:
         image = await self._image(environment)
         keeper = await self._live_keeper()
         name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))

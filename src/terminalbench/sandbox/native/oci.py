@@ -9,7 +9,7 @@ from terminalbench.sandbox import confinement
 from terminalbench.sandbox.native.cgroups import ROOT, Cgroups, Group
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.image import Image
-from terminalbench.sandbox.native.users import User
+from terminalbench.sandbox.users import User
 
 _NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
 _MASKED = """

@@ -11,7 +11,7 @@ from terminalbench import programs
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.launch import PINNED_FOLDERS, plan_launch
+from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.native import children, crun, network, oci, rootfs
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import Child
@@ -19,7 +19,6 @@ from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.process import KILLED, NativeProcess
-from terminalbench.sandbox.native.users import User, resolve_user
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     BUNDLE_MOUNT,
@@ -31,6 +30,7 @@ from terminalbench.sandbox.protocol import (
     Sink,
 )
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
+from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -92,10 +92,7 @@ class NativeSandbox:
             user = await self._user(None)
         except LookupError as error:
             raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
-        task_files = {launch.workdir: Tree()} | {
-            posixpath.normpath(posixpath.join(launch.workdir, path)): tree
-            for path, tree in self._environment.files.items()
-        }
+        task_files = placed_files(self._environment, launch)
         furniture = (PINNED_FOLDERS, self._environment.scratch, self._network_files(), task_files)
         await self._keeper.call(rootfs.furnish, directory, *furniture, (user.uid, user.gid))
 

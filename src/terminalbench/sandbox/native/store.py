@@ -81,6 +81,14 @@ class ImageStore:
         self._forget(built_only=True)  # They may have been built on an older image of this name.
         await self._index(name)
 
+    async def push(self, build: Build, name: str) -> None:
+        await self.get(build)
+        log.info("Pushing %s", name)
+        try:
+            await self._copy("push", full_name(build), f"docker://{full_name(name)}")
+        except BuildahError as error:
+            raise _fault(Party.SANDBOX, f"The image {name} could not be pushed", error) from None
+
     async def listing(self) -> list[Listing]:
         if not (self._directory / "storage").exists():
             return []

@@ -12,7 +12,12 @@ if [[ ! /proc/1/ns/user -ef /proc/self/ns/user ]]; then
     echo "The sandbox's first process has left its namespaces." >&2
     exit 1
 fi
-apart=()
-[[ $2 ]] && apart=("${loader[@]}" "$kit/bin/unshare" --mount --propagation=slave)
+ptrace=19 admin=21
+if [[ $2 ]]; then
+    role=tests apart=("${loader[@]}" "$kit/bin/unshare" --mount --propagation=slave)
+else
+    role=clerk apart=() allowed=$((~(1 << ptrace | 1 << admin)))
+fi
 become nsenter --target=1 --ipc --uts --mount=/proc/self/fd/6 -- \
-    "${apart[@]}" "${loader[@]}" "$kit/bin/bash" -p "$kit/scripts/seal.sh" "$allowed" "$@"
+    "${apart[@]}" "${loader[@]}" "$kit/bin/bash" -p "$kit/scripts/seal.sh" \
+    $role "$allowed" "$2" "$3" "$4" "$1"

@@ -1,4 +1,4 @@
-# relay.sh: run a command for Docker's exec, which tells neither its pid nor when it ended.
+# relay.sh: run a command for an exec that tells neither its pid nor when it ended.
 #   TBENCH_WORDS  what `env -S` makes the command and its variables from, so that no command line
 #                 shows them and this shell changes none
 #   TBENCH_MARK   put before our own lines: the pid, and then the exit code on each stream

@@ -10,3 +10,9 @@ pack() {
     tool tar -cf - -b1 --numeric-owner --hard-dereference --ignore-failed-read --no-recursion \
         --null "$@" -T -
 }
+
+# attach: mount, without reading the image's tables or starting its helpers.
+attach() {
+    LIBMOUNT_UTAB=$kit/none LIBMOUNT_FSTAB=$kit/none \
+        tool mount --internal-only --no-mtab --no-canonicalize --options-source disable "$@"
+}

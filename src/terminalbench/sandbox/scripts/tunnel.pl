@@ -1,5 +1,5 @@
 # tunnel.pl: listen on the loopback, and carry every connection over standard input and output.
-# sandbox/docker/tunnel.py is the other end, and describes the frames. No module is at hand, so
+# sandbox/relayed/tunnel.py is the other end, and describes the frames. No module is at hand, so
 # Linux's constants are written out.
 my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN) = 0 .. 4;
 my ($AF_INET, $SOCK_STREAM, $IPPROTO_TCP, $TCP_NODELAY, $SHUT_WR) = (2, 1, 6, 1, 1);

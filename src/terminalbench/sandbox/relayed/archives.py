@@ -9,6 +9,7 @@ import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import IO
 
 from terminalbench.sandbox.files import MAX_ENTRIES
@@ -58,6 +59,17 @@ def pack(entries: Iterable[Entry], sink: IO[bytes], owner: tuple[int, int] = (0,
                     with path.open("rb") as file:
                         tar.addfile(info, file)
     return sink.tell() - start
+
+
+def pack_folder(folder: Path, name: str, tar: tarfile.TarFile) -> None:
+    """A folder of this machine, as root's."""
+
+    def as_root(info: tarfile.TarInfo) -> tarfile.TarInfo:
+        info.uid = info.gid = 0
+        info.uname = info.gname = ""
+        return info
+
+    tar.add(folder.resolve(), name, filter=as_root)
 
 
 @asynccontextmanager

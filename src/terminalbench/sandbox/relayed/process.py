@@ -5,11 +5,10 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import IO, Any
 
-from terminalbench.sandbox.docker import archives
-from terminalbench.sandbox.docker.container import Exec
-from terminalbench.sandbox.docker.engine import Engine, EngineError
-from terminalbench.sandbox.docker.marks import Unmarker
 from terminalbench.sandbox.protocol import CANNOT_START, Sink
+from terminalbench.sandbox.relayed import archives
+from terminalbench.sandbox.relayed.marks import Unmarker
+from terminalbench.sandbox.relayed.stage import Exec
 from terminalbench.tasks.tree import Tree
 
 KILLED = 137
@@ -19,10 +18,9 @@ _KILL_PATIENCE = 5
 _LAST_OUTPUT_PATIENCE = 2
 
 
-class DockerProcess:
+class RelayedProcess:
     def __init__(
         self,
-        engine: Engine,
         started: Exec,
         mark: str,
         sinks: tuple[Sink, Sink | None],
@@ -31,7 +29,7 @@ class DockerProcess:
         *,
         sealed: bool = False,
     ) -> None:
-        self._engine, self._exec, self._stream = engine, started, started.stream
+        self._exec, self._stream = started, started.stream
         self._check_sandbox, self._stop = check_sandbox, stop
         self._stdout, self._stderr = sinks[0], sinks[1] or sinks[0]
         self._sealed = sealed
@@ -66,8 +64,10 @@ class DockerProcess:
         await self._ended.wait()
         if self._code in (None, KILLED):
             await self._check_sandbox()
-        if self._code is None:  # The relay was killed too, or the daemon could not start it.
-            self._code = CANNOT_START if self._pid is None else await self._relay_code()
+        if self._code is None:  # The relay was killed too, or it could not be started.
+            self._code = (
+                CANNOT_START if self._pid is None else await self._exec.exit_code() or KILLED
+            )
         return self._code
 
     async def kill(self) -> None:
@@ -137,12 +137,6 @@ class DockerProcess:
         if self._code is not None and not self._awaits_stderr:
             self._ended.set()
             self._stream.close_input()
-
-    async def _relay_code(self) -> int:
-        with suppress(EngineError):
-            state = await self._engine.call("GET", f"exec/{self._exec.id}/json")
-            return int(state["ExitCode"] or KILLED)
-        return KILLED
 
 
 class Unstarted:

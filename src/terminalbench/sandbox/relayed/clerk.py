@@ -6,10 +6,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from typing import IO
 
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.engine import EngineError
-from terminalbench.sandbox.docker.marks import Unmarker, new_mark
 from terminalbench.sandbox.protocol import Sink
+from terminalbench.sandbox.relayed.marks import Unmarker, new_mark
+from terminalbench.sandbox.relayed.stage import Refused, Stream
 
 Starter = Callable[[Mapping[str, str]], Awaitable[Stream]]
 """Starts the script with these variables."""
@@ -73,7 +72,7 @@ class Clerk:
         try:
             async with asyncio.timeout(_SILENCE):
                 self._stream = stream = await self._starter({"TBENCH_MARK": self._mark})
-        except (EngineError, TimeoutError) as error:
+        except (Refused, TimeoutError) as error:
             raise ClerkLost(str(error) or "no command starts in it") from None
         if await self._reply(stream, said, said) is None:
             raise ClerkLost(said.text().strip() or "no command starts in it")

@@ -1,13 +1,14 @@
-"""One sandbox on a daemon."""
+"""The sandbox protocol, from commands that our scripts relay."""
 
 import asyncio
 import hashlib
 import logging
 import posixpath
 import tempfile
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -15,16 +16,6 @@ from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.paths import cache_dir
 from terminalbench.sandbox.commands import BoundedOutput, run
-from terminalbench.sandbox.docker import archives
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container, Exec
-from terminalbench.sandbox.docker.engine import EngineError
-from terminalbench.sandbox.docker.filing import Filing
-from terminalbench.sandbox.docker.marks import new_mark
-from terminalbench.sandbox.docker.process import KILLED, DockerProcess, Unstarted
-from terminalbench.sandbox.docker.sidecars import Sidecars
-from terminalbench.sandbox.docker.stage import Daemon, Stage
-from terminalbench.sandbox.docker.tunnel import Tunnel
 from terminalbench.sandbox.protocol import (
     BUNDLE_MOUNT,
     Changes,
@@ -34,6 +25,13 @@ from terminalbench.sandbox.protocol import (
     SealedProcess,
     Sink,
 )
+from terminalbench.sandbox.relayed import archives
+from terminalbench.sandbox.relayed.filing import Filing
+from terminalbench.sandbox.relayed.marks import new_mark
+from terminalbench.sandbox.relayed.process import KILLED, RelayedProcess, Unstarted
+from terminalbench.sandbox.relayed.stage import Container, Exec, Refused, Stage, Stream, Warden
+from terminalbench.sandbox.relayed.tunnel import Tunnel
+from terminalbench.sandbox.relayed.variables import for_relay
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.task import TESTS_DIR
 from terminalbench.tasks.tree import Tree
@@ -56,16 +54,16 @@ class _User:
     home: str
 
 
-class DockerSandbox:
+class RelayedSandbox:
     facts: Facts
+    _warden: Warden
 
-    def __init__(self, daemon: Daemon, stage: Stage, service: str | None) -> None:
+    def __init__(self, stage: Stage, service: str | None) -> None:
         """`service` is the agent's own, if the stage has several."""
-        self._daemon, self._stage, self._service = daemon, stage, service
-        self._sidecars: Sidecars | None = None
+        self._stage, self._service = stage, service
         self._containers: dict[str | None, Container] = {}
         self._filings: dict[str | None, Filing] = {}
-        self._processes: set[DockerProcess] = set()
+        self._processes: set[RelayedProcess] = set()
         self._tunnels: list[Tunnel] = []
         self._users: dict[str, _User] = {}
         self._image_tests = Tree()
@@ -79,15 +77,24 @@ class DockerSandbox:
         self._closing: asyncio.Future[None] | None = None
 
     async def start(self, connected: bool, bundle: Path | None) -> None:
+        """If it fails, nothing is left."""
+        try:
+            await self._open(connected, bundle)
+        except BaseException as error:
+            await self.close()
+            if isinstance(error, OSError):
+                what = "The sandbox did not start"
+                raise Fault.from_os_error(Party.SANDBOX, what, error) from error
+            raise
+
+    async def _open(self, connected: bool, bundle: Path | None) -> None:
         opening = await self._stage.open(bundle)
         launch, self._connected = opening.launch, connected
         facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
         self.facts = Facts(*facts, bool(launch.service), BUNDLE_MOUNT if bundle else None)
         self._containers[None] = opening.container
-        self._sidecars = Sidecars(self._daemon, opening.container, opening.image)
-        self._filings[None] = filing = Filing(
-            self._sidecars.start_warden, self._lost, opening.foreign
-        )
+        self._warden = opening.warden
+        self._filings[None] = filing = Filing(self._warden.start_clerk, self._lost, opening.foreign)
         self._watcher = asyncio.create_task(self._watch(opening.init))
         try:
             await filing.open_folders(opening.open_folders)
@@ -104,7 +111,7 @@ class DockerSandbox:
         others = await self._stage.ready()
         for name, container in others.items():
             self._containers[name] = container
-            self._filings[name] = Filing(container.start_clerk, _service_lost)
+            self._filings[name] = Filing(partial(_start_clerk, container), _service_lost)
         await asyncio.gather(*map(self._settle, others))
 
     async def spawn(
@@ -113,14 +120,12 @@ class DockerSandbox:
         container, mark = self._container(command.service), new_mark()
         if container is None:
             return _unstarted(f"the task has no service {command.service!r}", stderr or stdout)
-        variables = container.relayed(command) | {"TBENCH_MARK": mark}
+        variables = for_relay(container, command) | {"TBENCH_MARK": mark}
         variables |= {"TBENCH_SPLIT": "1" if stderr else "", "TBENCH_TESTS": ""}
         try:
-            starting = container.execute(
-                TOOLS.script("relay"), command.user or container.user, variables
-            )
+            starting = container.execute("relay", command.user or container.user, variables)
             return await self._follow(starting, command.service, mark, (stdout, stderr))
-        except EngineError as error:
+        except Refused as error:
             await self._check()
             return _unstarted(error.said, stderr or stdout)
 
@@ -139,21 +144,20 @@ class DockerSandbox:
         with tempfile.TemporaryFile() as archive:
             entries = (*archives.folders_of(files), *archives.leaves_of(files))
             size = await asyncio.to_thread(archives.pack, entries, archive)
-            variables = container.relayed(command) | {
+            variables = for_relay(container, command) | {
                 "TBENCH_MARK": mark,
                 "TBENCH_TESTS": str(size),
             }
             said = BoundedOutput(2000)
             try:
-                assert self._sidecars
                 await self._check()  # Which also brings back a warden that was killed.
-                starting = self._sidecars.execute_sealed(variables, *becoming)
+                starting = self._warden.execute_sealed(variables, *becoming)
                 process = await self._follow(starting, None, mark, (output, said), sealed=True)
-            except EngineError as error:
+            except Refused as error:
                 raise await self._lost(error.said) from None
             if not process.started:
                 raise await self._lost(f"the tests could not be sealed off: {said.text().strip()}")
-            process.end_with(self._sidecars.warden_ending())
+            process.end_with(self._warden.ending())
             archive.seek(0)
             await process.send(archive)
         return process
@@ -188,7 +192,7 @@ class DockerSandbox:
         if connected != self._connected:
             try:
                 await uninterrupted(self._stage.set_network(connected))
-            except EngineError:
+            except Refused:
                 await self._check()
                 raise
             self._connected = connected
@@ -196,8 +200,7 @@ class DockerSandbox:
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
         await self._check()
-        assert self._sidecars
-        tunnel = Tunnel(await self._sidecars.start_tunnel(), accept)
+        tunnel = Tunnel(await self._warden.start_tunnel(), accept)
         self._tunnels.append(tunnel)
         self._filings[None].forget_network_files()
         return await tunnel.open()
@@ -209,8 +212,7 @@ class DockerSandbox:
         )
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        assert self._sidecars
-        return await self._filings[None].changes(archive, limit, self._sidecars.agent_born)
+        return await self._filings[None].changes(archive, limit, self._warden.agent_born)
 
     async def processes(self) -> list[str]:
         return await self._filings[None].processes()
@@ -227,8 +229,8 @@ class DockerSandbox:
 
     async def _tear_down(self) -> None:
         try:
-            await self._remove()
-        except EngineError as error:  # The back end tries again when it closes.
+            await self._stage.remove()
+        except Refused as error:  # The back end tries again when it closes.
             log.debug("A sandbox could not be removed: %s", error)
         finally:
             for process in self._processes:
@@ -240,17 +242,6 @@ class DockerSandbox:
             if self._watcher:
                 self._watcher.cancel()
 
-    async def _remove(self) -> None:
-        sidecars = asyncio.create_task(
-            self._sidecars.remove() if self._sidecars else asyncio.sleep(0)
-        )
-        try:
-            if self._daemon.engine.is_podman:  # It keeps a container that another depends on.
-                await asyncio.wait([sidecars])
-            await self._stage.remove()
-        finally:
-            await sidecars
-
     async def _follow(
         self,
         starting: Awaitable[Exec],
@@ -259,16 +250,16 @@ class DockerSandbox:
         sinks: tuple[Sink, Sink | None],
         *,
         sealed: bool = False,
-    ) -> DockerProcess:
+    ) -> RelayedProcess:
         self._layout = None
 
         async def stop(pid: int) -> None:
             await self._filings[None if service == self._service else service].stop(pid)
 
-        async def begin() -> DockerProcess:
+        async def begin() -> RelayedProcess:
             async with asyncio.timeout(_START_TIMEOUT):
                 parts = (await starting, mark, sinks, self._check, stop)
-                process = DockerProcess(self._containers[None].engine, *parts, sealed=sealed)
+                process = RelayedProcess(*parts, sealed=sealed)
                 self._processes.add(process)
                 process.reader.add_done_callback(lambda _: self._processes.discard(process))
                 await process.began.wait()
@@ -291,7 +282,7 @@ class DockerSandbox:
         await run(self, Command(argv, "/", "0:0", service=service), timeout=2 * _LISTEN_SECONDS)
 
     async def _user(self, wanted: str) -> _User:
-        """As the daemon resolves it, and without privileges, since the agent writes /etc/passwd."""
+        """As a command gets it, and without privileges, since the agent writes /etc/passwd."""
         if wanted not in self._users:
             argv = TOOLS.program("bash", "-pc", 'printf "\\0%s" "$HOME" $UID ${GROUPS[*]}')
             command = Command(argv, "/", wanted, {"LD_PRELOAD": "", "SHELL": "sh"})
@@ -343,6 +334,10 @@ class DockerSandbox:
             message = f"The sandbox's first process was made to exit (code {code})."
             self._death = Fault(Party.AGENT, message)
         return self._death
+
+
+async def _start_clerk(container: Container, variables: Mapping[str, str]) -> Stream:
+    return (await container.execute("clerk", "0:0", variables)).stream
 
 
 async def _service_lost(symptom: str) -> Fault:

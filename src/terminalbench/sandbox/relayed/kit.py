@@ -1,4 +1,4 @@
-"""The toolkit for a daemon: it has more programs, and may be for another kind of machine."""
+"""The toolkit for such a sandbox: it has more programs, and may be for another kind of machine."""
 
 import asyncio
 import hashlib
@@ -15,13 +15,14 @@ from terminalbench.programs import Program
 from terminalbench.sandbox import toolkit
 
 _COREUTILS = ("cat", "chmod", "chown", "env", "head", "mkdir", "rm")
+_UTIL_LINUX = ("mount", "nsenter", "setsid", "unshare")
 PROGRAMS = (
     programs.TMUX,
     Program("bash", programs.BASH.packages, (5, 0)),
     programs.TAR,
     Program("find", ("findutils==4.10.0",), (4, 6)),
     *(Program(name, ("coreutils==9.11",), (8, 30)) for name in _COREUTILS),
-    *(Program(name, ("util-linux==2.42.2",), (2, 33)) for name in ("mount", "nsenter", "unshare")),
+    *(Program(name, ("util-linux==2.42.2",), (2, 33)) for name in _UTIL_LINUX),
     Program("capsh", ("libcap==2.78",), (), "--license"),
     Program("perl", ("perl==5.32.1",), (5, 14)),
 )
@@ -45,7 +46,7 @@ async def _fetched_kit(machine: str) -> Path:
     """A kit for Linux on `machine`, put together on any system without running any of it."""
     if machine not in _SUBDIRS:
         raise UsageError(
-            f"The Docker daemon runs on {machine}. Run terminalbench on such a Linux machine, "
+            f"The sandboxes run on {machine}. Run terminalbench on such a Linux machine, "
             f"or use a daemon on {' or '.join(_SUBDIRS)}."
         )
     kit = cache_dir() / "toolkits" / f"{machine}-{kit_identity(machine)}"

@@ -1,16 +1,13 @@
-"""What a sandbox stands on: one container, or a Compose project."""
+"""A daemon, and what its containers are given."""
 
 import json
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.docker.cli import Cli
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
@@ -20,7 +17,6 @@ from terminalbench.sandbox.launch import Launch, plan_launch
 from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Environment, Resources
-from terminalbench.tasks.tree import Tree
 
 _CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
 
@@ -67,34 +63,3 @@ class Daemon:
         if not file.exists():
             file.write_text(json.dumps(profile))
         return [*options, f"seccomp={file}"]
-
-
-@dataclass(frozen=True)
-class Opening:
-    """The agent's container, running, with its entrypoint waiting for a line on `init`."""
-
-    container: Container
-    init: Stream
-    image: str
-    launch: Launch
-    limits: Limits
-    open_folders: tuple[str, ...]
-    """Every user must be able to write them."""
-    files: Mapping[str, Tree]
-    """To be put in place, by absolute folder."""
-    foreign: tuple[str, ...] = ()
-    """Mounts of the daemon's machine, which are no part of the sandbox."""
-    layout: str | None = None
-    """Equal for containers that begin with the same paths. None if that cannot be known."""
-
-
-class Stage(Protocol):
-    async def open(self, bundle: Path | None) -> Opening: ...
-
-    async def ready(self) -> Mapping[str, Container]:
-        """Wait for the other services, once the entrypoint has been let go."""
-
-    async def set_network(self, connected: bool) -> None: ...
-
-    async def remove(self) -> None:
-        """However far `open` got."""

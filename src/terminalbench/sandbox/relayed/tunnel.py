@@ -15,7 +15,7 @@ from enum import IntEnum
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.docker.connection import Stream
+from terminalbench.sandbox.relayed.stage import Stream
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 
 PROGRAM = TOOLS.program("perl", "-f", f"{MOUNT}/scripts/tunnel.pl")

@@ -11,9 +11,6 @@ from typing import IO
 
 from terminalbench.errors import Fault, Party
 from terminalbench.publish import publish
-from terminalbench.sandbox.docker import archives
-from terminalbench.sandbox.docker.clerk import Clerk, ClerkLost, Starter
-from terminalbench.sandbox.docker.survey import MAX_SURVEY, Baseline, compare
 from terminalbench.sandbox.protocol import (
     AGENT_HOME,
     BUNDLE_MOUNT,
@@ -22,6 +19,9 @@ from terminalbench.sandbox.protocol import (
     Download,
     Sink,
 )
+from terminalbench.sandbox.relayed import archives
+from terminalbench.sandbox.relayed.clerk import Clerk, ClerkLost, Starter
+from terminalbench.sandbox.relayed.survey import MAX_SURVEY, Baseline, compare
 from terminalbench.sandbox.toolkit import MOUNT
 from terminalbench.tasks.tree import Tree
 

@@ -1,0 +1,1 @@
+"""Prime's hosted sandboxes: a virtual machine for each trial."""

@@ -1,0 +1,220 @@
+"""One virtual machine, and the container that scripts/nest.sh makes in it for the agent."""
+
+import asyncio
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import prime_sandboxes as prime
+
+from terminalbench.aio import uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox import confinement
+from terminalbench.sandbox.commands import BoundedOutput
+from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
+from terminalbench.sandbox.prime.parcels import parcel
+from terminalbench.sandbox.prime.registry import Published
+from terminalbench.sandbox.prime.service import Service, translated
+from terminalbench.sandbox.prime.stream import ProcessStream
+from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits
+from terminalbench.sandbox.relayed import tunnel
+from terminalbench.sandbox.relayed.kit import kit_folder
+from terminalbench.sandbox.relayed.process import KILLED
+from terminalbench.sandbox.relayed.stage import Container, Exec, Opening, Refused, Stream
+from terminalbench.sandbox.relayed.variables import blanked
+from terminalbench.sandbox.toolkit import MOUNT, TOOLS
+from terminalbench.sandbox.users import User, resolve_user
+from terminalbench.tasks.task import Environment
+
+_UNDECLARED = Limits(cpus=1, memory_mb=2048, storage_mb=10240)
+_SPARE_MINUTES = 30
+_LONGEST_MINUTES = 24 * 60
+_COMMAND_TIMEOUT = 300
+_POLICY_TIMEOUT = 60
+_ALLOWED = str(confinement.CAPABILITY_MASK)
+
+
+class Machine:
+    """It is both the `Stage` and the agent's `Container`."""
+
+    def __init__(
+        self, service: Service, image: Published, environment: Environment, seconds: float | None
+    ) -> None:
+        self._service, self._client = service, service.client
+        self._image, self._environment, self._seconds = image, environment, seconds
+        self._launch = launch = plan_launch(environment, image.config)
+        self.env, self.workdir, self.user = launch.env, launch.workdir, launch.user
+        self.agent_born = 0.0
+        self._id = ""
+        self._users: dict[str, User] = {}
+        self._streams: set[asyncio.Task[None]] = set()
+        self._init: ProcessStream | None = None
+
+    async def open(self, bundle: Path | None) -> Opening:
+        environment, launch, declared = self._environment, self._launch, self._environment.resources
+        limits = Limits(
+            declared.cpus or _UNDECLARED.cpus,
+            declared.memory_mb or _UNDECLARED.memory_mb,
+            declared.storage_mb or _UNDECLARED.storage_mb,
+        )
+        folders = {MOUNT: await kit_folder("x86_64")} | ({BUNDLE_MOUNT: bundle} if bundle else {})
+        await uninterrupted(self._create(limits))
+        with translated():
+            await self._client.wait_for_creation(self._id)
+        await asyncio.gather(*(self._deliver(folder, path) for path, folder in folders.items()))
+
+        now, *accounts = await self._accounts(TOOLS.script("accounts"))
+        self.agent_born = float(now) - 1
+        try:
+            self._users = {name: resolve_user(name, *accounts) for name in (self.user, "0:0")}
+        except LookupError as error:
+            raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
+        self._init = await self._start(self._nesting(self._users[self.user]), {})
+        said = BoundedOutput(2000)
+        while (piece := await self._init.read()) != (1, b"\n"):
+            if piece is None:
+                raise Fault(Party.SANDBOX, f"The agent's container did not start: {said.text()}")
+            said(piece[1])
+        facts = (self._image.identity, launch, limits, (*PINNED_FOLDERS, *environment.scratch))
+        return Opening(self, _Warden(self), self._init, *facts, placed_files(environment, launch))
+
+    async def ready(self) -> Mapping[str, Container]:
+        return {}
+
+    async def set_network(self, connected: bool) -> None:
+        allow, deny = (["*"], None) if connected else (None, ["*"])
+        with translated():
+            status = await self._client.set_network(self._id, allow=allow, deny=deny)
+            for _ in range(_POLICY_TIMEOUT * 4):
+                if status.applied:
+                    return
+                await asyncio.sleep(0.25)
+                status = await self._client.get_network(self._id)
+        raise Fault(Party.SANDBOX, "Prime did not apply the change of network.")
+
+    async def remove(self) -> None:
+        for running in self._streams:
+            running.cancel()
+        await asyncio.gather(*self._streams, return_exceptions=True)
+        if self._id:
+            with translated():
+                await self._client.delete(self._id)
+
+    async def execute(self, script: str, user: str, variables: Mapping[str, str]) -> Exec:
+        if user not in self._users:
+            _, *accounts = await self._accounts(_visit("agent", (), "accounts"))
+            try:
+                self._users[user] = resolve_user(user, *accounts)
+            except LookupError as error:
+                raise Refused(Party.SANDBOX, str(error), str(error)) from None
+        found = self._users[user]
+        return await self.visit("agent", _ids(found), script, {"HOME": found.home, **variables})
+
+    async def ending(self) -> tuple[int | None, bool]:
+        assert self._init
+        with suppress(Refused), translated():
+            if (state := await self._client.get(self._id)).status != "RUNNING":
+                return KILLED, state.error_type == "OOM_KILLED"
+        code = await self._init.exit_code()
+        return (None if code is None or code < 0 else code), False
+
+    async def visit(
+        self, role: str, ids: Sequence[str], script: str, variables: Mapping[str, str]
+    ) -> Exec:
+        home = {"HOME": self._users["0:0"].home}
+        stream = await self._start(_visit(role, ids, script), home | dict(variables))
+        return Exec(stream, stream.exit_code)
+
+    async def start_tunnel(self) -> Stream:
+        return await self._start(tunnel.PROGRAM, {})
+
+    async def _create(self, limits: Limits) -> None:
+        assert limits.cpus and limits.memory_mb and limits.storage_mb
+        needed = math.ceil(self._seconds / 60) + _SPARE_MINUTES if self._seconds else math.inf
+        request = prime.CreateSandboxRequest(
+            name=self._service.labels[-1],
+            docker_image=self._image.name,
+            # The image's own entrypoint is started in the agent's container.
+            start_command=prime.StartCommand(executable="tail", args=["-f", "/dev/null"]),
+            cpu_cores=limits.cpus,
+            memory_gb=limits.memory_mb / 1024,
+            disk_size_gb=limits.storage_mb / 1024,
+            timeout_minutes=int(min(needed, _LONGEST_MINUTES)),
+            network_allowlist=None if self._environment.network else [],
+            labels=self._service.labels,
+        )
+        with translated():
+            self._id = (await self._client.create(request)).id
+
+    async def _deliver(self, folder: Path, path: str) -> None:
+        archive = f"{path}.tar.gz"
+        with translated():
+            await self._client.upload_file(self._id, archive, str(await parcel(folder, path)))
+        remove = shlex.join(TOOLS.program("rm", archive)) if path == MOUNT else f"rm {archive}"
+        await self._run(f"tar -xzf {archive} -C / && {remove}", "The image needs tar and gzip")
+
+    async def _accounts(self, argv: Sequence[str]) -> list[str]:
+        said = await self._run(shlex.join(argv), "The sandbox's users cannot be read")
+        return [*said.split("\0"), "", ""][:3]
+
+    async def _run(self, line: str, otherwise: str) -> str:
+        with translated():
+            done = await self._client.execute_command(
+                self._id, line, "/", timeout=_COMMAND_TIMEOUT, user="root"
+            )
+        if done.exit_code:
+            said = f"{otherwise}: {done.stderr[-500:].strip()}"
+            raise Refused(Party.SANDBOX, said, said)
+        return str(done.stdout)
+
+    async def _start(self, argv: Sequence[str], variables: Mapping[str, str]) -> ProcessStream:
+        unframed = TOOLS.program("perl", "-f", f"{MOUNT}/scripts/unframe.pl", *argv)
+        line, env = f"exec {shlex.join(unframed)}", blanked(self.env, variables)
+        with translated():
+            stream = ProcessStream(
+                await self._client.open_process(self._id, line, "/", env, "root")
+            )
+        self._streams.add(stream.running)
+        stream.running.add_done_callback(self._streams.discard)
+        return stream
+
+    def _nesting(self, user: User) -> tuple[str, ...]:
+        environment, launch = self._environment, self._launch
+        names = {"localhost": "127.0.0.1", launch.hostname: "127.0.1.1", **environment.extra_hosts}
+        hosts = "".join(f"{address}\t{name}\n" for name, address in names.items())
+        resolvers = "\n".join(f"nameserver {server}" for server in environment.dns)
+        tmpfs = [
+            word
+            for path, options in environment.tmpfs.items()
+            for word in (path, ",".join(["nosuid", "nodev", *options]))
+        ]
+        env = [f"{name}={value}" for name, value in {"HOME": user.home, **launch.env}.items()]
+        entering = TOOLS.program("env", "-i", "-C", launch.workdir, *env, *launch.service)
+        first = ("agent", _ALLOWED, *_ids(user), "init", *(entering if launch.service else ()))
+        count = str(len(environment.tmpfs))
+        return TOOLS.script("nest", launch.hostname, hosts, resolvers, count, *tmpfs, *first)
+
+
+class _Warden:
+    def __init__(self, machine: Machine) -> None:
+        self._machine, self.agent_born = machine, machine.agent_born
+        self.start_tunnel = machine.start_tunnel
+
+    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
+        return (await self._machine.visit("clerk", (), "clerk", variables)).stream
+
+    async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
+        return await self._machine.visit("tests", user, "relay", variables)
+
+    async def ending(self) -> None:
+        await asyncio.Event().wait()  # It is the machine itself.
+
+
+def _ids(user: User) -> tuple[str, ...]:
+    return str(user.uid), str(user.gid), ",".join(map(str, user.groups))
+
+
+def _visit(role: str, ids: Sequence[str], script: str) -> tuple[str, ...]:
+    return TOOLS.script("visit", role, _ALLOWED, *[*ids, "", "", ""][:3], script)

@@ -1,0 +1,103 @@
+"""What a registry says of an image, without pulling it (OCI distribution specification)."""
+
+import asyncio
+import base64
+import json
+import os
+import urllib.request
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.error import HTTPError
+from urllib.parse import urlencode
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.docker.logins import login_for
+from terminalbench.sandbox.image_names import full_name
+
+_ACCEPTED = (
+    "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, "
+    "application/vnd.docker.distribution.manifest.list.v2+json, "
+    "application/vnd.docker.distribution.manifest.v2+json"
+)
+_MAX_DOCUMENT = 8 * 2**20
+_TIMEOUT = 60
+
+
+@dataclass(frozen=True)
+class Published:
+    name: str
+    identity: str
+    config: Mapping[str, Any]
+    """The `config` object of an OCI image."""
+
+
+async def find_published(name: str) -> Published | None:
+    """Its linux/amd64 form. None if the registry has no such image, or will not say that it has."""
+    whole = full_name(name)
+    reader = _Reader(whole, await login_for(whole, os.environ))
+    try:
+        return Published(name, *await asyncio.to_thread(reader.describe))
+    except (OSError, ValueError, LookupError, TypeError) as error:
+        # Docker Hub answers 401 for a repository that is yet to be made.
+        if isinstance(error, HTTPError) and error.code in (401, 403, 404):
+            return None
+        raise Fault(Party.SANDBOX, f"The registry of {name} cannot be read: {error}") from None
+
+
+class _Reader:
+    def __init__(self, name: str, login: Mapping[str, str]) -> None:
+        host, _, path = name.partition("/")
+        self._repository, _, self._reference = path.partition("@" if "@" in path else ":")
+        scheme = "http" if host.partition(":")[0] in ("localhost", "127.0.0.1") else "https"
+        host = "registry-1.docker.io" if host == "docker.io" else host
+        self._base = f"{scheme}://{host}/v2/{self._repository}"
+        pair = f"{login.get('username')}:{login.get('password')}".encode()
+        self._basic = f"Basic {base64.b64encode(pair).decode()}" if "username" in login else None
+        self._authorization: str | None = None
+
+    def describe(self) -> tuple[str, Mapping[str, Any]]:
+        manifest = self._get(f"manifests/{self._reference}")
+        for entry in manifest.get("manifests", ()):
+            if _is_amd64(entry.get("platform", {})):
+                manifest = self._get(f"manifests/{entry['digest']}")
+                break
+        digest = manifest.get("config", {}).get("digest")
+        if not digest or not _is_amd64(image := self._get(f"blobs/{digest}")):
+            raise ValueError("the image is not for linux/amd64")
+        return digest, image.get("config") or {}
+
+    def _get(self, path: str) -> Any:
+        try:
+            return _fetch(f"{self._base}/{path}", self._authorization)
+        except HTTPError as error:
+            if error.code != 401 or self._authorization:
+                raise
+            self._authorization = self._answer(error.headers.get("WWW-Authenticate", ""))
+        return _fetch(f"{self._base}/{path}", self._authorization)
+
+    def _answer(self, challenge: str) -> str | None:
+        scheme, _, rest = challenge.partition(" ")
+        if scheme.lower() != "bearer":
+            return self._basic
+        asked = urllib.request.parse_keqv_list(urllib.request.parse_http_list(rest))
+        query = {
+            "service": asked.get("service", ""),
+            "scope": f"repository:{self._repository}:pull",
+        }
+        if not asked["realm"].startswith(("https://", self._base.partition(":")[0] + "://")):
+            raise ValueError("its login address is not secure")
+        granted = _fetch(f"{asked['realm']}?{urlencode(query)}", self._basic)
+        return f"Bearer {granted.get('token') or granted['access_token']}"
+
+
+def _fetch(url: str, authorization: str | None) -> Any:
+    request = urllib.request.Request(url, headers={"Accept": _ACCEPTED})
+    if authorization:  # Content is often on another host, which must not get it.
+        request.add_unredirected_header("Authorization", authorization)
+    with urllib.request.urlopen(request, timeout=_TIMEOUT) as reply:
+        return json.loads(reply.read(_MAX_DOCUMENT))
+
+
+def _is_amd64(described: Mapping[str, Any]) -> bool:
+    return (described.get("os"), described.get("architecture")) == ("linux", "amd64")

@@ -1,0 +1,87 @@
+"""Prime's SDK, with its errors as ours. All that we create there bears the run's label."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import httpx
+import prime_sandboxes as prime
+
+from terminalbench.errors import Party, UsageError
+from terminalbench.sandbox.claims import Claim
+from terminalbench.sandbox.relayed.stage import Refused
+
+log = logging.getLogger(__name__)
+
+LABEL = "terminalbench"
+
+_PAGE = 100
+_ENDED = ("TERMINATED", "TIMEOUT", "ERROR")
+
+
+@contextmanager
+def translated() -> Iterator[None]:
+    """The SDK's errors share no base class: several derive from RuntimeError alone."""
+    try:
+        yield
+    except (prime.APIError, RuntimeError, httpx.HTTPError) as error:
+        is_final = isinstance(error, prime.UnauthorizedError | prime.PaymentRequiredError)
+        raise Refused(Party.SANDBOX, f"Prime: {error}", str(error), stops_run=is_final) from None
+
+
+class Service:
+    def __init__(self, client: prime.AsyncSandboxClient, claim: Claim) -> None:
+        self.client, self._claim = client, claim
+        self.labels = [LABEL, _label(claim)]
+
+    @classmethod
+    async def open(cls) -> "Service":
+        try:
+            config = prime.Config()
+        except ValueError as error:
+            raise UsageError(f"Prime's settings cannot be used: {error}") from None
+        if not config.api_key:
+            raise UsageError("Prime needs a key. Set PRIME_API_KEY, or run `prime login`.")
+        account = f"{config.base_url} {config.team_id} {config.api_key}"
+        return cls(prime.AsyncSandboxClient(), await Claim.take("prime", account))
+
+    async def sweep(self) -> int:
+        """Delete the sandboxes of dead runs, and return how many there were."""
+        return sum(await asyncio.gather(*map(self._release, await self._claim.abandoned())))
+
+    async def close(self) -> None:
+        try:
+            await self._release(self._claim)
+        finally:
+            await self.client.aclose()
+
+    async def _release(self, claim: Claim) -> int:
+        """By label, which also finds a sandbox whose creation was never answered."""
+        found: list[str] | None = None
+        try:
+            with translated():
+                living = await self._living(_label(claim))
+                await asyncio.gather(*map(self.client.delete, living))
+            found = living
+        except Refused as error:
+            with suppress(BrokenPipeError):
+                log.warning("Some sandboxes may be left; `tbench clean` deletes them. %s", error)
+        finally:
+            await claim.release(is_clean=found is not None)
+        return len(found or ())
+
+    async def _living(self, label: str) -> list[str]:
+        found: list[str] = []
+        cursor = None
+        while True:
+            page = await self.client.list(
+                labels=[label], per_page=_PAGE, exclude_terminated=True, cursor=cursor
+            )
+            found += (s.id for s in page.sandboxes if label in s.labels and s.status not in _ENDED)
+            if not (cursor := (page.has_next and page.next_cursor) or None):
+                return found
+
+
+def _label(claim: Claim) -> str:
+    return f"{LABEL}-{claim.folder.name.rpartition('-')[2]}"
