@@ -40,6 +40,9 @@ class Once(Generic[T]):
         # One caller's timeout must not cancel the work that the others wait for.
         return await asyncio.shield(task)
 
+    def forget(self, key: Hashable) -> None:
+        self._tasks.pop(key, None)
+
     async def cancel(self) -> None:
         for task in self._tasks.values():
             task.cancel()

@@ -25,6 +25,9 @@ class Redactor:
         self._pattern = re.compile("|".join(wrapped)) if self._secrets else None
         self._encoded = [secret.encode(errors="surrogateescape") for secret in self._secrets]
 
+    def __or__(self, other: "Redactor") -> "Redactor":
+        return Redactor([*self._secrets, *other._secrets])
+
     def text(self, text: str) -> str:
         return self._pattern.sub(MASK, text) if self._pattern else text
 

@@ -9,11 +9,10 @@ import pytest
 from support.cli import details, tbench
 from support.docker import docker
 from support.git_server import GitServer
-from support.images import BASE, write_rootfs
+from support.images import BASE, cache_without_images, write_rootfs
 from support.model_server import ModelServer, calls, calls_then_finishes, types_then_finishes
 from support.registry import registry
 from support.tasks import SOLVE, harbor_task
-from terminalbench.paths import cache_dir
 
 pytestmark = pytest.mark.parametrize("backend", ["docker"], indirect=True)
 
@@ -37,13 +36,9 @@ def run_line(backend, tmp_path):
         (tmp_path / "gitconfig").write_text(
             f'[url "{git.url}/tb2"]\ninsteadOf = {UPSTREAM}\ninsteadOf = {UPSTREAM}.git\n'
         )
-        (tmp_path / "cache").mkdir()
-        for shared in ("programs", "toolkits", "docker", "agents"):
-            (cache_dir() / shared).mkdir(exist_ok=True)
-            (tmp_path / "cache" / shared).symlink_to(cache_dir() / shared)
         env = {
             "GIT_CONFIG_GLOBAL": str(tmp_path / "gitconfig"),
-            "TBENCH_CACHE_DIR": str(tmp_path / "cache"),
+            "TBENCH_CACHE_DIR": cache_without_images(tmp_path / "cache"),
         }
 
         def run_line(line, script):

@@ -5,10 +5,9 @@ import uuid
 import pytest
 
 from support.cli import evaluate, tbench
-from support.images import write_rootfs
+from support.images import cache_without_images, write_rootfs
 from support.registry import registry
 from support.tasks import harbor_task, reward_if
-from terminalbench.paths import cache_dir
 
 
 @pytest.fixture
@@ -33,11 +32,7 @@ def test_a_pull_uses_the_users_login_and_outlasts_a_rate_limit(backend, env, tmp
 
 @pytest.mark.prunes
 def test_import_list_and_prune(backend, env, tmp_path, rootfs):
-    (tmp_path / "cache").mkdir()
-    for shared in ("programs", "toolkits", "docker"):
-        (cache_dir() / shared).mkdir(exist_ok=True)
-        (tmp_path / "cache" / shared).symlink_to(cache_dir() / shared)
-    place = {"cwd": tmp_path, "env": {"TBENCH_CACHE_DIR": str(tmp_path / "cache")}}
+    place = {"cwd": tmp_path, "env": {"TBENCH_CACHE_DIR": cache_without_images(tmp_path / "cache")}}
     name = f"example/{uuid.uuid4().hex}:1"
     tbench("image", "import", rootfs, name, *env, **place)
     harbor_task(tmp_path / "task", image=name, dockerfile="ENV BUILT=1")

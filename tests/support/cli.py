@@ -15,9 +15,9 @@ TBENCH = [sys.executable, "-m", "terminalbench"]
 QUICK_MODEL = json.dumps({"retry_delay": 0, "max_retries": 0, "request_timeout": 20})
 
 
-def tbench(*args, cwd, env=None, expect=0):
+def tbench(*args, cwd, env=None, expect=0, before=()):
     result = subprocess.run(
-        [*TBENCH, *map(str, args)],
+        [*before, *TBENCH, *map(str, args)],
         cwd=cwd,
         env=os.environ | (env or {}),
         stdin=subprocess.DEVNULL,
@@ -36,12 +36,12 @@ def evaluate(*args, cwd, command="eval", **options):
 
 
 @contextmanager
-def start(*args, cwd, env=None):
+def start(*args, cwd, env=None, before=()):
     """Waits for it at the end, and gives what it printed as `said`. After a failure, kills it."""
     with (
         tempfile.TemporaryFile("w+") as output,
         subprocess.Popen(
-            [*TBENCH, *map(str, args)],
+            [*before, *TBENCH, *map(str, args)],
             cwd=cwd,
             env=os.environ | (env or {}),
             stdin=subprocess.DEVNULL,

@@ -57,6 +57,15 @@ def write_rootfs(path, extra=None, programs=_PROGRAMS):
     return path
 
 
+def cache_without_images(folder):
+    """A value for TBENCH_CACHE_DIR that has what was fetched, but no native image or dataset."""
+    folder.mkdir()
+    for shared in ("programs", "toolkits", "docker", "agents"):
+        (cache_dir() / shared).mkdir(exist_ok=True)
+        (folder / shared).symlink_to(cache_dir() / shared)
+    return str(folder)
+
+
 async def ensure_base(backend):
     """Import `BASE` unless the back end has it."""
     folder = cache_dir() / "test-images"

@@ -3,6 +3,7 @@
 import json
 
 from terminalbench.cli.console import print_columns
+from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.options import Options
 from terminalbench.runs.setup import set_up
 from terminalbench.tasks.load import TaskSet
@@ -28,7 +29,8 @@ async def describe(options: Options, tasks: TaskSet, *, as_json: bool) -> None:
     print_columns(
         [name.replace("_", " ").upper() for name in rows[0]], [[*row.values()] for row in rows]
     )
-    print(f"Would run {total} trials of {setup.agent.name}, {setup.concurrency} at a time.")
+    place = "on Ray" if options.executor == "ray" else f"{local_concurrency(setup)} at a time"
+    print(f"Would run {total} trials of {setup.agent.name}, {place}.")
 
 
 def _image(task: Task) -> str:

@@ -43,6 +43,7 @@ class EvalOptions(TypedDict, total=False):
     model_params: Mapping[str, Any]
     k: int
     task_concurrency: int
+    executor: str
     agent_timeout: float
     verifier_timeout: float
     timeout_multiplier: float

@@ -15,6 +15,7 @@ from terminalbench.errors import Fault, Party, UsageError, suggest
 from terminalbench.library.evaluation import EvalOptions, checked_options
 from terminalbench.rl.episode import Snapshot
 from terminalbench.rl.rollout import Rollout
+from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.options import SETTABLE, Options
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.setup import Setup, load_tasks, set_up
@@ -24,7 +25,7 @@ from terminalbench.trial.snapshot import apply_changes
 from terminalbench.trial.trial import AgentInfo, Trial
 
 _AGENT = AgentInfo("trainer", __version__)
-_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id")
+_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "executor")
 
 
 class Supply:
@@ -49,7 +50,7 @@ class Supply:
     async def open(self) -> None:
         self._setup = await self._stack.enter_async_context(set_up(self._options, self._loaded))
         # More at once would only make each of them late.
-        self._starting = asyncio.Semaphore(self._setup.concurrency)
+        self._starting = asyncio.Semaphore(local_concurrency(self._setup))
         self._folder = Path(
             os.path.abspath(os.path.expanduser(self._options.results_dir))
             if self._keeps_logs

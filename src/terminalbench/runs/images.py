@@ -6,6 +6,7 @@ from dataclasses import replace
 from terminalbench.errors import UsageError
 from terminalbench.runs.options import RECIPES, Options
 from terminalbench.sandbox.image_names import full_name
+from terminalbench.sandbox.needs import environments, with_environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Build, Environment, Task
 
@@ -44,11 +45,10 @@ def _pushed(task: Task, target: str) -> Task:
         return replace(environment, image=replace(build, published_as=name))
 
     own = target if "{task}" in target else f"{target}:{{task}}-{{digest}}"
-    steps = []
-    for step in task.steps:
-        apart = step.verifier.environment and named(step.verifier.environment, f"{own}-{{digest}}")
-        steps.append(replace(step, verifier=replace(step.verifier, environment=apart)))
-    return replace(task, environment=named(task.environment, own), steps=tuple(steps))
+    main, *separate = environments(task)
+    return with_environments(
+        task, [named(main, own), *(named(each, f"{own}-{{digest}}") for each in separate)]
+    )
 
 
 def _check(image: str, flag: str) -> None:

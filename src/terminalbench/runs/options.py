@@ -144,7 +144,9 @@ class Options:
     k: int = option(1, count, "limits --k N",
         "attempts at each task")
     task_concurrency: int | None = option(None, count, "limits --task-concurrency N",
-        "trials at once (default: one for each core, and at least 4)", on_resume=True)
+        "trials at once (default: from the free memory and the cores)", on_resume=True)
+    executor: str = option("local", one_of("local", "ray"), "limits --executor NAME",
+        "local, or ray for the cluster that RAY_ADDRESS names", on_resume=True)
     agent_timeout: float | None = option(None, positive, "limits --agent-timeout SECONDS",
         "in place of each task's own")
     verifier_timeout: float | None = option(None, positive, "limits --verifier-timeout SECONDS",

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from terminalbench.agents.protocol import attempt
 from terminalbench.errors import Party, UsageError
+from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import plan_task
 from terminalbench.runs.records import Row, Try, last_finished, next_numbered, write_result
@@ -65,7 +66,7 @@ async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Reg
                 replace(store.plan, tasks=tuple(planned[t.id] for t in store.plan.tasks))
             )
             rows = iter(due)
-            for _ in range(setup.concurrency):
+            for _ in range(local_concurrency(setup)):
                 workers.create_task(work(setup, rows))
     finally:
         write_outputs(store)

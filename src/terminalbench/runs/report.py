@@ -60,6 +60,8 @@ def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
     yield from ((name, options[name]) for name in _MULTIPLIERS if options[name] not in (None, 1))
     if timeout := options["harness_params"].get("timeout"):
         yield "harness_params.timeout", timeout
+    if options["harness_params"].get("wait") == "idle":
+        yield "harness_params.wait", "idle"
     for row in store.rows.values():
         declared, enforced = row.conditions["declared"], row.conditions["enforced"]
         for name in ("cpus", "memory_mb"):

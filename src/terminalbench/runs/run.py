@@ -3,13 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from terminalbench import __version__
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.runs.details import write_details
+from terminalbench.runs.executors import Executor, open_executor
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import (
     Plan,
@@ -38,8 +39,7 @@ class Ending:
     interrupted: bool = False
 
 
-async def begin_run(setup: Setup, watch: Watch) -> Ending:
-    """`setup` has been prepared."""
+async def begin_run(setup: Setup, executor: Executor, watch: Watch) -> Ending:
     options, tasks = setup.options, setup.tasks
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     plan = make_plan(options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model)
@@ -47,7 +47,7 @@ async def begin_run(setup: Setup, watch: Watch) -> Ending:
     results = Path(options.results_dir).expanduser()
     parent = results / folder_label(tasks.name) / folder_label(subject)
     with RunStore.create(parent, options.run_id, plan, setup.settings.redactor) as store:
-        return await _execute(setup, store, watch)
+        return await _execute(setup, executor, store, watch)
 
 
 async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: Watch) -> Ending:
@@ -56,16 +56,16 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
     if plan.model:  # Not whatever this shell's variables would now lead to.
         url = options.model_base_url or plan.model["base_url"]
         options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
-    async with set_up(options, tasks) as setup:
+    async with set_up(options, tasks) as setup, AsyncExitStack() as stack:
         _refuse_changed_agent(plan, setup)
-        await setup.prepare()
+        executor = await stack.enter_async_context(open_executor(setup))
         store.redactor = setup.settings.redactor
         selection = ("sample_ids", "exclude", "category", "difficulty")
         kept = {name: plan.options[name] for name in selection}
         store.save_plan(replace(plan, options=stored_options(options) | kept))
         store.log("resumed")
         setup.meter.spent = store.spent or 0
-        return await _execute(setup, store, watch)
+        return await _execute(setup, executor, store, watch)
 
 
 def write_outputs(store: RunStore) -> None:
@@ -90,10 +90,10 @@ def _refuse_changed_agent(plan: Plan, setup: Setup) -> None:
         )
 
 
-async def _execute(setup: Setup, store: RunStore, watch: Watch) -> Ending:
+async def _execute(setup: Setup, executor: Executor, store: RunStore, watch: Watch) -> Ending:
     log.info("Sandbox: %s", setup.backends.explanation)
     interrupted = False
-    scheduler = Scheduler(setup, store)
+    scheduler = Scheduler(setup, executor, store)
     try:
         with watch(len(scheduler.pending)) as watcher:
             await scheduler.run(watcher)

@@ -7,9 +7,9 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Protocol
 
-from terminalbench.agents.protocol import attempt
 from terminalbench.errors import Fault, Party
 from terminalbench.runs.details import write_details
+from terminalbench.runs.executors import Executor
 from terminalbench.runs.records import Row, write_result
 from terminalbench.runs.setup import Setup
 from terminalbench.runs.store import RunStore, Slot
@@ -17,7 +17,6 @@ from terminalbench.sandbox.limits import shortfalls
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import CONSEQUENCES, Attempt
-from terminalbench.trial.trial import Trial
 
 log = logging.getLogger(__name__)
 
@@ -36,8 +35,8 @@ def is_pending(row: Row | None) -> bool:
 
 
 class Scheduler:
-    def __init__(self, setup: Setup, store: RunStore) -> None:
-        self._setup, self._store = setup, store
+    def __init__(self, setup: Setup, executor: Executor, store: RunStore) -> None:
+        self._setup, self._executor, self._store = setup, executor, store
         self._tasks = {task.id: task for task in setup.tasks.tasks}
         self._planned = {task.id: task for task in store.plan.tasks}
         self.pending = [slot for slot in store.slots() if is_pending(store.rows.get(slot))]
@@ -49,7 +48,8 @@ class Scheduler:
     async def run(self, watcher: Watcher) -> None:
         slots = iter(self.pending)
         async with asyncio.TaskGroup() as workers:
-            for _ in range(min(self._setup.concurrency, len(self.pending))):
+            wanted = len(self.pending)
+            for _ in range(wanted if wanted < 2 else min(self._executor.concurrency, wanted)):
                 workers.create_task(self._work(slots, watcher))
 
     async def _work(self, slots: Iterator[Slot], watcher: Watcher) -> None:
@@ -86,14 +86,13 @@ class Scheduler:
             watcher.finished(row)
         self._left[task.id] -= 1
         if not self._left[task.id]:
+            self._executor.release(task)
             write_details(self._store, self._planned[task.id])
 
     async def _try(self, task: Task, slot: Slot) -> Attempt:
         setup, store = self._setup, self._store
         folder = store.begin(slot)
-        backend = setup.backends.by_task[task.id]
-        trial = Trial(task, backend, folder, setup.agent_info, setup.settings)
-        result = await attempt(setup.agent, trial)
+        result = await self._executor.attempt(task, folder)
         write_result(folder, result, task.digest, setup.settings.redactor)
         party = result.fault.party if result.fault else None
         store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)

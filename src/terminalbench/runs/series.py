@@ -10,6 +10,7 @@ from dataclasses import replace
 from terminalbench.agents.registry import find_harness
 from terminalbench.errors import UsageError
 from terminalbench.models.meter import Meter
+from terminalbench.runs.executors import open_executor
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import folder_label
 from terminalbench.runs.run import Ending, Watch, begin_run
@@ -50,12 +51,11 @@ async def run_series(series: Sequence[Options], tasks: TaskSet, watch: Watch) ->
     endings: list[Ending] = []
     async with AsyncExitStack() as stack:
         setups = [await stack.enter_async_context(set_up(each, tasks, meter)) for each in series]
-        for setup in setups:
-            await setup.prepare()
-        for number, setup in enumerate(setups, 1):
+        executors = [await stack.enter_async_context(open_executor(setup)) for setup in setups]
+        for number, (setup, executor) in enumerate(zip(setups, executors, strict=True), 1):
             if len(series) > 1:
                 log.info("Run %d of %d: %s", number, len(series), subject(setup.options))
-            endings.append(await begin_run(setup, watch))
+            endings.append(await begin_run(setup, executor, watch))
             if endings[-1].interrupted or (endings[-1].stopped and meter.exhausted):
                 break
     return endings

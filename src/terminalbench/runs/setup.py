@@ -20,8 +20,9 @@ from terminalbench.sandbox.backends import Choice, choose_backends
 from terminalbench.tasks.datasets import resolve_tasks
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.selection import Selection
+from terminalbench.tasks.task import Task
 from terminalbench.trial.settings import TrialSettings
-from terminalbench.trial.trial import AgentInfo
+from terminalbench.trial.trial import AgentInfo, Trial
 from terminalbench.variables import expand_variable
 
 if TYPE_CHECKING:
@@ -40,8 +41,12 @@ class Setup:
     settings: TrialSettings
     configured: Configured
     meter: Meter
-    model: dict[str, Any] | None
-    """What is recorded of it."""
+    access: "ModelAccess | None"
+
+    @property
+    def model(self) -> dict[str, Any] | None:
+        """What is recorded of it."""
+        return self.access.settings.model_dump() if self.access else None
 
     @property
     def agent(self) -> Agent:
@@ -57,9 +62,8 @@ class Setup:
             self.agent.name, self.agent.version, (self.model and self.model["name"]) or None
         )
 
-    @property
-    def concurrency(self) -> int:
-        return self.options.task_concurrency or max(4, os.cpu_count() or 1)
+    def trial(self, task: Task, folder: Path) -> Trial:
+        return Trial(task, self.backends.by_task[task.id], folder, self.agent_info, self.settings)
 
     async def prepare(self) -> None:
         if self.configured.prepare:
@@ -141,8 +145,7 @@ async def set_up(
             fail_flagged=options.fail_flagged,
             redactor=Redactor([*secrets, *configured.secrets]),
         )
-        described = access.settings.model_dump() if access else None
-        yield Setup(options, tasks, backends, settings, configured, meter, described)
+        yield Setup(options, tasks, backends, settings, configured, meter, access)
 
 
 def _model_access(options: Options, name: str, harness: Harness, meter: Meter) -> "ModelAccess":

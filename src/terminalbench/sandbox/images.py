@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
 from terminalbench.errors import UsageError
-from terminalbench.tasks.task import Build
+from terminalbench.tasks.task import Build, Environment
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,12 @@ class Images(Protocol):
     async def import_archive(self, archive: Path, name: str) -> None:
         """`archive` is a root file system, or an image saved by Docker or in OCI's layout."""
 
+    async def identity(self, source: str | Build) -> str | None:
+        """None unless it is ready. Nothing is built or pulled."""
+
+    async def export(self, environment: Environment, archive: Path) -> None:
+        """Write its image without a name. Imported, it has the same identity."""
+
     async def push(self, build: Build, name: str) -> None:
         """Build it for linux/amd64, and put it in a registry."""
 
@@ -27,6 +33,12 @@ class Images(Protocol):
 
     async def prune(self, *, everything: bool) -> list[Listing]:
         """Remove the images built from tasks, or all that are ours. Returns those removed."""
+
+
+@runtime_checkable
+class KeepsImages(Protocol):
+    @property
+    def images(self) -> Images: ...
 
 
 def archive_kind(archive: Path) -> Literal["docker-archive", "oci-archive", "rootfs"]:

@@ -18,6 +18,7 @@ from terminalbench import programs
 from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox import changes, files, toolkit
+from terminalbench.sandbox.limits import free_memory_here_mb
 from terminalbench.sandbox.needs import environments
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
@@ -230,6 +231,9 @@ class InprocBackend:
                 )
         named = {user for user in users if user not in (None, "root", "0")}
         return refused + [f"user {user}: inproc runs everything as you" for user in named]
+
+    def free_memory_mb(self) -> int | None:
+        return free_memory_here_mb()
 
     async def prepare(self, environment: Environment) -> str:
         return _IMAGE

@@ -20,6 +20,12 @@ def grant_limits(
     )
 
 
+def free_memory_here_mb() -> int:
+    import psutil
+
+    return psutil.virtual_memory().available >> 20
+
+
 def shortfalls(declared: Resources, enforced: Limits) -> list[str]:
     """A warning for each declared limit that is not the enforced one."""
     warnings = []

@@ -1,6 +1,8 @@
 """Questions that back ends ask of a task, to decide whether they can run it."""
 
 import platform
+from collections.abc import Iterable
+from dataclasses import replace
 
 from terminalbench.tasks.task import Environment, Task
 
@@ -10,6 +12,18 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 def environments(task: Task) -> list[Environment]:
     separate = (step.verifier.environment for step in task.steps)
     return [task.environment, *filter(None, separate)]
+
+
+def with_environments(task: Task, others: Iterable[Environment]) -> Task:
+    """`others` take the places of `environments(task)`, in that order."""
+    main, *separate = others
+    steps = tuple(
+        replace(step, verifier=replace(step.verifier, environment=separate.pop(0)))
+        if step.verifier.environment
+        else step
+        for step in task.steps
+    )
+    return replace(task, environment=main, steps=steps)
 
 
 def uses_network(task: Task) -> bool:

@@ -184,6 +184,9 @@ class Backend(Protocol):
     async def refusals(self, task: Task) -> list[str]:
         """Each setting of `task` that cannot be honoured here, by name and with the reason."""
 
+    def free_memory_mb(self) -> int | None:
+        """For all of its sandboxes together. None if each brings its own."""
+
     async def prepare(self, environment: Environment) -> str:
         """Build or pull the image unless it is ready, and return its identity."""
 

@@ -121,6 +121,8 @@ class Keys:
     text: str
     pause: float = 0
     """Seconds to wait afterwards."""
+    until_idle: bool = field(default=False, repr=False)
+    """Whether the shell's return to its prompt cuts that short."""
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
+from terminalbench.tasks.task import Keys
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.control import Channel, ChannelClosed, Reply
 from terminalbench.terminal.keys import send_commands
@@ -22,6 +23,7 @@ _LONGEST_NOTICE = 41
 _FULL_HISTORY = 9000  # tmux drops a tenth of its history-limit when that is reached.
 _PROMPT_TIMEOUT = 30
 _CATCH_UP_TIMEOUT = 5
+_DRAWING_TIMEOUT = 0.05
 _MAX_STATE = 2**20
 
 
@@ -81,14 +83,18 @@ class Terminal:
 
     async def type(self, text: str) -> None:
         if text and not self.exited:
-            self._at_prompt = False
             self._cast.input(text)
             for command in send_commands(text):
+                self._at_prompt = self._prompt_drawn = False
                 await self._ask(command)
 
-    async def pause(self, seconds: float) -> None:
-        """Ends early only if the shell exits."""
-        await self._until(lambda: False, seconds)
+    async def press(self, keys: Keys) -> None:
+        """Type and pause. The shell's exit always ends the pause."""
+        # With nothing to type at a prompt, the agent is waiting for something else.
+        may_end = keys.until_idle and (bool(keys.text) or not self._at_prompt)
+        await self.type(keys.text)
+        if await self._until(lambda: may_end and self._at_prompt, keys.pause):
+            await self._until(lambda: self._prompt_drawn, _DRAWING_TIMEOUT)
 
     async def run_line(self, line: str, timeout: float | None) -> bool:
         """Type a command line, wait for it, and say whether it ended in time."""

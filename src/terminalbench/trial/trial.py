@@ -147,8 +147,7 @@ class Trial:
             if isinstance(item, ShellLine):
                 await terminal.run_line(item.text, item.timeout)
             else:
-                await terminal.type(item.text)
-                await terminal.pause(item.pause)
+                await terminal.press(item)
         return await terminal.observe()
 
     async def run(

@@ -27,6 +27,8 @@ class Terminus2Params(BaseModel):
     """In tokens, in place of the model's listed size."""
     fallback_context_limit: int | None = Field(default=None, gt=0)
     """For a model that has no listed size."""
+    wait: Literal["duration", "idle"] = "duration"
+    """With `idle`, a command's pause ends as soon as the shell is back at its prompt."""
     max_observation_bytes: int = Field(default=10_000, ge=100)
     tmux_pane_width: int = Field(default=160, ge=20, le=1000)
     tmux_pane_height: int = Field(default=40, ge=5, le=1000)

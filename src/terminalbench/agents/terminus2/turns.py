@@ -1,6 +1,7 @@
 """From a reply to keystrokes, and from the terminal to the next prompt, whoever asks the model."""
 
 from contextlib import suppress
+from dataclasses import replace
 
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.action import Action, BadReply
@@ -37,7 +38,8 @@ class Turns:
             trajectory.observe(action)
             return action, None
 
-        seen = await self._trial.step(action.keys)
+        until_idle = self._params.wait == "idle"
+        seen = await self._trial.step([replace(k, until_idle=until_idle) for k in action.keys])
         confirmed = self._claimed and action.complete
         self._claimed = action.complete
         prompt = self._describe(seen) if confirmed else self._next_prompt(action, seen)

@@ -6,6 +6,7 @@ import os
 import weakref
 from collections.abc import Mapping
 from pathlib import Path
+from socket import gethostname
 from typing import TYPE_CHECKING
 
 from terminalbench.aio import Once, uninterrupted
@@ -20,6 +21,7 @@ from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.single import Single
 from terminalbench.sandbox.docker.store import ImageStore
 from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
+from terminalbench.sandbox.limits import free_memory_here_mb
 from terminalbench.sandbox.needs import environments
 from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
 from terminalbench.sandbox.relayed.stage import Stage
@@ -82,6 +84,14 @@ class DockerBackend:
     async def refusals(self, task: Task) -> list[str]:
         reasons = [(need.setting, await self._obstacle(need, task)) for need in task.needs]
         return [f"{setting}: {reason}" for setting, reason in reasons if reason]
+
+    def free_memory_mb(self) -> int | None:
+        """A daemon tells only its total, and may be on another machine."""
+        engine = self.daemon.engine
+        total = int(engine.info["MemTotal"]) >> 20
+        return (
+            min(total, free_memory_here_mb()) if engine.info.get("Name") == gethostname() else total
+        )
 
     async def prepare(self, environment: Environment) -> str:
         environment = self._runnable(environment)

@@ -73,6 +73,11 @@ class Engine:
         # Podman may answer with a plain OK.
         return json.loads(content) if content.lstrip().startswith((b"{", b"[")) else None
 
+    async def save(self, path: str, file: IO[bytes]) -> None:
+        with _translated(), closing(await self._request("GET", path, None, {})) as reply:
+            async for piece in reply.pieces():
+                file.write(piece)
+
     async def find(self, path: str) -> Any:
         """None if there is no such thing."""
         try:

@@ -25,7 +25,7 @@ from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import LABEL, SHELVED, Owner
 from terminalbench.sandbox.image_names import BUILT, full_name
 from terminalbench.sandbox.images import Listing, archive_kind
-from terminalbench.tasks.task import Build
+from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +86,15 @@ class ImageStore:
         image = await self._inspect(name)
         if replaced and image and replaced["Id"] != image["Id"]:
             await self._forget_builds_on(replaced)
+
+    async def identity(self, source: str | Build) -> str | None:
+        image = await self._inspect(full_name(source))
+        return image["Id"] if image else None
+
+    async def export(self, environment: Environment, archive: Path) -> None:
+        image = await self.get(environment.image, environment.platform)
+        with archive.open("wb") as file:
+            await self._engine.save(f"images/{image['Id']}/get", file)
 
     async def push(self, build: Build, name: str) -> None:
         name = full_name(name)

@@ -11,7 +11,7 @@ from terminalbench import programs
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.sandbox import toolkit
-from terminalbench.sandbox.limits import grant_limits
+from terminalbench.sandbox.limits import free_memory_here_mb, grant_limits
 from terminalbench.sandbox.native import network, workspace
 from terminalbench.sandbox.native.cgroups import Cgroups
 from terminalbench.sandbox.native.host_image import host_image
@@ -80,6 +80,9 @@ class NativeBackend:
         if uses_network(task) and (obstacle := network.obstacle()):
             refused.append(f"the task needs a network, and {obstacle}")
         return refused
+
+    def free_memory_mb(self) -> int | None:
+        return free_memory_here_mb()
 
     async def prepare(self, environment: Environment) -> str:
         return (await self._image(environment)).identity

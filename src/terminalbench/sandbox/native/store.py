@@ -28,7 +28,7 @@ from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.oci import Machine
-from terminalbench.tasks.task import Build
+from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
@@ -80,6 +80,21 @@ class ImageStore:
                 raise UsageError(f"{archive} could not be imported:\n{error}") from None
         self._forget(built_only=True)  # They may have been built on an older image of this name.
         await self._index(name)
+
+    async def identity(self, source: str | Build) -> str | None:
+        image = self._indexed(full_name(source))
+        return image.identity if image else None
+
+    async def export(self, environment: Environment, archive: Path) -> None:
+        await self.get(environment.image)
+        name = full_name(environment.image)
+        try:
+            described = json.loads(await self._buildah("inspect", "--type=image", name))
+            # Converting it would change its identity.
+            kind = "oci" if "vnd.oci.image.config" in described["Manifest"] else "docker"
+            await self._copy("push", name, f"{kind}-archive:{archive}")
+        except BuildahError as error:
+            raise _fault(Party.SANDBOX, f"The image {name} could not be saved", error) from None
 
     async def push(self, build: Build, name: str) -> None:
         await self.get(build)

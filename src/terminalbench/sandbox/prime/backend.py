@@ -49,6 +49,9 @@ class PrimeBackend:
                 refused.append("its Dockerfile: name a repository for the image with --push-to")
         return refused
 
+    def free_memory_mb(self) -> int | None:
+        return None
+
     async def prepare(self, environment: Environment) -> str:
         return (await self._image(without_host_image(environment).image)).identity
 

@@ -22,7 +22,7 @@ if [ -n "$TBENCH_TERMINAL" ]; then
         if [ -n "$__tbench_state" ]; then # For tests that run in the agent's shell.
             for name in $(compgen -e); do printf '%s=%s\0' "$name" "${!name}"; done >|"$__tbench_state"
         fi
-        printf '\033]7770;prompt\007' >/dev/tty
+        read -rt 0 || printf '\033]7770;prompt\007' >/dev/tty # Unless more was typed ahead.
         return $status
     }
     PROMPT_COMMAND="__tbench_prompt${PROMPT_COMMAND:+; $PROMPT_COMMAND}"

@@ -1,0 +1,160 @@
+"""Handing each trial to Ray, and bringing its files back."""
+
+import asyncio
+import logging
+import math
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+from terminalbench.aio import Once, uninterrupted
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.runs.cluster import worker
+from terminalbench.runs.cluster.cargo import Briefing, Delivery, Order, Reference, packed
+from terminalbench.runs.setup import Setup
+from terminalbench.sandbox.images import KeepsImages
+from terminalbench.sandbox.needs import environments
+from terminalbench.tasks.task import HOST_IMAGE, Environment, Task
+from terminalbench.trial.outcome import Attempt, Blame
+
+log = logging.getLogger(__name__)
+
+_PIECE = 64 * 2**20
+_CANCEL_PATIENCE = 30
+_WAITING_CPUS = 0.25
+"""For a trial whose sandbox is elsewhere."""
+
+
+@asynccontextmanager
+async def connected(setup: Setup) -> AsyncIterator["RayExecutor"]:
+    """A caller's own connection is used, and left open."""
+    is_ours = not ray.is_initialized()
+    if is_ours:
+        try:
+            # In a thread, Ray leaves our signal handlers alone.
+            quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+            await uninterrupted(asyncio.to_thread(ray.init, "auto", **quiet))
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise UsageError(
+                f"--executor ray: no cluster can be used ({error}). Start one with "
+                "`ray start --head`, or name one with RAY_ADDRESS."
+            ) from None
+    executor = None
+    try:
+        yield (executor := RayExecutor(setup))
+    finally:
+        if executor:
+            await executor.close()
+        if is_ours:
+            ray.shutdown()
+
+
+class RayExecutor:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._run = setup, os.urandom(8).hex()
+        self._briefing = ray.put(Briefing.of(setup))
+        # We try again ourselves, so that a lost try is on record.
+        self._remote: Any = ray.remote(max_retries=0)(worker.carry_out)
+        self._tasks: dict[str, Reference] = {}
+        self._exports: Once[list[Reference]] = Once()
+        self._archives: dict[str, dict[str, list[Reference]]] = {}
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
+        self._largest = {
+            kind: max(node.get(kind, 0) for node in nodes) for kind in ("CPU", "memory")
+        }
+        cpus = sum(node.get("CPU", 0) for node in nodes)
+        lightest = min(self._needs(task)["num_cpus"] for task in setup.tasks.tasks)
+        self.concurrency = setup.options.task_concurrency or max(1, int(cpus / lightest))
+        log.info("Cluster: %d nodes, with %g CPUs", len(nodes), cpus)
+
+    async def attempt(self, task: Task, folder: Path) -> Attempt:
+        try:
+            delivery = await self._delivered(task)
+        except Fault as fault:
+            return await self._setup.trial(task, folder).abandon(fault)
+        await uninterrupted(asyncio.to_thread(delivery.files.write_to, folder))
+        self._setup.meter.charge(delivery.attempt.metrics["cost_usd"])
+        return delivery.attempt
+
+    def release(self, task: Task) -> None:
+        self._tasks.pop(task.id, None)
+        for identity in self._archives.pop(task.id, {}):
+            if not any(identity in others for others in self._archives.values()):
+                self._exports.forget(identity)
+
+    async def close(self) -> None:
+        await self._exports.cancel()
+
+    async def _delivered(self, task: Task) -> Delivery:
+        backend = self._setup.backends.by_task[task.id]
+        wanted = environments(task)
+        images = tuple([await self._identity(task, environment) for environment in wanted])
+        if task.id not in self._tasks:
+            self._tasks[task.id] = ray.put(await asyncio.to_thread(packed, task))
+        archives = self._archives.setdefault(task.id, {})
+        while True:
+            cargo = (f"{task.id} {task.digest}", self._tasks[task.id], backend.name, images)
+            reply = await self._submit(task, Order(self._run, self._briefing, *cargo, {**archives}))
+            if isinstance(reply, Delivery):
+                return reply
+            environment = wanted[images.index(reply.identity)]
+            archives[reply.identity] = await self._exports.get(
+                reply.identity, partial(self._export, task, environment)
+            )
+
+    async def _identity(self, task: Task, environment: Environment) -> str | None:
+        """It is built or pulled once, here. None where each node must have its own."""
+        backend = self._setup.backends.by_task[task.id]
+        if not isinstance(backend, KeepsImages):
+            await backend.prepare(environment)
+            return None
+        is_own = environment.compose or environment.image == HOST_IMAGE
+        return None if is_own else await backend.prepare(environment)
+
+    async def _export(self, task: Task, environment: Environment) -> list[Reference]:
+        backend = self._setup.backends.by_task[task.id]
+        assert isinstance(backend, KeepsImages)
+        log.info("Sending the image of %s to the cluster", task.id)
+        with tempfile.TemporaryDirectory() as scratch:
+            await backend.images.export(environment, archive := Path(scratch, "image.tar"))
+            return await asyncio.to_thread(_stored, archive)
+
+    async def _submit(self, task: Task, order: Order) -> Any:
+        pending = self._remote.options(name=task.id, **self._needs(task)).remote(order)
+        try:
+            reply = await pending
+        except asyncio.CancelledError:
+            ray.cancel(pending)
+            await uninterrupted(asyncio.to_thread(ray.wait, [pending], timeout=_CANCEL_PATIENCE))
+            raise
+        except RayTaskError as error:
+            message = f"A worker cannot run trials; has it this terminalbench? {error.cause!r}"
+            raise Fault(Party.HARNESS, message, stops_run=True) from None
+        except RayError as error:
+            raise Fault(Party.SANDBOX, f"Its worker was lost ({type(error).__name__}).") from None
+        if isinstance(reply, Blame):
+            raise Fault(reply.party, reply.message, stops_run=reply.stops_run)
+        return reply
+
+    def _needs(self, task: Task) -> dict[str, float]:
+        """No more than the largest node has, or the trial would wait for ever."""
+        if self._setup.backends.by_task[task.id].name == "prime":
+            return {"num_cpus": _WAITING_CPUS}
+        declared = task.environment.resources
+        cpus = min(declared.cpus or 1, self._largest["CPU"] or math.inf)
+        memory = min((declared.memory_mb or 0) * 2**20, self._largest["memory"])
+        # Above 1, Ray takes only whole numbers.
+        needs = {"num_cpus": math.ceil(cpus) if cpus > 1 else cpus, "memory": int(memory)}
+        return needs | {"num_gpus": task.environment.gpus}
+
+
+def _stored(archive: Path) -> list[Reference]:
+    with archive.open("rb") as file:
+        return [ray.put(piece) for piece in iter(lambda: file.read(_PIECE), b"")]

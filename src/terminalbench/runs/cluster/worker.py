@@ -1,0 +1,144 @@
+"""A trial in one of Ray's worker processes, which keeps its agent and back end for the next."""
+
+import asyncio
+import hashlib
+import os
+import pickle
+import socket
+import sys
+import tempfile
+import threading
+from contextlib import AsyncExitStack
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from terminalbench import __version__
+from terminalbench.agents.protocol import attempt
+from terminalbench.aio import locked
+from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.paths import cache_dir
+from terminalbench.runs.cluster.cargo import Briefing, Delivery, MissingImage, Order
+from terminalbench.runs.setup import Setup, set_up
+from terminalbench.sandbox.backends import open_backend
+from terminalbench.sandbox.files import closing, read_folder
+from terminalbench.sandbox.images import KeepsImages
+from terminalbench.sandbox.needs import environments, with_environments
+from terminalbench.sandbox.protocol import Backend
+from terminalbench.tasks.load import TaskSet
+from terminalbench.tasks.task import Environment, Task
+from terminalbench.trial.outcome import Blame
+from terminalbench.trial.trial import Trial
+
+_SHIPPED = "localhost/terminalbench-shipped"
+
+Reply = Delivery | MissingImage | Blame
+
+
+def carry_out(order: Order) -> Reply:
+    loop, worker = _resident()
+    working = asyncio.run_coroutine_threadsafe(worker.carry_out(order), loop)
+    try:
+        return working.result()
+    except KeyboardInterrupt:  # How Ray cancels.
+        working.cancel()
+        asyncio.run_coroutine_threadsafe(worker.idle(), loop).result()
+        raise
+
+
+@cache
+def _resident() -> tuple[asyncio.AbstractEventLoop, "_Worker"]:
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+    return loop, _Worker()
+
+
+class _Worker:
+    _setup: Setup
+
+    def __init__(self) -> None:
+        self._busy = asyncio.Lock()
+        self._run: str | None = None
+        self._stack = AsyncExitStack()
+        self._backends: dict[str, Backend] = {}
+        self._latest: tuple[str, Task] | None = None
+
+    async def idle(self) -> None:
+        async with self._busy:
+            pass
+
+    async def carry_out(self, order: Order) -> Reply:
+        async with self._busy:
+            try:
+                return await self._attempt(order)
+            except Fault as fault:
+                return Blame(fault.party, fault.message, fault.stops_run)
+            except UsageError as error:
+                where = socket.gethostname()
+                return Blame(Party.HARNESS, f"On the node {where}: {error}", stops_run=True)
+
+    async def _attempt(self, order: Order) -> Reply:
+        if order.run != self._run:
+            await self._brief(await order.briefing)
+            self._run, self._latest = order.run, None
+        if not self._latest or self._latest[0] != order.task_key:
+            self._latest = (order.task_key, pickle.loads(await order.task))
+        task, setup, backend = self._latest[1], self._setup, await self._backend(order.backend)
+        if refused := await backend.refusals(task):
+            raise UsageError(f"{backend.name} refuses {refused[0]}")
+        placed = []
+        for environment, identity in zip(environments(task), order.images, strict=True):
+            found = await _on_image(backend, environment, identity, order)
+            if isinstance(found, MissingImage):
+                return found
+            placed.append(found)
+        with tempfile.TemporaryDirectory(prefix="tbench-") as scratch:
+            task = with_environments(task, placed)
+            trial = Trial(task, backend, Path(scratch), setup.agent_info, setup.settings)
+            ended = await attempt(setup.agent, trial)
+            with closing(os.open(scratch, os.O_RDONLY)) as folder:
+                return Delivery(ended, read_folder(folder, sys.maxsize).files)
+
+    async def _brief(self, briefing: Briefing) -> None:
+        if briefing.version != __version__:
+            raise UsageError(f"terminalbench is {__version__}. Install {briefing.version} there.")
+        await self._stack.aclose()
+        self._backends, self._run = {}, None
+        scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
+        opening = set_up(briefing.unpacked(scratch), TaskSet("", ()))
+        setup = await self._stack.enter_async_context(opening)
+        if setup.prompt_digest != briefing.prompt_digest:
+            raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")
+        await setup.prepare()
+        redactor = setup.settings.redactor | briefing.redactor
+        self._setup = replace(setup, settings=replace(setup.settings, redactor=redactor))
+
+    async def _backend(self, name: str) -> Backend:
+        if name not in self._backends:
+            allowed = self._setup.options.allow_host_access
+            self._backends[name] = await open_backend(name, allow_host_access=allowed)
+            self._stack.push_async_callback(self._backends[name].close)
+        return self._backends[name]
+
+
+async def _on_image(
+    backend: Backend, environment: Environment, identity: str | None, order: Order
+) -> Environment | MissingImage:
+    if identity is None:
+        return environment
+    assert isinstance(backend, KeepsImages)
+    if await backend.images.identity(environment.image) == identity:
+        return environment
+    name = f"{_SHIPPED}:{identity.rpartition(':')[2]}"
+    async with locked(cache_dir() / "shipped" / hashlib.sha256(name.encode()).hexdigest()[:32]):
+        if not await backend.images.identity(name):
+            if identity not in order.archives:
+                return MissingImage(identity)
+            with tempfile.TemporaryDirectory(prefix="tbench-") as scratch:
+                with (archive := Path(scratch, "image.tar")).open("wb") as file:
+                    for piece in order.archives[identity]:
+                        file.write(await piece)
+                await backend.images.import_archive(archive, name)
+    if await backend.images.identity(name) != identity:
+        raise Fault(Party.SANDBOX, f"The image {identity} arrived with other content.")
+    return replace(environment, image=name)

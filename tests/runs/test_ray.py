@@ -1,0 +1,79 @@
+"""A real cluster, whose nodes have neither the tasks nor their images."""
+
+import json
+import signal
+from collections import Counter
+
+import pytest
+
+from support.cli import details, processes_with, start, tbench, wait_until
+from support.cluster import ENVIRON, cluster
+from support.tasks import harbor_task, write_files
+from terminalbench.trial.log import read_events
+
+AGENT = """
+class Mine:
+    async def run(self, context):
+        await context.run("cp /built answer")
+"""
+
+
+def results(folder):
+    return [json.loads(path.read_text()) for path in folder.rglob("result.json")]
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_200_trials_are_counted_once_through_a_lost_node_and_a_resume(native, tmp_path):
+    recipe = f"RUN echo 42 > /built # {tmp_path}"
+    for name in ("one", "two"):
+        harbor_task(
+            tmp_path / "tasks" / name, dockerfile=recipe, solve="sleep 0.1; cp /built answer"
+        )
+    harbor_task(tmp_path / "slow", dockerfile=recipe, solve="sleep 98765")
+    write_files(tmp_path, {"mine.py": AGENT})
+    run = tmp_path / "results/tasks/oracle/run"
+
+    with cluster(hidden=tmp_path) as nodes:
+        place = {"cwd": tmp_path, "env": ENVIRON, "before": nodes.enter}
+        flags = ("--executor=ray", "--env=native", "--run-id=run")
+        with start("eval", "tasks", "--k=100", *flags, **place) as harness:
+            wait_until(lambda: len(results(run)) >= 60 or harness.poll(), 300)
+            nodes.other.kill()
+            wait_until(lambda: any(one["fault"] for one in results(run)) or harness.poll())
+            harness.send_signal(signal.SIGINT)
+        assert harness.returncode == 130 and "2 nodes" in harness.said
+        assert harness.said.count("Sending the image") == 1
+        with start("resume", run, **place) as harness:
+            harness.wait(300)
+        assert harness.returncode == 0 and "(200/200)" in harness.said
+
+        with start(
+            "eval", "tasks/one", "mine.py:Mine", "--fail-under=1", *flags, **place
+        ) as harness:
+            pass
+        assert harness.returncode == 0
+        with start("eval", "slow", *flags, **place) as harness:
+            wait_until(lambda: processes_with("98765"))
+            harness.send_signal(signal.SIGINT)
+        assert not processes_with("98765")
+
+    faults = [one["fault"]["message"] for one in results(run) if one["fault"]]
+    assert faults and all("worker was lost" in message for message in faults)
+    passed = Counter(
+        (event["task"], event["attempt"])
+        for event in read_events(run / "events.jsonl")
+        if event["event"] == "finished" and event["reward"] == 1
+    )
+    assert len(passed) == 200 and set(passed.values()) == {1}
+    attempts = details(run, "one")["attempts"]
+    assert len({attempt["conditions"]["image"] for attempt in attempts}) == 1
+    assert (run / attempts[0]["folder"] / "changes.tar.gz").exists()
+
+
+@pytest.mark.slow
+def test_without_a_cluster_nothing_is_run(native, tmp_path):
+    nowhere = {"RAY_TMPDIR": str(tmp_path), "RAY_ADDRESS": ""}
+    alone = {"before": ["unshare", "--net", "--pid", "--fork", "--mount-proc"], "env": nowhere}
+    said = tbench("eval", "demo", "--executor=ray", cwd=tmp_path, expect=2, **alone).stderr
+    assert "ray start --head" in said and not (tmp_path / "results").exists()
