@@ -3,9 +3,6 @@
 import argparse
 import asyncio
 import itertools
-import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -15,7 +12,6 @@ from support.cli import TBENCH, evaluate, with_model
 from support.model_server import ModelServer, json_reply
 from support.tasks import harbor_task, new_trial
 from support.timing import report, time_command
-from terminalbench import programs
 from terminalbench.agents.protocol import attempt
 from terminalbench.agents.reference import Oracle
 from terminalbench.sandbox.backends import open_backend
@@ -55,22 +51,6 @@ def time_turns(env: str, task: Path, trials: int) -> list[float]:
     return [b - a for trial in arrivals for a, b in itertools.pairwise(trial)]
 
 
-def time_bare_runc(folder: Path, runs: int) -> list[float]:
-    """The floor on this machine: runc's own example container, running `true`. It needs root."""
-    runc = asyncio.run(programs.locate(programs.RUNC))
-    (folder / "rootfs").mkdir()
-    subprocess.run([runc, "spec"], cwd=folder, check=True)
-    config = json.loads((folder / "config.json").read_text())
-    config["process"] |= {"terminal": False, "args": ["true"]}
-    config["mounts"] += [
-        {"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]}
-        for path in ("/usr", "/lib", "/lib64")
-        if os.path.exists(path)
-    ]
-    (folder / "config.json").write_text(json.dumps(config))
-    return time_command([runc, f"--root={folder}/state", "run", folder.name], runs, cwd=folder)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--env", default="native")
@@ -80,8 +60,6 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         task = harbor_task(Path(scratch, "task"), image=args.image)
         report("A whole oracle trial", asyncio.run(time_trials(args.env, task, args.runs)))
-        if args.env == "native" and os.geteuid() == 0:
-            report("One bare `runc run`", time_bare_runc(Path(scratch), args.runs))
         report("A turn of terminus2", time_turns(args.env, task, args.runs // 8 + 1))
         one = [*TBENCH, "eval", task, f"--env={args.env}", "--fail-under=1", "--progress=none"]
         report("`tbench eval` of that trial, start to exit", time_command(one, 10, cwd=scratch))

@@ -66,7 +66,7 @@ def _terminus2(given: Mapping[str, Any], access: "ModelAccess | None") -> Config
     agent = Terminus2(access.model, params)
     size = (params.tmux_pane_width, params.tmux_pane_height)
     settings = {"terminal_size": size, "agent_timeout": params.timeout}
-    return Configured(agent, settings, agent.prompt_digest, prepare=access.model.load)
+    return Configured(agent, settings, agent.prompt_digest)
 
 
 def _tools(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
@@ -76,7 +76,7 @@ def _tools(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured
     assert access
     params = parse(ToolsParams, given, "tools")
     agent = ToolsAgent(access.model, params)
-    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=access.model.load)
+    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST)
 
 
 def _command(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:

@@ -69,6 +69,9 @@ class ToolsAgent:
     def __init__(self, model: Model, params: ToolsParams) -> None:
         self._model, self._params = model, params
 
+    async def set_up(self, trial: Trial) -> None:
+        await self._model.load()
+
     async def run(self, trial: Trial) -> StopReason:
         record = trial.trajectory
         record.add_system(_SYSTEM)

@@ -29,7 +29,7 @@ def find_changes(
     holders = {"": layers}  # For each folder, the layers that have it.
     archived = True
     everything = _everything(directory)
-    with tarfile.open(fileobj=archive, mode="w") as tar:
+    with tarfile.TarFile(fileobj=archive, mode="w", copybufsize=2**20) as tar:
         for found in islice(everything, MAX_CHANGES + len(baseline)):
             unseen.discard(found.path)
             mode = found.status.st_mode

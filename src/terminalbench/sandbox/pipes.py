@@ -4,11 +4,14 @@ import asyncio
 import fcntl
 import os
 import struct
+import sys
 import termios
+from contextlib import suppress
 
 from terminalbench.sandbox.protocol import Sink
 
 _CHUNK = 65536
+_WIDE = 2**20
 
 
 class Pipes:
@@ -32,6 +35,9 @@ class Pipes:
             os.close(descriptor)
 
     def write(self, data: bytes) -> None:
+        if len(data) > _WIDE and self._input is not None and sys.platform == "linux":
+            with suppress(OSError):  # A wider pipe takes it in fewer turns of the loop.
+                fcntl.fcntl(self._input, fcntl.F_SETPIPE_SZ, _WIDE)
         self._unsent += data
         self._send()
 
@@ -79,7 +85,7 @@ class Pipes:
             return
         try:
             while self._unsent:
-                del self._unsent[: os.write(self._input, self._unsent[:_CHUNK])]
+                del self._unsent[: os.write(self._input, self._unsent[:_WIDE])]
         except BlockingIOError:
             self._loop.add_writer(self._input, self._send)
             return

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import StepResult
@@ -15,8 +14,14 @@ def combine(task: Task, steps: Sequence[StepResult]) -> tuple[float | None, dict
     if not verdicts or len(headlines) < len(verdicts):
         return None, {}
     names = dict.fromkeys(name for verdict in verdicts for name in verdict.rewards)
-    rewards = {name: fmean(verdict.rewards.get(name, 0) for verdict in verdicts) for name in names}
-    return fmean(headlines), rewards
+    rewards = {
+        name: _mean([verdict.rewards.get(name, 0) for verdict in verdicts]) for name in names
+    }
+    return _mean(headlines), rewards
+
+
+def _mean(values: Sequence[float]) -> float:
+    return math.fsum(values) / len(values)
 
 
 def reaches(rewards: Mapping[str, float], minimum: Mapping[str, float]) -> bool:

@@ -63,7 +63,8 @@ async def apply_changes(sandbox: Sandbox, deleted: Sequence[str], archive: bytes
     names = b"".join(f"./{path.lstrip('/')}\0".encode(errors="replace") for path in deleted)
     # The image may have no `rm`, but tar can remove what it has archived.
     removal = ("-cf", "/dev/null", "--remove-files", "--ignore-failed-read", "--null", "-T", "-")
-    for options, stdin in ((removal, names), (("-xpf", "-", "--numeric-owner"), archive)):
+    unpacking = ("-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K")
+    for options, stdin in ((removal, names), (unpacking, archive)):
         if not stdin:
             continue
         command = Command(sandbox.facts.tools.program("tar", *options), cwd="/", user="0:0")

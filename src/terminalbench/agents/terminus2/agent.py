@@ -26,6 +26,10 @@ class Terminus2:
         )
         self.prompt_digest = prompts.digest(self._template)
 
+    async def set_up(self, trial: Trial) -> None:
+        """The SDK loads while the first sandboxes start, and on no agent's clock."""
+        await self.model.load()
+
     async def run(self, trial: Trial) -> StopReason:
         conversation = Conversation(self.model, self.params, self._template, trial)
         turns = Turns(trial, self.params, self._template)

@@ -1,0 +1,71 @@
+"""The bare parts, with none of our code: Python, the container runtimes, and tmux."""
+
+import asyncio
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from support.timing import report, time_command
+from terminalbench import programs
+
+RUNS = 30
+# As our keeper does, in a mount namespace of its own.
+_FOR_CRUN = '[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs tmpfs /sys/fs/cgroup/unified; "$@"'
+
+
+def time_runtime(program: programs.Program, *options: str) -> list[float]:
+    """Its own example container, running `true`. It needs root."""
+    runtime = asyncio.run(programs.locate(program))
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        (folder / "rootfs").mkdir()
+        subprocess.run([runtime, "spec"], cwd=folder, check=True)
+        config = json.loads((folder / "config.json").read_text())
+        config["process"] |= {"terminal": False, "args": ["true"]}
+        config["mounts"] += [
+            {"destination": path, "source": path, "type": "bind", "options": ["rbind", "ro"]}
+            for path in ("/usr", "/lib", "/lib64")
+            if os.path.exists(path)
+        ]
+        (folder / "config.json").write_text(json.dumps(config))
+        argv = [runtime, f"--root={folder}/state", *options, "run", folder.name]
+        loop = 'for _ in $(seq $0); do date +%s.%N; "$@" || exit; done; date +%s.%N'
+        apart = ["unshare", "--mount", "sh", "-c", _FOR_CRUN, "sh", "sh", "-c", loop, str(RUNS)]
+        times = list(map(float, subprocess.check_output([*apart, *argv], cwd=folder).split()))
+    return [later - earlier for earlier, later in zip(times, times[1:], strict=False)]  # noqa: RUF007
+
+
+def time_tmux() -> list[float]:
+    """In control mode: keys sent, and the screen captured."""
+    tmux = asyncio.run(programs.locate(programs.TMUX))
+    seconds = []
+    with tempfile.TemporaryDirectory() as scratch:
+        argv = [tmux, "-C", "-S", f"{scratch}/socket", "-f", os.devnull, "new-session", "sh"]
+        with subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as session:
+            for _ in range(10 * RUNS):
+                started = time.perf_counter()
+                for line in (b"send-keys true Enter\n", b"capture-pane -p\n"):
+                    session.stdin.write(line)
+                    session.stdin.flush()
+                    next(s for s in session.stdout if s.startswith(b"%end") and s.endswith(b"1\n"))
+                seconds.append(time.perf_counter() - started)
+            session.communicate(b"kill-server\n")
+    return seconds
+
+
+def main() -> None:
+    for module in ("asyncio", "openai"):
+        argv = [sys.executable, "-c", f"import {module}"]
+        report(f"Python, importing {module}", time_command(argv, 5))
+    if os.geteuid() == 0:
+        report("One `crun run`", time_runtime(programs.CRUN, "--cgroup-manager=disabled"))
+        report("One `runc run`", time_runtime(programs.RUNC))
+    report("A turn of tmux", time_tmux())
+
+
+if __name__ == "__main__":
+    main()
