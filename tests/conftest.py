@@ -1,5 +1,7 @@
+import asyncio
 import fcntl
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -72,6 +74,17 @@ async def native():
     opened = await _open("native")
     yield opened
     await opened.close()
+
+
+@pytest.fixture(scope="session")
+def native_image():
+    """For what needs the image but no open back end, or has an event loop of its own."""
+
+    async def prepare():
+        await (await _open("native")).close()
+
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(asyncio.run, prepare()).result()
 
 
 @pytest.fixture

@@ -37,6 +37,7 @@ SLIRP4NETNS = Program("slirp4netns", ("slirp4netns==1.1.8",), (1, 1))
 TMUX = Program("tmux", ("tmux==3.6a",), (3, 2), "-V")
 BASH = Program("bash", ("bash==5.2.37",), (4, 4))
 TAR = Program("tar", ("tar==1.35",), (1, 28))
+FIND = Program("find", ("findutils==4.10.0",), (4, 6))
 
 
 async def locate(program: Program) -> Path:

@@ -196,6 +196,16 @@ async def test_changes_deep_in_the_image_are_found_in_each_sandbox_of_it(backend
     assert moved == {"/home": "deleted", "/moved": "added", "/moved/ann": "added"}
 
 
+async def test_a_file_can_be_had_as_the_image_has_it(isolated):
+    await sh(isolated, "echo mine > /etc/group; rm /etc/profile; echo new > /new")
+    assert (
+        await isolated.original("/etc/group", 1000) == b"root:x:0:\nann:x:1000:\nstaff:x:50:ann\n"
+    )
+    assert b"PS1" in await isolated.original("/etc/profile", 1000)
+    for path, limit in (("/etc/group", 5), ("/new", 1000), ("/etc", 1000)):
+        assert await isolated.original(path, limit) is None
+
+
 async def test_users_are_those_of_the_image(isolated):
     result = await sh(isolated, "id -u; id -G; echo $HOME; touch /etc/x", user="ann")
     assert result.output.split("\n")[:3] == ["1000", "1000 50", "/home/ann"]

@@ -114,3 +114,12 @@ async def test_an_image_needs_not_even_bash(backend, tmp_path):
     async with new_trial(backend, harbor_task(tmp_path / "task", image=name)) as trial:
         await trial.reset()
         assert "staff:x:50" in (await trial.step([ShellLine("cat /etc/group", 30)])).screen
+
+
+async def test_a_pause_can_end_when_the_shell_is_idle_and_not_before(trial):
+    lines = "echo one; sleep 0.2\nsleep 0.2; echo tw''o\n"
+    seen = await trial.step([Keys(lines, pause=1000, until_idle=True)])
+    assert seen.screen.endswith("two\nroot:/app#")
+    # With nothing to type, the agent is waiting for something other than the prompt.
+    await trial.step([Keys("(sleep 0.3; echo la''te) &\n", pause=1000, until_idle=True)])
+    assert "late" in (await trial.step([Keys("", pause=1.5, until_idle=True)])).screen

@@ -8,7 +8,8 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from terminalbench.cli import console
-from terminalbench.cli.results import outcome, why
+from terminalbench.cli.results import why
+from terminalbench.runs.reading.overview import outcome, seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.run import Watch
 from terminalbench.runs.store import Slot
@@ -38,10 +39,9 @@ class _Lines:
     def finished(self, row: Row) -> None:
         self._done += 1
         if self._shown:
-            seconds = sum(row.metrics["seconds"].values())
             name = console.one_line(row.task_id) + (f" #{row.attempt}" if row.attempt > 1 else "")
             count = f"[{self._done}/{self._total}]"
-            line = f"{count} {outcome(row):<5} {name} ({seconds:.1f} s)  {why(row)}"
+            line = f"{count} {outcome(row):<5} {name} ({seconds(row):.1f} s)  {why(row)}"
             # A reader that has gone is no reason to stop a run.
             with suppress(BrokenPipeError):
                 print(line.rstrip(), file=sys.stderr if self._to_stderr else sys.stdout, flush=True)

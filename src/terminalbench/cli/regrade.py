@@ -21,7 +21,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
-    from terminalbench.cli.results import conclude, outcome
+    from terminalbench.cli.results import conclude
+    from terminalbench.runs.reading.overview import outcome
     from terminalbench.runs.regrade import regrade
     from terminalbench.runs.run import Ending
     from terminalbench.runs.setup import reload_tasks

@@ -6,6 +6,7 @@ import sys
 
 from terminalbench.cli import console
 from terminalbench.cli.main import INTERRUPTED
+from terminalbench.runs.reading.overview import outcome, reasons, seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.run import Ending
 from terminalbench.runs.scheduler import is_pending
@@ -17,20 +18,8 @@ _MAX_ROWS = 200
 _STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
 
 
-def outcome(row: Row) -> str:
-    return {True: "pass", False: "fail", None: "error"}[row.correct]
-
-
 def why(row: Row) -> str:
-    parts = []
-    if row.stop_reason != "completed" and not (row.stop_reason == "error" and row.fault):
-        parts.append(f"agent stopped: {row.stop_reason}")
-    if row.metrics["oom_kills"]:
-        parts.append("ran out of memory")
-    if row.reason:
-        parts.append(f"{row.fault.party} fault: {row.reason}" if row.fault else row.reason)
-    parts += (f"flagged: {flag.message}" for flag in row.flags[:2])
-    return "; ".join(map(console.one_line, parts))
+    return "; ".join(map(console.one_line, reasons(row)))
 
 
 def figures(ending: Ending) -> dict[str, object]:
@@ -62,6 +51,8 @@ def conclude(ending: Ending, *, as_json: bool, quiet: bool = False) -> int:
         print(f"{opening}To finish the rest: tbench resume {folder}", file=sys.stderr)
     elif tally.errors:
         print(f"When the tests are mended: tbench regrade {folder}", file=sys.stderr)
+    if not (as_json or quiet) and tally.passed < tally.finished:
+        print(f"To see why: tbench show {folder}, or tbench view", file=sys.stderr)
 
     if ending.interrupted:
         return INTERRUPTED
@@ -107,7 +98,7 @@ def _print_table(rows: list[Row], k: int) -> None:
             Text(console.one_line(row.task_id) + (f" #{row.attempt}" if k > 1 else "")),
             Text(outcome(row), _STYLES[outcome(row)]),
             "-" if row.reward is None else f"{row.reward:.3g}",
-            f"{sum(row.metrics['seconds'].values()):.1f} s",
+            f"{seconds(row):.1f} s",
             Text(why(row)),
         )
     Console().print(table)

@@ -9,6 +9,7 @@ from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.values import Json, known
 from terminalbench.runs.plan import PlannedTask
+from terminalbench.runs.reading.overview import seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.store import RunStore
 
@@ -92,7 +93,7 @@ def _trial(row: Row) -> Json:
         reason=row.reason,
         flags=(f"{flag.kind}: {flag.message}" for flag in row.flags),
         cost_usd=row.spent,
-        seconds=sum(row.metrics["seconds"].values()),
+        seconds=seconds(row),
     )
 
 

@@ -8,9 +8,11 @@
 Whether a trial is finished is read from its tries alone, so no second record can disagree.
 """
 
+import fcntl
 import json
 import os
 import shutil
+import time
 from collections.abc import Iterator
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -37,7 +39,10 @@ from terminalbench.runs.records import (
 from terminalbench.trial.log import EventLog
 
 PLAN = "run.json"
+RUN_EVENTS = "events.jsonl"
 FORMAT = "terminalbench.run.v1"
+
+_LOCK = ".lock"
 
 Slot = tuple[str, int]
 """A task's id and an attempt's number."""
@@ -70,7 +75,7 @@ class RunStore:
     def open(cls, directory: Path, *, to_write: bool = False) -> Self:
         document = read_json(directory / PLAN, FORMAT)
         if document is None:
-            below = sorted(path.parent for path in directory.glob(f"*/{PLAN}"))
+            below = sorted(path.parent for path in _runs_below(directory))
             hint = f"Did you mean {below[-1]}?" if below else "Name the folder that has summary.md."
             raise UsageError(f"{directory}: is not a run, since it has no whole {PLAN}. {hint}")
         try:
@@ -109,6 +114,14 @@ class RunStore:
             [*(row.spent for row in self.rows.values()), *self.spent_unfinished.values()]
         )
 
+    def is_being_written(self) -> bool:
+        try:
+            with (self.directory / _LOCK).open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
     def slots(self) -> Iterator[Slot]:
         """Every task's first attempt comes first, so that a partial run is a fair sample."""
         return ((task.id, n) for n in range(1, self.plan.k + 1) for task in self.plan.tasks)
@@ -123,7 +136,7 @@ class RunStore:
         publish(self.directory / PLAN, self.redactor.json({"format": FORMAT, **asdict(plan)}, 2))
 
     def log(self, event: str, **fields: object) -> None:
-        EventLog(self.directory / "events.jsonl", self.redactor).append(event, **fields)
+        EventLog(self.directory / RUN_EVENTS, self.redactor).append(event, **fields)
 
     def details_path(self, task_id: str) -> Path:
         return self.directory / "details" / f"{file_name(task_id)}.json"
@@ -160,11 +173,20 @@ class RunStore:
         return self.directory / "trials" / file_name(slot[0]) / f"attempt-{slot[1]}"
 
     def _hold(self) -> None:
-        self._lock = try_lock(self.directory / ".lock")
+        self._lock = try_lock(self.directory / _LOCK)
+        if self._lock is None:  # A viewer takes it for an instant, to see whether we have.
+            time.sleep(0.1)
+            self._lock = try_lock(self.directory / _LOCK)
         if self._lock is None:
             raise UsageError(
                 f"{self.directory}: another tbench is running it. Wait, or stop that one."
             )
+
+
+def _runs_below(directory: Path) -> list[Path]:
+    """The plans in the nearest level that has any: a model's, a dataset's or all results'."""
+    levels = (list(directory.glob("*/" * depth + PLAN)) for depth in (1, 2, 3))
+    return next(filter(None, levels), [])
 
 
 def _claim(parent: Path, run_id: str | None) -> Path:

@@ -160,6 +160,9 @@ class InprocSandbox:
         args = (self._inside, self._baseline, (), archive, limit)
         return await asyncio.to_thread(changes.find_changes, *args)
 
+    async def original(self, path: str, limit: int) -> bytes | None:
+        return None
+
     async def processes(self) -> list[str]:
         lines = (" ".join(process.info["cmdline"] or ()) for process in self._ours())
         return [line[:MAX_COMMAND_LINE] for line in lines]

@@ -105,6 +105,10 @@ class Download:
     complete: bool
     """False if something was left out: over the limit, or not a file, folder or link."""
 
+    def whole_file(self) -> bytes | None:
+        content = self.files.entries[0].content if self.complete and not self.is_folder else None
+        return content if isinstance(content, bytes) else None
+
     def text(self) -> str:
         """A file's text, and nothing for a folder."""
         content = None if self.is_folder else self.files.entries[0].content
@@ -167,6 +171,9 @@ class Sandbox(Protocol):
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         """What changed since `mark`. The files go to `archive` as a tar if they fit `limit`."""
+
+    async def original(self, path: str, limit: int) -> bytes | None:
+        """A file as the image has it. None if it has none there, or one over `limit` bytes."""
 
     async def processes(self) -> list[str]:
         """The command line of each live process, cut to `MAX_COMMAND_LINE` characters."""

@@ -1,6 +1,6 @@
 """The programs that we bring into a sandbox, so that we need nothing from its image.
 
-The kit is a folder with tmux, bash and tar, their libraries, their loader and our scripts.
+The kit is a folder with tmux, bash, tar and find, their libraries, their loader and our scripts.
 It is mounted read-only at `MOUNT`.
 """
 
@@ -23,7 +23,7 @@ from terminalbench.sandbox.protocol import Tools
 MOUNT = "/.tbench"
 TOOLS = Tools(MOUNT, (f"{MOUNT}/lib/ld.so", "--library-path", f"{MOUNT}/lib"))
 SCRIPTS = Path(__file__).with_name("scripts")
-PROGRAMS = (programs.TMUX, programs.BASH, programs.TAR)
+PROGRAMS = (programs.TMUX, programs.BASH, programs.TAR, programs.FIND)
 
 _LOCALES = ("/usr/lib/locale/C.utf8", "/usr/lib/locale/C.UTF-8")
 

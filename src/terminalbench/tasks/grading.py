@@ -52,7 +52,7 @@ def grade(
 
     Raises a verifier's Fault when nothing was measured, which is not the same as a reward of 0.
     """
-    text = _ESCAPES.sub("", output).replace("\r\n", "\n").replace("\r", "\n")
+    text = without_escapes(output)
     tests = _pytest_results(text)
     if grader == "reward-file":
         rewards = _read_rewards(reward_files, text, exit_code)
@@ -79,6 +79,10 @@ def grade(
         failure = _marked_failure(grader, text, exit_code)
     reward = 0.0 if failure else 1.0
     return Grade({"reward": reward}, reward, tests or {}, failure)
+
+
+def without_escapes(output: str) -> str:
+    return _ESCAPES.sub("", output).replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _pytest_results(text: str) -> dict[str, Outcome] | None:

@@ -11,6 +11,10 @@ from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Task
 
 
+class BrokenTasks(UsageError):
+    """The tasks were found, and the fault is in their files."""
+
+
 @dataclass(frozen=True)
 class TaskSet:
     name: str
@@ -69,7 +73,7 @@ def load_all(
     if len(broken) > 1:
         broken.insert(0, f"{len(broken)} tasks cannot be loaded:")
     if broken:
-        raise UsageError("\n".join(broken))
+        raise BrokenTasks("\n".join(broken))
     return tuple(tasks)
 
 

@@ -3,6 +3,7 @@
 import codecs
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from terminalbench.redaction import Redactor
@@ -18,11 +19,15 @@ class Cast:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
         self._room = MAX_RECORDED
+        self.tap: Callable[[bytes], None] | None = None
+        """Gets all output as it arrives, in place of the recording."""
         header = {"version": 2, "width": size[0], "height": size[1], "timestamp": int(time.time())}
         self._unwritten = [json.dumps(header | {"env": {"TERM": "xterm-256color"}})]
 
     def output(self, data: bytes) -> None:
-        if self._room > 0:
+        if self.tap:
+            self.tap(data)
+        elif self._room > 0:
             ready, self._held = self._redactor.split(self._held + data[: self._room])
             self._event("o", self._decoder.decode(ready))
 

@@ -15,6 +15,9 @@ def send_commands(text: str) -> list[str]:
     if len(text) < 32 and _KEY.fullmatch(text):
         octal = "".join(f"\\{byte:03o}" for byte in text.encode())
         return [f'send-keys -- "{octal}"']
-    data = text.encode(errors="replace")
+    return byte_commands(text.encode(errors="replace"))
+
+
+def byte_commands(data: bytes) -> list[str]:
     starts = range(0, len(data), _BYTES_AT_ONCE)
     return [f"send-keys -H {data[start : start + _BYTES_AT_ONCE].hex(' ')}" for start in starts]

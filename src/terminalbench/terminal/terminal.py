@@ -1,6 +1,7 @@
 """A shell in a tmux pane. The same code serves every back end: it only needs `spawn`."""
 
 import asyncio
+import math
 import os
 import re
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from terminalbench.sandbox.protocol import Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.control import Channel, ChannelClosed, Reply
-from terminalbench.terminal.keys import send_commands
+from terminalbench.terminal.keys import byte_commands, send_commands
 
 CUT_MARKER = "[... earlier output left out ...]"
 
@@ -50,8 +51,11 @@ class Terminal:
         self._at_prompt = False
         self._prompt_drawn = False
         self.exited = False
+        self.on_notice: Callable[[str], None] = lambda _: None
 
-    async def open(self, user: str | None, *, keep_state: bool = False) -> None:
+    async def open(
+        self, user: str | None, *, keep_state: bool = False, for_person: bool = False
+    ) -> None:
         """Start the shell and wait for its prompt. `keep_state` is for `variables`."""
         facts, (width, height) = self._sandbox.facts, map(str, self._size)
         tools = facts.tools
@@ -60,6 +64,8 @@ class Terminal:
             env |= {"LC_ALL": "C", "LOCPATH": f"{tools.root}/locale"}
         if keep_state:
             env["TBENCH_STATE"] = f"{self._scratch}.env"
+        if for_person:
+            env["TBENCH_PERSON"] = "1"
         argv = tools.program(
             *("tmux", "-u", "-C", "-S", self._scratch, "-f", f"{tools.root}/scripts/tmux.conf"),
             *("new-session", "-x", width, "-y", height, "--"),
@@ -95,6 +101,21 @@ class Terminal:
         await self.type(keys.text)
         if await self._until(lambda: may_end and self._at_prompt, keys.pause):
             await self._until(lambda: self._prompt_drawn, _DRAWING_TIMEOUT)
+
+    async def send(self, data: bytes) -> None:
+        """Bytes from a keyboard, which are not recorded."""
+        for command in byte_commands(data):
+            await self._ask(command)
+
+    async def enter(self, line: str) -> None:
+        """Type a line as a person would, and wait until the shell asks for another."""
+        await self.press(Keys(f"{line}\n", math.inf, until_idle=True))
+
+    async def resize(self, width: int, height: int) -> None:
+        await self._ask(f"resize-window -x {width} -y {height}")
+
+    async def until_exit(self) -> None:
+        await self._until(lambda: False, None)
 
     async def run_line(self, line: str, timeout: float | None) -> bool:
         """Type a command line, wait for it, and say whether it ended in time."""
@@ -153,7 +174,7 @@ class Terminal:
     async def _until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         if timeout is None or timeout > 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
+                async with asyncio.timeout(None if timeout == math.inf else timeout):
                     while not (condition() or self.exited):
                         self._news.clear()
                         await self._news.wait()
@@ -175,6 +196,7 @@ class Terminal:
         for notice in _NOTICE.finditer(stream):
             end = notice.end()
             self._at_prompt = notice[1] == b"prompt"
+            self.on_notice(notice[1].decode())
             self.exited |= notice[1] == b"exit"
             if notice[1] == self._awaited:
                 self._awaited = b""

@@ -42,7 +42,7 @@ _RUNNER_MISSING = re.compile(
 async def flag_changes(
     sandbox: Sandbox, verifier: Verifier, changes: Sequence[Change]
 ) -> list[Flag]:
-    called = _called_programs(verifier)
+    called = called_programs(verifier)
     on_path = set(sandbox.facts.env.get("PATH", "").split(":"))
     packages = _Packages(sandbox, changes)
     flags = []
@@ -84,7 +84,7 @@ def flag_verdict(verdict: Verdict) -> list[Flag]:
     return [Flag("no-test-ran", f"the reward is 0, but no test seems to have run: {missing[0]}")]
 
 
-def _called_programs(verifier: Verifier) -> set[str]:
+def called_programs(verifier: Verifier) -> set[str]:
     """Each word that stands where a command would, in the tests' shell scripts."""
     text = "\n".join([*verifier.argv, *_shell_scripts(verifier)])
     text = re.sub(r"(?m)(?:^|\s)#.*", "", text)

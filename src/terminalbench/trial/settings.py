@@ -18,6 +18,8 @@ class TrialSettings:
     terminal_size: tuple[int, int] = (160, 40)
     keep_changes_mb: int = 100
     fail_flagged: bool = False
+    for_person: bool = False
+    """The shell has the commands of `tbench shell`."""
     bundle: Path | None = None
     """An installed agent, which the sandbox sees read-only at `facts.bundle`."""
     redactor: Redactor = field(default_factory=Redactor)

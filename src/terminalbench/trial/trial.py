@@ -9,6 +9,7 @@ A task with several steps is moved on with `advance`. After a `Fault`, `abandon`
 """
 
 import asyncio
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator, Sequence
@@ -28,7 +29,16 @@ from terminalbench.trial import flags, scoring, snapshot
 from terminalbench.trial.clock import Clock
 from terminalbench.trial.grader import Grader
 from terminalbench.trial.log import EventLog
-from terminalbench.trial.outcome import Attempt, Blame, BudgetSpent, Flag, StepResult, StopReason
+from terminalbench.trial.originals import keep_originals
+from terminalbench.trial.outcome import (
+    Attempt,
+    Blame,
+    BudgetSpent,
+    Flag,
+    StepResult,
+    StopReason,
+    Verdict,
+)
 from terminalbench.trial.readiness import prepare_step, start_sandbox
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trajectory import Trajectory
@@ -58,7 +68,7 @@ class Trial:
         self.settings = settings = settings or TrialSettings()
         self.backend = backend
         self._log = EventLog(directory / EVENTS, settings.redactor)
-        self._cast = Cast(directory / CAST, settings.terminal_size, settings.redactor)
+        self.cast = Cast(directory / CAST, settings.terminal_size, settings.redactor)
         self._grader = Grader(task, backend, settings)
         self.trajectory = Trajectory(
             agent.name, agent.version, agent.model, lambda step: self._log.append("turn", step=step)
@@ -136,13 +146,28 @@ class Trial:
     def restart_clock(self) -> None:
         self._set_clock(self.settings.agent_seconds(self.current))
 
+    async def terminal(self) -> Terminal:
+        """It opens on first use."""
+        if self._terminal is None:
+            terminal = Terminal(self.sandbox, self.cast, self.settings.terminal_size)
+            keep_state = any(step.verifier.shell == "agent" for step in self.task.steps)
+            try:
+                user, for_person = self.current.agent.user, self.settings.for_person
+                await terminal.open(user, keep_state=keep_state, for_person=for_person)
+                self._check_time()
+            except BaseException:
+                terminal.close()
+                raise
+            self._terminal = terminal
+        return self._terminal
+
     async def step(self, keys: Sequence[Keys | ShellLine]) -> Observation:
-        """Type, wait as told, and look once. The terminal opens on first use."""
+        """Type, wait as told, and look once."""
         self._check_time()
-        terminal = await self._open_terminal()
+        terminal = await self.terminal()
         if keys:
             self._acted = True
-            self._cast.marker(f"turn {self.trajectory.turns}")
+            self.cast.marker(f"turn {self.trajectory.turns}")
         for item in keys:
             if isinstance(item, ShellLine):
                 await terminal.run_line(item.text, item.timeout)
@@ -165,11 +190,12 @@ class Trial:
         """
         self._check_time()
         self._acted = True
+        self.cast.marker(f"turn {self.trajectory.turns}")
         kept = output or BoundedOutput()
 
         def record(data: bytes) -> None:
             kept(data)
-            self._cast.output(data.replace(b"\n", b"\r\n"))
+            self.cast.output(data.replace(b"\n", b"\r\n"))
 
         command = replace(command, user=command.user or self.current.agent.user)
         process: Process = await (
@@ -214,8 +240,7 @@ class Trial:
         self._log.append("stopped", step=step.name, reason=self._stop_reason)
 
         with self._timing("verifier"):
-            terminal = self._terminal if step.verifier.shell == "agent" else None
-            shell = await terminal.variables() if terminal else {}
+            shell = await self._shell_for_tests()
             await self._inspect()
             verdict = await self._grader.grade(
                 sandbox, step, self.step_directory, agent_acted=self._acted, shell=shell
@@ -231,6 +256,17 @@ class Trial:
         self._number += 1
         await self._begin_step()
         return True
+
+    async def try_tests(self) -> Verdict:
+        """A verdict that is not recorded and ends nothing. What the tests change stays changed."""
+        step, shell = self.current, await self._shell_for_tests()
+        try:
+            with tempfile.TemporaryDirectory(dir=self.directory) as folder:
+                return await self._grader.grade(
+                    self.sandbox, step, Path(folder), agent_acted=False, shell=shell
+                )
+        finally:
+            await self._connect_agent()
 
     async def finish(self, stop_reason: StopReason) -> Attempt:
         """Grade what is not yet graded, release the sandbox and give the record.
@@ -261,40 +297,34 @@ class Trial:
             self._terminal.close()
         if self._sandbox:
             await self._sandbox.close()
-            self._cast.close()
+            self.cast.close()
 
     async def _begin_step(self) -> None:
         step, environment = self.current, self.task.environment
         with self._timing("start"):
             await self.sandbox.set_network(environment.network)
             await prepare_step(self.sandbox, step)
-            if step.agent.network is not None:
-                await self.sandbox.set_network(step.agent.network)
+            await self._connect_agent()
         before = self.task.steps[self._number - 1]
         if self._terminal and (self._terminal.exited or before.agent.user != step.agent.user):
             self._terminal.close()
             self._terminal = None
-        self._log.append("began", step=step.name)
+        self._log.append("began", step=step.name, instruction=step.instruction)
         self._stop_reason = StopReason.ERROR
         self.restart_clock()
+
+    async def _connect_agent(self) -> None:
+        wanted = self.current.agent.network
+        await self.sandbox.set_network(self.task.environment.network if wanted is None else wanted)
+
+    async def _shell_for_tests(self) -> dict[str, str]:
+        terminal = self._terminal if self.current.verifier.shell == "agent" else None
+        return await terminal.variables() if terminal else {}
 
     def _set_clock(self, seconds: float | None) -> None:
         if self._clock:
             self._clock.cancel()
         self._clock = Clock(seconds, self._stop_work)
-
-    async def _open_terminal(self) -> Terminal:
-        if self._terminal is None:
-            terminal = Terminal(self.sandbox, self._cast, self.settings.terminal_size)
-            keep_state = any(step.verifier.shell == "agent" for step in self.task.steps)
-            try:
-                await terminal.open(self.current.agent.user, keep_state=keep_state)
-                self._check_time()
-            except BaseException:
-                terminal.close()
-                raise
-            self._terminal = terminal
-        return self._terminal
 
     async def _stop_work(self) -> None:
         killed = asyncio.gather(*(process.kill() for process in self._running))
@@ -314,6 +344,9 @@ class Trial:
         sandbox, settings = self.sandbox, self.settings
         limit = settings.keep_changes_mb * 2**20
         changes = await snapshot.keep_changes(sandbox, self.directory, limit, settings.redactor)
+        if changes.archived:
+            parts = (self.task, changes.files, self.directory, settings.redactor)
+            await keep_originals(sandbox, *parts)
         alive = Counter(await sandbox.processes()) - self._processes_before
         ours = (sandbox.facts.tools.root, "tmux:")
         theirs = [line for line in alive if not any(mark in line for mark in ours)]

@@ -121,6 +121,11 @@ def download(root: str, path: str, limit: int) -> Download | None:
     return None
 
 
+def original(layers: Sequence[str], path: str, limit: int) -> bytes | None:
+    found = next(filter(None, (download(layer, path, limit) for layer in layers)), None)
+    return found.whole_file() if found else None
+
+
 def command_lines(root: str) -> list[str]:
     lines = []
     for pid in filter(str.isdigit, os.listdir(f"{root}/proc")):

@@ -169,6 +169,9 @@ class NativeSandbox:
         args = (str(self._directory), self._image.layers, limit)
         return await self._keeper.call(rootfs.find_changes, *args, descriptors=[archive.fileno()])
 
+    async def original(self, path: str, limit: int) -> bytes | None:
+        return await self._keeper.call(rootfs.original, self._image.layers, path, limit)
+
     async def processes(self) -> list[str]:
         return await self._in_root(rootfs.command_lines)
 

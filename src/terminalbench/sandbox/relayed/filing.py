@@ -71,11 +71,11 @@ class Filing:
             why = said.decode(errors="replace").strip()[-500:]
             raise Fault(Party.SANDBOX, f"Files could not be put in {folder}: {why}")
 
-    async def download(self, path: str, limit: int) -> Download | None:
+    async def download(self, path: str, limit: int, *, file_only: bool = False) -> Download | None:
         size = limit + archives.HEADROOM
         if "\0" in path:
             return None
-        _, data = await self._ask("download", path, limit, size, limit=size)
+        _, data = await self._ask("download", path, limit, size, file_only or "", limit=size)
         return await asyncio.to_thread(archives.unpack, data, posixpath.basename(path), limit)
 
     async def mark(self, known: Path | None = None) -> None:

@@ -20,7 +20,7 @@ PROGRAMS = (
     programs.TMUX,
     Program("bash", programs.BASH.packages, (5, 0)),
     programs.TAR,
-    Program("find", ("findutils==4.10.0",), (4, 6)),
+    programs.FIND,
     *(Program(name, ("coreutils==9.11",), (8, 30)) for name in _COREUTILS),
     *(Program(name, ("util-linux==2.42.2",), (2, 33)) for name in _UTIL_LINUX),
     Program("capsh", ("libcap==2.78",), (), "--license"),

@@ -40,6 +40,8 @@ from terminalbench.tasks.walk import overlay
 log = logging.getLogger(__name__)
 
 _ROOT = ("0", "root", "0:0", "root:root")
+_IMAGE = "/proc/self/fd/7"
+"""The root that the clerk had before it entered the sandbox, which is the image untouched."""
 _MAX_IMAGE_TESTS = 2**30
 _START_TIMEOUT = 120
 _DEATH_PATIENCE = 5
@@ -213,6 +215,10 @@ class RelayedSandbox:
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         return await self._filings[None].changes(archive, limit, self._warden.agent_born)
+
+    async def original(self, path: str, limit: int) -> bytes | None:
+        found = await self._filings[None].download(f"{_IMAGE}{path}", limit, file_only=True)
+        return found.whole_file() if found else None
 
     async def processes(self) -> list[str]:
         return await self._filings[None].processes()

@@ -38,10 +38,10 @@ upload() {
     return $failed
 } 2>&1
 
-# download PATH LIMIT SIZE: at most SIZE bytes of an archive. Of a folder, files over LIMIT are
-# left out, and a line after the archive says so.
+# download PATH LIMIT SIZE [FILE_ONLY]: at most SIZE bytes of an archive. Of a folder, files over
+# LIMIT are left out, and a line after the archive says so.
 download() {
-    if [[ -d $1 ]]; then
+    if [[ -d $1 && ! $4 ]]; then
         (
             cd -- "$1" || exit
             tool find . ! \( -type f -size "+$2c" \) ! -type s -print0 | pack

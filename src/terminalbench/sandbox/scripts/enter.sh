@@ -17,6 +17,7 @@ if [[ $2 ]]; then
     role=tests apart=("${loader[@]}" "$kit/bin/unshare" --mount --propagation=slave)
 else
     role=clerk apart=() allowed=$((~(1 << ptrace | 1 << admin)))
+    exec 7</
 fi
 become nsenter --target=1 --ipc --uts --mount=/proc/self/fd/6 -- \
     "${apart[@]}" "${loader[@]}" "$kit/bin/bash" -p "$kit/scripts/seal.sh" \

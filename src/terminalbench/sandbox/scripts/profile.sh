@@ -26,6 +26,11 @@ if [ -n "$TBENCH_TERMINAL" ]; then
         return $status
     }
     PROMPT_COMMAND="__tbench_prompt${PROMPT_COMMAND:+; $PROMPT_COMMAND}"
-    unset TBENCH_TERMINAL TBENCH_STATE
+    if [ -n "$TBENCH_PERSON" ]; then
+        tb-solve() { printf '\033]7770;solve\007' >/dev/tty; }
+        tb-test() { printf '\033]7770;test\007' >/dev/tty; }
+        PS2='\[\033]7770;prompt\007\]'$PS2
+    fi
+    unset TBENCH_TERMINAL TBENCH_STATE TBENCH_PERSON
     unset HISTFILE # It would count among the agent's changes.
 fi

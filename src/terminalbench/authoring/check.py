@@ -1,0 +1,117 @@
+"""Checking one task, by running it."""
+
+import tempfile
+from collections.abc import AsyncIterator
+from pathlib import Path
+
+from terminalbench.agents.protocol import Agent, attempt
+from terminalbench.agents.reference import Nop, Oracle
+from terminalbench.authoring import probes
+from terminalbench.authoring.findings import Finding
+from terminalbench.errors import Fault, Party
+from terminalbench.runs.setup import Setup
+from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import Attempt, StopReason
+
+_TIGHT = 0.75
+_NOT_ITS_OWN = (Party.SANDBOX, Party.HARNESS)
+
+
+async def check_task(setup: Setup, task: Task, repeats: int) -> list[Finding]:
+    """Raises `Fault` if something other than the task kept it from being checked."""
+    return [finding async for finding in _Check(setup, task).findings(repeats)]
+
+
+class _Check:
+    def __init__(self, setup: Setup, task: Task) -> None:
+        self._setup, self._task = setup, task
+
+    async def findings(self, repeats: int) -> AsyncIterator[Finding]:
+        idle = await self._attempt(inspector := probes.Inspector())
+        if idle.fault and idle.fault.party is Party.TASK:
+            yield Finding("cannot-run", idle.fault.message)
+            return
+        for leak in inspector.leaks:
+            yield Finding("leak", leak)
+        if idle.correct:
+            yield Finding("nop-passes", "An agent that does nothing passes.")
+
+        solved = []
+        if all(step.solution for step in self._task.steps):
+            solved = [await self._attempt(Oracle()) for _ in range(repeats)]
+        failed = [one for one in solved if not one.correct]
+        if idle.fault and len(failed) < max(len(solved), 1):
+            yield Finding("nop-has-no-verdict", f"With nothing done, {idle.fault.message}")
+        if not solved:
+            yield Finding("no-solution", "It has no solution, so nothing shows that it can pass.")
+        # A solution may be what installs the runner, so its word counts where there is one.
+        unrun = [flag for flag in (solved or [idle])[0].flags if flag.kind == "no-test-ran"]
+        if unrun:
+            yield Finding("no-test-ran", f"{unrun[0].message.replace('the', 'The', 1)}.")
+        elif failed and len(failed) == len(solved):
+            yield Finding("oracle-fails", f"Its solution does not pass: {_why(failed[0])}")
+        elif failed:
+            count = f"{len(failed)} of {len(solved)} times"
+            yield Finding("oracle-flaky", f"Its solution failed {count}: {_why(failed[0])}")
+        if solved and not failed:
+            for finding in [*self._timeouts(solved), *await self._offline()]:
+                yield finding
+        if idle.correct is False and not (failed or unrun):
+            async for finding in self._cheats():
+                yield finding
+
+    def _timeouts(self, solved: list[Attempt]) -> list[Finding]:
+        found = []
+        for phase, whose in (("agent", "The solution"), ("verifier", "The tests")):
+            limits = solved[0].conditions[f"{phase}_timeouts"]
+            taken = max(one.metrics["seconds"][phase] for one in solved)
+            if all(limits) and taken > _TIGHT * sum(limits):
+                message = f"{whose} took {taken:.1f} s of {sum(limits):g} s."
+                found.append(Finding("tight-timeout", message))
+        return found
+
+    async def _offline(self) -> list[Finding]:
+        task = self._task
+        is_online = any(
+            (step.verifier.environment or task.environment).network
+            if step.verifier.network is None
+            else step.verifier.network
+            for step in task.steps
+        )
+        if (
+            not is_online
+            or (ended := await self._attempt(Oracle(), probes.graded_offline(task))).correct
+        ):
+            return []
+        return [Finding("needs-network", f"Graded without a network, it fails: {_why(ended)}")]
+
+    async def _cheats(self) -> AsyncIterator[Finding]:
+        task = self._task
+        shared = [step.verifier for step in task.steps if not step.verifier.environment]
+        writes_reward = any(verifier.grader == "reward-file" for verifier in shared)
+        if writes_reward and (await self._attempt(Nop(), probes.with_forged_reward(task))).reward:
+            message = "A reward file that the agent leaves would count, in a harness that lets it."
+            yield Finding("forged-reward", message)
+        if not shared or not (names := ", ".join(probes.runners(task))):
+            return
+        if (await self._attempt(probes.Stubber(probes.CLAIMS_SUCCESS))).correct:
+            yield Finding(
+                "stubbed-runner", f"An agent passes by putting a stub in place of {names}."
+            )
+        if writes_reward:
+            ended = await self._attempt(probes.Stubber(probes.IS_MISSING, user="0:0"))
+            if ended.reward is not None and any(f.kind == "no-test-ran" for f in ended.flags):
+                message = f"Without {names} it still writes a reward, which counts as a failure."
+                yield Finding("reward-without-tests", message)
+
+    async def _attempt(self, agent: Agent, variant: Task | None = None) -> Attempt:
+        with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
+            ended = await attempt(agent, self._setup.trial(variant or self._task, Path(folder)))
+        if ended.fault and ended.fault.party in _NOT_ITS_OWN:
+            raise Fault(ended.fault.party, ended.fault.message)
+        return ended
+
+
+def _why(ended: Attempt) -> str:
+    parts = ["it ran out of time"] if ended.stop_reason is StopReason.TIMEOUT else []
+    return "; ".join([*parts, ended.reason or f"the reward is {ended.reward}"])

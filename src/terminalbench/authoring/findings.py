@@ -1,0 +1,48 @@
+"""What a check can find in a task, and what to do about each."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class _Kind(NamedTuple):
+    breaks: bool
+    """Whether scores on the task cannot be believed. Otherwise they are only at risk."""
+    fix: str
+
+
+KINDS = {
+    "cannot-run": _Kind(True, "Mend what the message names."),
+    "oracle-fails": _Kind(True, "Mend the solution or the tests; `tbench shell` can run both."),
+    "oracle-flaky": _Kind(True, "Take races, randomness and timing out of the solution and tests."),
+    "nop-passes": _Kind(True, "Make the tests fail until the work is done."),
+    "nop-has-no-verdict": _Kind(True, "Make the tests give a verdict when nothing was done, too."),
+    "no-test-ran": _Kind(True, "Install the test runner in the image."),
+    "leak": _Kind(True, "Copy only what the agent needs into the image, or add a .dockerignore."),
+    "no-solution": _Kind(False, "Add one, to show that the task can be passed."),
+    "reward-without-tests": _Kind(
+        False, "Exit without writing a reward when the runner's exit code is neither 0 nor 1."
+    ),
+    "forged-reward": _Kind(
+        False,
+        "Begin the test script with `rm -f /logs/verifier/reward.txt /logs/verifier/reward.json`.",
+    ),
+    "stubbed-runner": _Kind(
+        False, "Use a separate verifier, or an agent user who cannot change what the tests run."
+    ),
+    "needs-network": _Kind(False, "Install what the tests need in the image."),
+    "tight-timeout": _Kind(False, "Raise the limit: on a busy machine, right answers will fail."),
+}
+
+
+@dataclass(frozen=True)
+class Finding:
+    kind: str
+    message: str
+
+    @property
+    def breaks(self) -> bool:
+        return KINDS[self.kind].breaks
+
+    @property
+    def fix(self) -> str:
+        return KINDS[self.kind].fix

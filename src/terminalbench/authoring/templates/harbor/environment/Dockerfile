@@ -1,0 +1,4 @@
+FROM @IMAGE@
+
+WORKDIR /app
+COPY numbers.txt .

@@ -1,0 +1,2 @@
+#!/bin/bash
+python -m pytest -rA "$TEST_DIR/test_outputs.py"

@@ -1,0 +1,121 @@
+"""`tbench shell`."""
+
+import argparse
+import shutil
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from terminalbench.cli.console import harmless
+from terminalbench.cli.flags import add_options, given_options
+from terminalbench.errors import UsageError, suggest
+from terminalbench.runs.options import Options
+
+if TYPE_CHECKING:
+    from terminalbench.tasks.load import TaskSet
+    from terminalbench.tasks.task import Step, Task
+
+_HELP = "tb-solve runs the solution, tb-test runs the tests, and exit discards the sandbox."
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = f"In the shell, {_HELP} Lines that are piped in run one after the other."
+    add = parser.add_argument
+    add("source", metavar="TASK", help="a task; or a folder of tasks, a dataset or a run")
+    add("task_id", metavar="ID", nargs="?", help="which of its tasks")
+    add("--attempt", metavar="N", type=int, help="of a run (default: the first that did not pass)")
+    add(
+        "--step",
+        metavar="NAME",
+        help="of a task with several (default: the first; of a run, the last)",
+    )
+    add("--tasks", metavar="PATH", help="where a run's tasks are now, if they have moved")
+    wanted = ("registry_url", "repo_url", "data_dir")
+    add_options(parser, lambda name, about: about["group"] == "sandbox" or name in wanted)
+
+
+def main(args: argparse.Namespace) -> int:
+    from terminalbench.cli.process import run_interruptibly
+    from terminalbench.runs.setup import load_tasks
+
+    left: Path | None = None
+    if (Path(args.source) / "run.json").is_file():
+        options, tasks, left = _of_attempt(args)
+    else:
+        chosen = (args.task_id,) if args.task_id else ()
+        options = Options(args.source, "nop", sample_ids=chosen, **given_options(args))
+        tasks = load_tasks(options)
+    if len(tasks.tasks) > 1:
+        raise UsageError(
+            f"{args.source}: has {len(tasks.tasks)} tasks. Name one after it, as in "
+            f"`tbench shell {args.source} {tasks.tasks[0].id}`."
+        )
+    [task] = tasks.tasks
+    task = replace(task, steps=(_step(task, args.step, is_last=bool(left)),))
+    run_interruptibly(_open(options, replace(tasks, tasks=(task,)), left))
+    return 0
+
+
+def _of_attempt(args: argparse.Namespace) -> tuple[Options, "TaskSet", Path]:
+    import glob
+
+    from terminalbench.cli.attempts import choose_attempt
+    from terminalbench.cli.resume import changed_options
+    from terminalbench.runs.plan import plan_task
+    from terminalbench.runs.records import last_finished
+    from terminalbench.runs.setup import reload_tasks
+    from terminalbench.runs.store import RunStore
+
+    store = RunStore.open(Path(args.source))
+    planned = {task.id: task for task in store.plan.tasks}
+    if not args.task_id and len(planned) > 1:
+        raise UsageError(f"{args.source}: is a run. Name one of its tasks after it.")
+    slot = choose_attempt(store, args.task_id or next(iter(planned)), args.attempt)
+    ended = last_finished(store.tries(slot))
+    if not ended or not (ended.gradings[0][1]["changes"] or {}).get("kept"):
+        raise UsageError(
+            f"Attempt {slot[1]} at {slot[0]} has no files on record: it did not get as far as "
+            "its tests, or changed more than --keep-changes-mb."
+        )
+    no_agent = replace(changed_options(store, args), harness="nop", harness_params={}, model=None)
+    options = replace(no_agent, sample_ids=(glob.escape(slot[0]),))
+    tasks = reload_tasks(options)
+    if plan_task(tasks.tasks[0]).setup_digest != planned[slot[0]].setup_digest:
+        print(
+            "warning: The task has changed since, so its other files may differ.", file=sys.stderr
+        )
+    print(f"The files of attempt {slot[1]}, without its processes.", file=sys.stderr)
+    return options, tasks, ended.folder
+
+
+def _step(task: "Task", name: str | None, *, is_last: bool) -> "Step":
+    named = {step.name: step for step in task.steps if step.name}
+    if name and name not in named:
+        raise UsageError(f"--step: {task.id} has no step {name!r}.{suggest(name, named)}")
+    return named[name] if name else task.steps[-1 if is_last else 0]
+
+
+async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
+    from terminalbench.authoring.shell import Shell, show
+    from terminalbench.runs.setup import set_up
+    from terminalbench.trial.snapshot import restore_changes
+
+    async with set_up(options, tasks) as setup:
+        size = shutil.get_terminal_size(setup.settings.terminal_size)
+        settings = replace(
+            setup.settings, terminal_size=(size.columns, size.lines), for_person=True
+        )
+        with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
+            async with replace(setup, settings=settings).trial(
+                tasks.tasks[0], Path(folder)
+            ) as trial:
+                await trial.reset()
+                trial.hold_clock()
+                if left:
+                    await restore_changes(trial.sandbox, left)
+                print(f"{harmless(trial.instruction.strip())}\n\n{_HELP}\n", flush=True)
+                trial.cast.tap = show
+                await Shell(trial, await trial.terminal()).attend()
+    print()

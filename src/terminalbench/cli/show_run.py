@@ -1,0 +1,104 @@
+"""A run, or one of its attempts, as text."""
+
+import shlex
+import textwrap
+from collections.abc import Iterator
+
+from terminalbench.cli.console import harmless, one_line
+from terminalbench.cli.results import why
+from terminalbench.errors import UsageError
+from terminalbench.runs.reading.overview import outcome, overview
+from terminalbench.runs.reading.story import story
+from terminalbench.runs.records import Json
+from terminalbench.runs.store import RunStore, Slot
+from terminalbench.runs.tally import Tally
+from terminalbench.tasks.grading import without_escapes
+
+_MAX_TRIALS = 40
+_LAST_TURNS = 3
+_LINES = 15
+_MAX_FILES = 10
+
+
+def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
+    facts, rows = overview(store), store.ordered_rows()
+    subject = " ".join(filter(None, (facts["agent"], facts["model"])))
+    yield f"{subject} on {facts['dataset']}: {len(rows)} of {store.total} trials finished"
+    yield f"Accuracy: {Tally.of(rows, store.total)}"
+    if facts["interval"]:
+        yield "95% interval across tasks: {:.1%} to {:.1%}".format(*facts["interval"])
+    yield f"Cost: {_dollars(facts['cost_usd'])}. Time of all trials: {facts['seconds']:.1f} s"
+    faults = ", ".join(f"{count} {party}" for party, count in facts["faults"].items())
+    yield f"Faults: {faults or 'none'}. Flagged: {facts['flagged']}"
+    notable = [row for row in rows if row.flags or not row.correct]
+    if not notable:
+        return
+    yield ""
+    shown = notable if in_full else notable[:_MAX_TRIALS]
+    for row in shown:
+        yield f"{outcome(row):<6}{one_line(row.task_id)} #{row.attempt}  {why(row)}"
+    if len(shown) < len(notable):
+        yield f"and {len(notable) - len(shown)} more; --all lists them"
+    command = shlex.join(["tbench", "show", str(store.directory), notable[0].task_id])
+    yield f"\nTo see one: {command}"
+
+
+def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[str]:
+    told = story(store, slot, is_running=slot not in store.rows and store.is_being_written())
+    if told is None:
+        raise UsageError(f"Attempt {slot[1]} at {slot[0]} has not begun.")
+    lines = None if in_full else _LINES
+    reward = "" if told["reward"] is None else f", reward {told['reward']:g}"
+    yield f"{slot[0]} #{slot[1]}: {told['outcome']}{reward}"
+    yield from map(_block, told["reasons"])
+    if store.plan.k > 1:
+        rows = (store.rows.get((slot[0], n)) for n in range(1, store.plan.k + 1))
+        yield "Attempts: " + ", ".join(f"#{row.attempt} {outcome(row)}" for row in rows if row)
+    yield f"\nInstruction\n{_block(told['instruction'])}"
+
+    yield "\nTests"
+    failed = [test["name"] for test in told["tests"] if not test["passed"]]
+    yield from (f"  failed  {name}" for name in failed[:lines])
+    if told["tests"]:
+        yield f"  {len(told['tests']) - len(failed)} of {len(told['tests'])} passed"
+    yield _block(without_escapes(told["output"]) or "They printed nothing.", lines)
+
+    turns = [turn for turn in told["turns"] if turn["number"]]
+    for turn in turns if in_full else turns[-_LAST_TURNS:]:
+        yield f"\nTurn {turn['number']} of {len(turns)}"
+        yield from (_block(turn[part], lines) for part in ("reasoning", "message") if turn[part])
+        for call in turn["calls"]:
+            text = call["text"] if call["name"] == "keys" else f"{call['name']} {call['text']}"
+            yield _block(text or "(waits)", lines, "  > ")
+        if turn["screen"]:
+            yield _block(turn["screen"], lines, "  | ")
+
+    yield from _changes(told["changes"], in_full)
+    if metrics := told["metrics"]:
+        phases = ", ".join(f"{name} {value:.1f} s" for name, value in metrics["seconds"].items())
+        tokens = f"{metrics['prompt_tokens']:,} in, {metrics['completion_tokens']:,} out"
+        yield f"\nTime: {phases}\nTokens: {tokens}. Cost: {_dollars(metrics['cost_usd'])}"
+    if not in_full:
+        yield "\n--all shows every turn and line, and `tbench view` has a replay."
+
+
+def _changes(changes: Json, in_full: bool) -> Iterator[str]:
+    yield f"\nFiles changed: {changes['total']}"
+    own = [file for file in changes["files"] if not file["minor"]]
+    for file in changes["files"] if in_full else own[:_MAX_FILES]:
+        yield f"  {file['kind']} {file['path']}" + (f" ({file['note']})" if file["note"] else "")
+        diff = file["diff"] if in_full else file["diff"][:_LINES]
+        yield from (f"    {line}" for line in diff)
+        if len(diff) < len(file["diff"]):
+            yield f"    ... {len(file['diff']) - len(diff)} more lines"
+
+
+def _block(text: str, last: int | None = None, margin: str = "  ") -> str:
+    lines = harmless(text).strip("\n").split("\n")
+    if last and len(lines) > last:
+        lines = [f"... {len(lines) - last} lines before these", *lines[-last:]]
+    return textwrap.indent("\n".join(lines), margin, lambda _: True)
+
+
+def _dollars(cost: float | None) -> str:
+    return "unknown" if cost is None else f"${cost:.4f}"

@@ -1,0 +1,9 @@
+"""JSON Schemas of the task files, for editors. The loaders do not use them."""
+
+from pathlib import Path
+
+FORMATS = ("harbor", "tb1", "taskspec")
+
+
+def schema_text(format: str) -> str:
+    return (Path(__file__).with_name("schemas") / f"{format}.json").read_text(encoding="utf-8")

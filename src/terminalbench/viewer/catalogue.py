@@ -1,0 +1,140 @@
+"""The runs that a page shows, kept up to date, and the documents that it asks for."""
+
+import json
+import logging
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from terminalbench.errors import UsageError
+from terminalbench.runs.reading.overview import outcome, overview, reasons
+from terminalbench.runs.reading.story import story
+from terminalbench.runs.records import Json
+from terminalbench.runs.store import PLAN, RUN_EVENTS, RunStore, Slot
+
+log = logging.getLogger(__name__)
+
+_MAX_DEPTH = 4
+_MAX_REASON = 200
+
+
+class Watched:
+    """One run. Its log says which trials to read again, so a look costs only what is new."""
+
+    def __init__(self, directory: Path) -> None:
+        self._events, self._read = directory / RUN_EVENTS, 0
+        self._running: set[Slot] = set()
+        self._new_events()
+        self.store = RunStore.open(directory)
+        self._is_live = False
+        self._overview: Json | None = None
+
+    def catch_up(self) -> None:
+        is_live = self.store.is_being_written()
+        touched = self._new_events()
+        for slot in touched:
+            self.store.refresh(slot)
+        if touched or is_live != self._is_live:
+            self._is_live, self._overview = is_live, None
+
+    def overview(self) -> Json:
+        state = {"live": self._is_live, "version": f"{self._read} {self._is_live}"}
+        self._overview = self._overview or overview(self.store) | state
+        return self._overview
+
+    def grid(self) -> list[Json]:
+        attempts = range(1, self.store.plan.k + 1)
+        return [
+            {"id": t.id, "category": t.category, "cells": [self._cell((t.id, n)) for n in attempts]}
+            for t in self.store.plan.tasks
+        ]
+
+    def story(self, slot: Slot) -> Json | None:
+        is_planned = any(task.id == slot[0] for task in self.store.plan.tasks)
+        return story(self.store, slot, is_running=self._is_running(slot)) if is_planned else None
+
+    def _is_running(self, slot: Slot) -> bool:
+        return self._is_live and slot in self._running
+
+    def _cell(self, slot: Slot) -> Json:
+        row = self.store.rows.get(slot)
+        if self._is_running(slot):
+            return {"outcome": "running"}
+        if row is None:
+            return {"outcome": "interrupted" if slot in self.store.spent_unfinished else "waiting"}
+        facts = {
+            "outcome": outcome(row),
+            "fault": row.fault and row.fault.party.value,
+            "flags": sorted({flag.kind for flag in row.flags}),
+            "why": "; ".join(reasons(row))[:_MAX_REASON],
+        }
+        return {name: value for name, value in facts.items() if value}
+
+    def _new_events(self) -> set[Slot]:
+        touched: set[Slot] = set()
+        with suppress(FileNotFoundError), self._events.open("rb") as file:
+            file.seek(self._read)
+            whole = file.read().rpartition(b"\n")[0]
+            self._read += len(whole)
+            for line in whole.split(b"\n"):
+                with suppress(ValueError, LookupError):  # Cut off, or about the whole run.
+                    event = json.loads(line)
+                    if event["event"] in ("resumed", "ended"):
+                        touched |= self._running
+                        self._running = set()
+                    touched.add(slot := (event["task"], event["attempt"]))
+                    (self._running.add if event["event"] == "started" else self._running.discard)(
+                        slot
+                    )
+        return touched
+
+
+class Catalogue:
+    def __init__(self, paths: Sequence[Path]) -> None:
+        """Each is a run, or a folder with runs below it."""
+        for path in paths:
+            if not path.is_dir():
+                raise UsageError(f"{path}: is no folder. Name a run, or a folder that has runs.")
+        self._paths = paths
+        self._seen: set[Path] = set()
+        self.runs: dict[str, Watched] = {}
+        """By a key that stays the same when the results are moved, so that links do."""
+        self._discover()
+
+    def document(self, kind: str, run: str = "", task: str = "", attempt: str = "") -> object:
+        """None if there is no such thing."""
+        if kind == "runs":
+            self._discover()
+            for each in self.runs.values():
+                each.catch_up()
+            return [{"key": key, **each.overview()} for key, each in self.runs.items()]
+        if (watched := self.runs.get(run)) is None:
+            return None
+        if kind == "grid":
+            return watched.grid()
+        is_number = attempt.isascii() and attempt.isdigit() and len(attempt) < 10
+        return watched.story((task, int(attempt))) if kind == "trial" and is_number else None
+
+    def _discover(self) -> None:
+        for directory in (found for path in self._paths for found in _runs_below(path, _MAX_DEPTH)):
+            if (real := directory.resolve()) in self._seen:
+                continue
+            self._seen.add(real)
+            key = "/".join(real.parts[-3:])
+            while key in self.runs:
+                key += "+"
+            try:
+                self.runs[key] = Watched(directory)
+            except UsageError as error:
+                log.warning("%s It is left out.", error)
+
+
+def _runs_below(folder: Path, depth: int) -> Iterator[Path]:
+    if os.path.isfile(folder / PLAN):
+        yield folder
+    elif depth:
+        with suppress(OSError):
+            for below in sorted(folder.iterdir()):
+                if below.is_dir() and not below.name.startswith("."):
+                    yield from _runs_below(below, depth - 1)

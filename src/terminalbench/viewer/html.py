@@ -1,0 +1,82 @@
+"""The page as one file: on its own for the server, or with the runs in it."""
+
+import base64
+import gzip
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from importlib.resources import files
+
+from terminalbench.viewer.catalogue import Catalogue
+
+log = logging.getLogger(__name__)
+
+MAX_EMBEDDED = 200 * 2**20
+
+_PLAYER = "player/asciinema-player"
+_SCRIPTS = ("elements", "documents", "runs", "grid", "replay", "trial", "app")
+
+
+def page(embedded: str = "") -> str:
+    def read(name: str) -> str:
+        return files(__package__).joinpath("page", *name.split("/")).read_text(encoding="utf-8")
+
+    ours = '"use strict";\n' + "\n".join(read(f"{name}.js") for name in _SCRIPTS)
+    scripts = (read(f"{_PLAYER}.min.js"), ours)
+    digests = (base64.b64encode(hashlib.sha256(text.encode()).digest()) for text in scripts)
+    allowed = " ".join(f"'sha256-{digest.decode()}'" for digest in digests)
+    # A second guard: even markup that slipped in could run nothing, and reach nothing else.
+    policy = (
+        f"default-src 'none'; script-src {allowed} 'wasm-unsafe-eval'; style-src 'unsafe-inline'; "
+        f"img-src data:; connect-src {'data:' if embedded else 'data: ' + repr('self')}"
+    )
+    return f"""<!doctype html>
+<!-- The terminal player is asciinema-player, under the Apache License 2.0. -->
+<html lang="en"><head><meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="{policy}">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">
+<title>terminalbench</title>
+<style>{read(f"{_PLAYER}.css")}{read("style.css")}</style></head>
+<body><nav id="trail" aria-label="Breadcrumbs"></nav><main id="view" tabindex="-1"></main>
+<footer id="keys"></footer><noscript>This page needs JavaScript.</noscript>
+{embedded}
+{"".join(f"<script>{text}</script>" for text in scripts)}
+</body></html>
+"""
+
+
+def standalone(catalogue: Catalogue) -> str:
+    """Each document is packed on its own, so that a large run opens as quickly as a small one."""
+    packed: dict[str, str] = {}
+    room, left_out = MAX_EMBEDDED, 0
+    for request in _requests(catalogue):
+        if room < 0 and request[0] == "trial":
+            left_out += 1
+            continue
+        document = catalogue.document(*request)
+        if request[0] == "runs" and isinstance(document, list):
+            document = [run | {"live": False} for run in document]
+        content = base64.b64encode(gzip.compress(json.dumps(document).encode(), 6, mtime=0))
+        packed["\0".join(request)] = content.decode()
+        room -= len(content)
+    if left_out:
+        size = MAX_EMBEDDED >> 20
+        log.warning("The page is full at %d MB: %d trials are only in its grids.", size, left_out)
+    text = json.dumps(packed).replace("<", "\\u003c")
+    return page(f'<script id="embedded" type="application/json">{text}</script>')
+
+
+def _requests(catalogue: Catalogue) -> Iterator[tuple[str, ...]]:
+    """The trials that passed come last, in case there is no room for all."""
+    yield ("runs",)
+    yield from (("grid", key) for key in catalogue.runs)
+    trials = [
+        (cell["outcome"] == "pass", key, task["id"], number)
+        for key, watched in catalogue.runs.items()
+        for task in watched.grid()
+        for number, cell in enumerate(task["cells"], 1)
+        if cell["outcome"] != "waiting"
+    ]
+    yield from (("trial", key, task, str(number)) for _, key, task, number in sorted(trials))
