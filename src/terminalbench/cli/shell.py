@@ -1,7 +1,7 @@
 """`tbench shell`."""
 
 import argparse
-import shutil
+import os
 import sys
 import tempfile
 from dataclasses import replace
@@ -103,10 +103,9 @@ async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
     from terminalbench.trial.snapshot import restore_changes
 
     async with set_up(options, tasks) as setup:
-        size = shutil.get_terminal_size(setup.settings.terminal_size)
-        settings = replace(
-            setup.settings, terminal_size=(size.columns, size.lines), for_person=True
-        )
+        columns, lines = os.get_terminal_size(0) if sys.stdin.isatty() else (0, 0)
+        size = (columns, lines) if columns and lines else setup.settings.terminal_size
+        settings = replace(setup.settings, terminal_size=size, for_person=True)
         with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
             async with replace(setup, settings=settings).trial(
                 tasks.tasks[0], Path(folder)

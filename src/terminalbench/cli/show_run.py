@@ -70,7 +70,8 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
         for call in turn["calls"]:
             text = call["text"] if call["name"] == "keys" else f"{call['name']} {call['text']}"
             yield _block(text or "(waits)", lines, "  > ")
-        if turn["screen"]:
+        only_claims = [call["name"] for call in turn["calls"]] == ["mark_task_complete"]
+        if turn["screen"] and (in_full or not only_claims):
             yield _block(turn["screen"], lines, "  | ")
 
     yield from _changes(told["changes"], in_full)
@@ -87,7 +88,7 @@ def _changes(changes: Json, in_full: bool) -> Iterator[str]:
     own = [file for file in changes["files"] if not file["minor"]]
     for file in changes["files"] if in_full else own[:_MAX_FILES]:
         yield f"  {file['kind']} {file['path']}" + (f" ({file['note']})" if file["note"] else "")
-        diff = file["diff"] if in_full else file["diff"][:_LINES]
+        diff = file["diff"] if in_full else file["diff"][: 2 * _LINES]
         yield from (f"    {line}" for line in diff)
         if len(diff) < len(file["diff"]):
             yield f"    ... {len(file['diff']) - len(diff)} more lines"

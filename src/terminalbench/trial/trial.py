@@ -77,7 +77,7 @@ class Trial:
         self._terminal: Terminal | None = None
         self._clock: Clock | None = None
         self._running: set[Process] = set()
-        self._number = 0
+        self._number = self._marked_turn = 0
         self._results: list[StepResult] = []
         self._stop_reason = StopReason.ERROR
         self._acted = False
@@ -167,7 +167,7 @@ class Trial:
         terminal = await self.terminal()
         if keys:
             self._acted = True
-            self.cast.marker(f"turn {self.trajectory.turns}")
+        self._mark_turn()
         for item in keys:
             if isinstance(item, ShellLine):
                 await terminal.run_line(item.text, item.timeout)
@@ -190,7 +190,7 @@ class Trial:
         """
         self._check_time()
         self._acted = True
-        self.cast.marker(f"turn {self.trajectory.turns}")
+        self._mark_turn()
         kept = output or BoundedOutput()
 
         def record(data: bytes) -> None:
@@ -320,6 +320,11 @@ class Trial:
     async def _shell_for_tests(self) -> dict[str, str]:
         terminal = self._terminal if self.current.verifier.shell == "agent" else None
         return await terminal.variables() if terminal else {}
+
+    def _mark_turn(self) -> None:
+        if self._marked_turn != self.trajectory.turns:
+            self._marked_turn = self.trajectory.turns
+            self.cast.marker(f"turn {self._marked_turn}")
 
     def _set_clock(self, seconds: float | None) -> None:
         if self._clock:
