@@ -6,6 +6,7 @@ from support.atif import atif_errors
 from support.cli import details, evaluate, tbench, with_model
 from support.model_server import Answer, ModelServer, calls, calls_then_finishes, json_reply
 from support.tasks import SOLVE, harbor_task
+from terminalbench.models.wire import DIALECTS
 
 pytestmark = pytest.mark.usefixtures("native")
 
@@ -61,3 +62,9 @@ def test_tool_calls_stay_calls_and_reward_and_flags_filter(tmp_path):
 
     oracle = evaluate("tasks", cwd=tmp_path)["run_dir"]
     assert "No attempt by a model" in tbench("export", oracle, cwd=run, expect=2).stderr
+
+
+def test_malformed_token_ids_cost_only_themselves():
+    choice = {"message": {"content": "hi"}, "token_ids": ["a"], "logprobs": {"content": [{}]}}
+    answer = DIALECTS["openai-chat"].read({"choices": [choice]})
+    assert (answer.text, answer.sampled) == ("hi", None)

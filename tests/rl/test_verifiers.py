@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import terminalbench
+from support.docker import docker
 from support.model_server import ModelServer, json_reply, types_then_finishes
 from support.tasks import SOLVE, harbor_task
 
@@ -19,39 +20,52 @@ def answers_if_asked(messages):
     return json_reply(f"{SOLVE}\n" if "Write 42" in messages[0]["content"] else "", duration=1)
 
 
+def vf_eval(folder, **arguments):
+    """Its rows, by task. TBENCH_TEST_VF_EVAL may name one from an install of its own."""
+    program = os.environ.get("TBENCH_TEST_VF_EVAL") or Path(sys.executable).with_name("vf-eval")
+    with ModelServer(answers_if_asked) as server:
+        command = [program, "terminalbench", "-a", json.dumps({"max_turns": 1, **arguments})]
+        command += ["-m", "scripted", "-b", server.url, "-k", "MADE_UP", "-r", "1", "-s"]
+        command += ["-C", "terminalbench_is_resolved", "--disable-tui"]
+        own = {"HOME": str(folder), "MADE_UP": "key", "TB_DEBUG": "1", "HF_HUB_OFFLINE": "1"}
+        subprocess.run(
+            command, cwd=folder, env=os.environ | own, check=True, stdin=subprocess.DEVNULL
+        )
+    lines = map(json.loads, next(folder.rglob("results.jsonl")).read_text().splitlines())
+    return {row["info"]["task_id"]: row for row in lines}
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["docker"], indirect=True)
+def test_vf_eval_on_docker_removes_its_images_if_asked(backend, tmp_path):
+    built = f"LABEL test={tmp_path.name}-{os.getpid()}"
+    harbor_task(tmp_path / "tasks/solved", dockerfile=built)
+    harbor_task(tmp_path / "tasks/unsolved", instruction="Do something.")
+    rows = vf_eval(tmp_path, dataset="tasks", backend="docker", cleanup=True, no_rebuild=True)
+    assert (rows["solved"]["reward"], rows["unsolved"]["reward"]) == (1, 0)
+    assert not docker("images", "--quiet", f"--filter=label={built.split()[1]}")
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "backend", ["native", pytest.param("docker", marks=pytest.mark.exhaustive)], indirect=True
-)
-def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(backend, tmp_path):
+@pytest.mark.parametrize("backend", ["prime"], indirect=True)
+def test_vf_eval_pushes_images_and_runs_through_primes_sdk(backend, prime, tmp_path):
+    harbor_task(tmp_path / "tasks/solved", image=prime.base, dockerfile="ENV BUILT=1")
+    harbor_task(tmp_path / "tasks/unsolved", image=prime.base, instruction="Do something.")
+    rows = vf_eval(tmp_path, dataset="tasks", tb_image_base=f"{prime.registry.host}/mine")
+    assert (rows["solved"]["reward"], rows["unsolved"]["reward"]) == (1, 0)
+    assert not rows["unsolved"]["error"] and not prime.sandboxes("RUNNING")
+    used = {sandbox["dockerImage"] for sandbox in prime.sandboxes()}
+    assert f"{prime.registry.host}/mine:solved-0.1.1" in used
+
+
+@pytest.mark.slow
+def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(native, tmp_path):
     harbor_task(tmp_path / "tasks/solved")
     harbor_task(tmp_path / "tasks/unsolved", instruction="Do something.")
     harbor_task(tmp_path / "tasks/broken", test="true")
     harbor_task(tmp_path / "tasks/k8s-heavy")
-    arguments = {
-        "dataset": "tasks",
-        "backend": backend.name,
-        "max_turns": 1,
-        "exclude_task_ids": [".*docker.*", "^k8s-.*"],
-    }
-    with ModelServer(answers_if_asked) as server:
-        command = [
-            Path(sys.executable).with_name("vf-eval"),
-            "terminalbench",
-            "-a",
-            json.dumps(arguments),
-        ]
-        command += ["-m", "scripted", "-b", server.url, "-k", "MADE_UP", "-r", "1", "-s"]
-        command += ["-C", "terminalbench_is_resolved", "--disable-tui"]
-        env = os.environ | {
-            "HOME": str(tmp_path),
-            "MADE_UP": "key",
-            "TB_DEBUG": "1",
-            "HF_HUB_OFFLINE": "1",
-        }
-        subprocess.run(command, cwd=tmp_path, env=env, check=True, stdin=subprocess.DEVNULL)
-    lines = map(json.loads, next(tmp_path.rglob("results.jsonl")).read_text().splitlines())
-    rows = {row["info"]["task_id"]: row for row in lines}
+    excluded = [".*docker.*", "^k8s-.*"]
+    rows = vf_eval(tmp_path, dataset="tasks", backend="native", exclude_task_ids=excluded)
     assert {name: (row["reward"], bool(row["error"])) for name, row in rows.items()} == {
         "solved": (1, False),
         "unsolved": (0, False),
@@ -64,7 +78,7 @@ def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(backend, tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "said"),
     [
-        ({"docker_image": "python:3.11-slim"}, "Prime's sandboxes are not supported"),
+        ({"docker_image": "No Such"}, "is not an image name"),
         ({"backend": "inproc"}, "must be one of auto, native, docker"),
         ({"task_ids": ["hello-fil"]}, "Did you mean 'hello-file'"),
         ({"exclude_task_ids": ["*"]}, "no id or regular expression"),

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import socket
 from pathlib import Path
 
@@ -10,6 +11,9 @@ import pytest
 from support.cli import details, evaluate, start, tbench, wait_until, with_model
 from support.model_server import HANG, Answer, ModelServer, Status, json_reply, types_then_finishes
 from support.tasks import SOLVE, harbor_task
+from terminalbench.runs.executors import local_concurrency
+from terminalbench.runs.options import Options
+from terminalbench.runs.setup import load_tasks, set_up
 
 PRICED = json.dumps({"prices": {"input": 10_000, "output": 10_000}})  # A dollar a call.
 
@@ -143,3 +147,16 @@ def test_a_key_is_in_no_stored_file_or_process_list_and_resume_still_works(tmp_p
     for path in filter(Path.is_file, run.rglob("*")):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
         assert key.encode() not in content and tasks_key[:30].encode() not in content, path
+
+
+@pytest.mark.parametrize(("free_mb", "expected"), [(100, 1), (3500, 3), (10**9, None)])
+async def test_concurrency_follows_the_free_memory(
+    native, tmp_path, monkeypatch, free_mb, expected
+):
+    task = harbor_task(
+        tmp_path / "task", environment='memory_mb = 1000\nnetwork_mode = "no-network"'
+    )
+    options = Options(str(task), env="native")
+    async with set_up(options, load_tasks(options)) as setup:
+        monkeypatch.setattr(type(native), "free_memory_mb", lambda _: free_mb)
+        assert local_concurrency(setup) == (expected or max(4, os.cpu_count()))

@@ -10,7 +10,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Annotated, Any
 
-from pydantic import AliasChoices, AliasPath, BaseModel, Field
+from pydantic import AliasChoices, AliasPath, BaseModel, Field, WrapValidator
 from pydantic_core import from_json
 
 from terminalbench.models.model import Json, Message, Reply, Sampled, Tool, ToolCall, encodable
@@ -141,17 +141,27 @@ class _Logprob(BaseModel):
     logprob: float
 
 
+def _or_none(value: object, validate: Callable[[object], object]) -> object:
+    """Servers differ in these extras, and a reply is still good without them."""
+    with suppress(ValueError):
+        return validate(value)
+    return None
+
+
+_Ids = Annotated[list[int] | None, WrapValidator(_or_none)]
+
+
 class _ChatChoice(BaseModel):
-    token_ids: list[int] | None = None
-    prompt_token_ids: list[int] | None = None
-    logprobs: list[_Logprob] | None = _at("logprobs", "content")
+    token_ids: _Ids = None
+    prompt_token_ids: _Ids = None
+    logprobs: Annotated[list[_Logprob] | None, WrapValidator(_or_none)] = _at("logprobs", "content")
     message: _ChatMessage
     finish_reason: str | None = None
 
 
 class _Chat(BaseModel):
     choices: list[_ChatChoice] = Field(min_length=1)
-    prompt_token_ids: list[int] | None = None
+    prompt_token_ids: _Ids = None
     prompt: _Count | None = _at("usage", "prompt_tokens")
     completion: _Count | None = _at("usage", "completion_tokens")
     cache_read: _Count | None = _at("usage", "prompt_tokens_details", "cached_tokens")

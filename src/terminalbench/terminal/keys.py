@@ -19,5 +19,6 @@ def send_commands(text: str) -> list[str]:
 
 
 def byte_commands(data: bytes) -> list[str]:
+    """tmux's manual promises this only for ASCII. A test holds it to every byte."""
     starts = range(0, len(data), _BYTES_AT_ONCE)
     return [f"send-keys -H {data[start : start + _BYTES_AT_ONCE].hex(' ')}" for start in starts]

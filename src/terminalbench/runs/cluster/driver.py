@@ -35,6 +35,11 @@ _WAITING_CPUS = 0.25
 @asynccontextmanager
 async def connected(setup: Setup) -> AsyncIterator["RayExecutor"]:
     """A caller's own connection is used, and left open."""
+    if needy := [task.id for task in setup.tasks.tasks if task.environment.gpus]:
+        raise UsageError(
+            f"--executor ray: {needy[0]} needs a GPU, and Docker would not take the one that Ray "
+            "assigns. Leave it out with --exclude."
+        )
     is_ours = not ray.is_initialized()
     if is_ours:
         try:
@@ -151,8 +156,7 @@ class RayExecutor:
         cpus = min(declared.cpus or 1, self._largest["CPU"] or math.inf)
         memory = min((declared.memory_mb or 0) * 2**20, self._largest["memory"])
         # Above 1, Ray takes only whole numbers.
-        needs = {"num_cpus": math.ceil(cpus) if cpus > 1 else cpus, "memory": int(memory)}
-        return needs | {"num_gpus": task.environment.gpus}
+        return {"num_cpus": math.ceil(cpus) if cpus > 1 else cpus, "memory": int(memory)}
 
 
 def _stored(archive: Path) -> list[Reference]:

@@ -164,8 +164,8 @@ class Engine:
 
 def _report(line: bytes) -> dict[str, Any]:
     report: dict[str, Any] = json.loads(line.strip() or b"{}")
-    if report.get("error"):
-        raise EngineError(500, report["error"])
+    if said := (report.get("errorDetail") or {}).get("message") or report.get("error"):
+        raise EngineError(500, said)
     return report
 
 

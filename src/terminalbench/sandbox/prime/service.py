@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import httpx
 import prime_sandboxes as prime
@@ -58,29 +58,24 @@ class Service:
 
     async def _release(self, claim: Claim) -> int:
         """By label, which also finds a sandbox whose creation was never answered."""
-        found: list[str] | None = None
+        deleted: set[str] = set()
+        is_clean = False
         try:
             with translated():
-                living = await self._living(_label(claim))
-                await asyncio.gather(*map(self.client.delete, living))
-            found = living
+                # Each deletion moves the pages, so the first is read until it has nothing new.
+                while living := await self._living(_label(claim)) - deleted:
+                    await asyncio.gather(*map(self.client.delete, living))
+                    deleted |= living
+            is_clean = True
         except Refused as error:
-            with suppress(BrokenPipeError):
-                log.warning("Some sandboxes may be left; `tbench clean` deletes them. %s", error)
+            log.warning("Some sandboxes may be left; `tbench clean` deletes them. %s", error)
         finally:
-            await claim.release(is_clean=found is not None)
-        return len(found or ())
+            await claim.release(is_clean=is_clean)
+        return len(deleted)
 
-    async def _living(self, label: str) -> list[str]:
-        found: list[str] = []
-        cursor = None
-        while True:
-            page = await self.client.list(
-                labels=[label], per_page=_PAGE, exclude_terminated=True, cursor=cursor
-            )
-            found += (s.id for s in page.sandboxes if label in s.labels and s.status not in _ENDED)
-            if not (cursor := (page.has_next and page.next_cursor) or None):
-                return found
+    async def _living(self, label: str) -> set[str]:
+        page = await self.client.list(labels=[label], per_page=_PAGE, exclude_terminated=True)
+        return {s.id for s in page.sandboxes if label in s.labels and s.status not in _ENDED}
 
 
 def _label(claim: Claim) -> str:
