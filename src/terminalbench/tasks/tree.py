@@ -3,11 +3,9 @@
 import hashlib
 import io
 import shutil
-import tarfile
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import IO
 
 
 @dataclass(frozen=True)
@@ -65,24 +63,6 @@ class Tree:
                     with _open(content) as source, target.open("xb") as sink:
                         shutil.copyfileobj(source, sink)
                     target.chmod(entry.mode)
-
-    def write_tar(self, sink: IO[bytes]) -> None:
-        with tarfile.open(fileobj=sink, mode="w|") as archive:
-            for entry in self.entries:
-                info = tarfile.TarInfo(entry.path)
-                info.mode = entry.mode
-                match entry.content:
-                    case None:
-                        info.type = tarfile.DIRTYPE
-                        archive.addfile(info)
-                    case Link(target):
-                        info.type, info.linkname = tarfile.SYMTYPE, target
-                        archive.addfile(info)
-                    case content:
-                        with _open(content) as source:
-                            info.size = source.seek(0, io.SEEK_END)
-                            source.seek(0)
-                            archive.addfile(info, source)
 
 
 def _open(content: bytes | Path) -> io.BytesIO | io.BufferedReader:

@@ -15,6 +15,7 @@ from terminalbench.sandbox.docker.engine import UNREACHABLE, Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
 from terminalbench.sandbox.image_names import full_name
+from terminalbench.sandbox.relayed import archives
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -75,7 +76,7 @@ async def _build_by_daemon(
             logins[login["serveraddress"]] = login
     said = BoundedOutput(8000)
     with tempfile.TemporaryFile() as context:
-        await asyncio.to_thread(Tree((*theirs, *ours)).write_tar, context)
+        await asyncio.to_thread(archives.pack, (*theirs, *ours), context)
         try:
             async for report in engine.follow(
                 *("POST", "build", context, {"X-Registry-Config": as_header(logins)}),
