@@ -67,8 +67,10 @@ class ImageStore:
             source = scratch / "archive"  # Buildah would split the real name at a colon.
             source.symlink_to(archive.resolve())
             try:
-                if kind != "rootfs":
-                    loaded = await self._copy("pull", f"{kind}:{source}")
+                # With root alone, `add` fails on a file of another user's, and a pull does not.
+                if kind != "rootfs" or self._machine.identity.one_user:
+                    transport = "tarball" if kind == "rootfs" else kind
+                    loaded = await self._copy("pull", f"{transport}:{source}")
                     await self._buildah("tag", loaded.split()[-1], name)
                 else:
                     async with self._container("scratch") as container:
