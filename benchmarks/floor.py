@@ -1,4 +1,4 @@
-"""The bare parts, with none of our code: Python, the container runtimes, and tmux."""
+"""The bare parts, with none of our code: Python, the container runtimes, tmux and an SDK."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from support.model_server import ModelServer
 from support.timing import report, time_command
 from terminalbench import programs
 
@@ -57,6 +58,24 @@ def time_tmux() -> list[float]:
     return seconds
 
 
+async def time_sdk() -> list[float]:
+    """One small request to the scripted model, with nothing parsed."""
+    import httpx2
+    import openai
+
+    body = json.dumps(
+        {"model": "m", "messages": [{"role": "user", "content": "x" * 5000}]}
+    ).encode()
+    seconds = []
+    with ModelServer(lambda _: "reply", keep=False) as server:
+        async with openai.AsyncOpenAI(api_key="made-up", base_url=server.url) as client:
+            for _ in range(10 * RUNS):
+                started = time.perf_counter()
+                await client.post("/chat/completions", content=body, cast_to=httpx2.Response)
+                seconds.append(time.perf_counter() - started)
+    return seconds
+
+
 def main() -> None:
     for module in ("asyncio", "openai"):
         argv = [sys.executable, "-c", f"import {module}"]
@@ -65,6 +84,7 @@ def main() -> None:
         report("One `crun run`", time_runtime(programs.CRUN, "--cgroup-manager=disabled"))
         report("One `runc run`", time_runtime(programs.RUNC))
     report("A turn of tmux", time_tmux())
+    report("One request through openai's SDK", asyncio.run(time_sdk()))
 
 
 if __name__ == "__main__":

@@ -7,10 +7,11 @@ import pytest
 
 from support.images import ensure_base
 from support.prime import prime_service
-from support.programs import require
+from support.programs import missing, require
 from support.trials import open_native
 from terminalbench.paths import cache_dir
 from terminalbench.redaction import is_secret_name
+from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 
 # Apart from the user's images, but kept between runs so that programs are fetched only once.
 os.environ.setdefault("TBENCH_CACHE_DIR", f"{cache_dir()}-tests")
@@ -22,6 +23,15 @@ os.environ["DOCKER_HOST"] = os.environ.get("TBENCH_TEST_DOCKER_HOST", "unix:///n
 os.environ.pop("DOCKER_CONTEXT", None)
 
 _has_base = set()
+
+
+def pytest_runtest_setup(item):
+    on_native = (
+        getattr(item, "callspec", None) is None
+        or item.callspec.params.get("backend", "native") == "native"
+    )
+    if item.get_closest_marker("other_users") and on_native and Identity.discover().one_user:
+        missing(f"for users other than root, {ONE_USER_FIX}")
 
 
 async def _open(name):
@@ -97,5 +107,6 @@ def env(backend):
 def browser():
     from playwright.sync_api import sync_playwright
 
+    chromium = require("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=require("chromium"))
+        yield playwright.chromium.launch(executable_path=chromium)

@@ -73,7 +73,13 @@ async def kinds_found(folder, repeats=1):
         return [finding.kind for finding in await check_task(setup, tasks.tasks[0], repeats)]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize(
+    "case",
+    [
+        pytest.param(name, marks=[pytest.mark.other_users] * (AS_ANN in settings.values()))
+        for name, (settings, _) in CASES.items()
+    ],
+)
 async def test_what_is_found(native, tmp_path, case):
     settings, expected = CASES[case]
     if settings.get("environment") == ONLINE:

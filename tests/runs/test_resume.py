@@ -114,6 +114,7 @@ def test_a_changed_task_is_refused_by_name_and_a_moved_one_is_not(tmp_path, env)
     assert moved["total"] == 2
 
 
+@pytest.mark.other_users
 def test_regrading_needs_no_model_and_keeps_both_verdicts(tmp_path, env):
     given = {"environment/old": "x", "environment/dir/old": "x"}
     harbor_task(tmp_path / "task", test=reward_if("false"), files=given)

@@ -206,6 +206,7 @@ async def test_a_file_can_be_had_as_the_image_has_it(isolated):
         assert await isolated.original(path, limit) is None
 
 
+@pytest.mark.other_users
 async def test_users_are_those_of_the_image(isolated):
     result = await sh(isolated, "id -u; id -G; echo $HOME; touch /etc/x", user="ann")
     assert result.output.split("\n")[:3] == ["1000", "1000 50", "/home/ann"]
@@ -261,6 +262,7 @@ async def test_memory_is_limited_and_the_kill_is_counted(backend):
         assert await sandbox.oom_kills() == 1
 
 
+@pytest.mark.other_users
 async def test_files_scratch_and_tmpfs_are_there_before_the_entrypoint(backend):
     async with started(
         backend,
@@ -301,6 +303,7 @@ async def test_a_failed_build_is_the_tasks_fault_and_shows_why(backend):
 
 
 @pytest.mark.parametrize("user", [None, "ann"])
+@pytest.mark.other_users
 async def test_a_sealed_command_sees_the_sandbox_but_is_not_seen(isolated, user):
     spy = (
         "while :; do for p in /proc/[0-9]*; do cat $p/root/tests/hidden $p/cwd/hidden; "
@@ -354,6 +357,7 @@ async def test_a_port_on_its_own_loopback_reaches_us_without_a_network(backend):
         assert "refused" in (await sh(other, f"exec 3<>{address}")).output
 
 
+@pytest.mark.other_users
 async def test_a_bundle_is_read_only_and_open_to_every_user(backend, tmp_path):
     bundle = tmp_path / "contract-bundle-1"
     bundle.mkdir()

@@ -3,6 +3,7 @@
 import os
 import platform
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 from support.cli import details, evaluate, tbench
@@ -12,7 +13,9 @@ from support.tasks import harbor_task, reward_if, write_files
 from terminalbench.paths import cache_dir
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.native.cgroups import Cgroups, Group
+from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.protocol import Command, Limits
+from terminalbench.tasks.load import load_task
 from terminalbench.tasks.task import Environment, Resources
 
 MKNODAT = 259 if platform.machine() == "x86_64" else 33
@@ -67,3 +70,12 @@ def test_with_version_2_a_group_is_made_beside_ours_with_what_is_handed_down(tmp
     made = {path.name: path.read_text() for path in (tmp_path / "app.slice/one").iterdir()}
     assert made == {"cpu.max": "150000", "memory.max": "1048576", "cgroup.procs": "0\n"}
     assert group.shown == {"/sys/fs/cgroup": f"{tmp_path}/app.slice/one"}
+
+
+async def test_with_root_alone_a_task_that_names_another_user_is_refused(native, tmp_path):
+    native.machine = replace(native.machine, identity=Identity(rootless=True, id_maps=[]))
+    task = load_task(
+        harbor_task(tmp_path / "task", tables='[agent]\nuser = "ann"\n[verifier]\nuser = "0:0"')
+    )
+    [refusal] = await native.refusals(task)
+    assert refusal.startswith("the user ann: install newuidmap")

@@ -22,6 +22,7 @@ OFFLINE = 'network_mode = "no-network"'
 ROUTES = "$(wc -l < /proc/net/route)"
 
 
+@pytest.mark.other_users
 async def test_everything_sees_the_images_path_variables_folder_and_user(backend, tmp_path):
     report = 'echo "$(greet) $COLOUR $PWD $(id -un)"'
     expected = "hello blue /home/ann ann"
@@ -55,6 +56,7 @@ async def test_an_entrypoints_service_is_up_before_the_agent_starts(backend, tmp
     assert result.reward == 1 and result.changes["processes"] == []
 
 
+@pytest.mark.other_users
 async def test_variables_and_users_are_for_their_own_phase(backend, tmp_path):
     task = harbor_task(
         tmp_path / "task",
@@ -187,6 +189,7 @@ def tb1_task(folder, condition, settings="", **solution):
     )
 
 
+@pytest.mark.other_users
 async def test_tb1_tests_run_as_root_in_a_new_terminals_environment(backend, tmp_path):
     condition = 'cmp who $TEST_DIR/expected && [ "$(id -un) $FROM_RC" = "root yes" ]'
     task = tb1_task(tmp_path / "task", condition, sh="id -un > who\n")
@@ -195,6 +198,7 @@ async def test_tb1_tests_run_as_root_in_a_new_terminals_environment(backend, tmp
     assert (failed.reward, failed.reason) == (0, "failed: test_it")
 
 
+@pytest.mark.other_users
 async def test_tb1_tests_in_the_same_shell_see_its_variables_and_folder(backend, tmp_path):
     keys = """
 - {command: "cd /tmp; export MINE=1", block: true}

@@ -19,7 +19,7 @@ from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox import changes, files, toolkit
 from terminalbench.sandbox.limits import free_memory_here_mb
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.needs import environments, other_users
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     CANNOT_START,
@@ -221,9 +221,7 @@ class InprocBackend:
         refused = [f"{need.setting}: inproc has no such thing" for need in task.needs]
         if any(environment.image != HOST_IMAGE for environment in environments(task)):
             refused.append("its image: inproc has only this machine's programs")
-        users = [task.environment.user]
         for step in task.steps:
-            users += [step.agent.user, step.verifier.user]
             if step.verifier.shell != "none":
                 refused.append(f"its tests expect {TESTS_DIR}, which on inproc is this machine's")
             scripts = (entry.content for entry in step.verifier.files.entries)
@@ -232,8 +230,9 @@ class InprocBackend:
                     f"its tests write to {REWARD_DIR}, which on inproc would be this machine's; "
                     f'they can use "${{{_LOGS_VARIABLE}:-/logs}}/verifier"'
                 )
-        named = {user for user in users if user not in (None, "root", "0")}
-        return refused + [f"user {user}: inproc runs everything as you" for user in named]
+        return refused + [
+            f"user {user}: inproc runs everything as you" for user in other_users(task)
+        ]
 
     def free_memory_mb(self) -> int | None:
         return free_memory_here_mb()

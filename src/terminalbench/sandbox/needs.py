@@ -31,6 +31,13 @@ def uses_network(task: Task) -> bool:
     return any(phases) or any(environment.network for environment in environments(task))
 
 
+def other_users(task: Task) -> list[str]:
+    """Those that it names, apart from root."""
+    named = {phase.user for step in task.steps for phase in (step.agent, step.verifier)}
+    named |= {environment.user for environment in environments(task)}
+    return sorted(user for user in named if user and not set(user.split(":")) <= {"root", "0"})
+
+
 def foreign_platforms(task: Task) -> list[str]:
     """A refusal for each platform that the task names and this machine is not."""
     machine = platform.machine()

@@ -15,13 +15,13 @@ from terminalbench.sandbox.limits import free_memory_here_mb, grant_limits
 from terminalbench.sandbox.native import network, workspace
 from terminalbench.sandbox.native.cgroups import Cgroups
 from terminalbench.sandbox.native.host_image import host_image
-from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.oci import Machine
 from terminalbench.sandbox.native.sandbox import NativeSandbox
 from terminalbench.sandbox.native.store import ImageStore
-from terminalbench.sandbox.needs import foreign_platforms, uses_network
+from terminalbench.sandbox.needs import foreign_platforms, other_users, uses_network
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
 
 _NOT_HERE = {
@@ -77,6 +77,8 @@ class NativeBackend:
             for need in task.needs
         ]
         refused += foreign_platforms(task)
+        if self.machine.identity.one_user:
+            refused += (f"the user {user}: {ONE_USER_FIX}" for user in other_users(task))
         if uses_network(task) and (obstacle := network.obstacle()):
             refused.append(f"the task needs a network, and {obstacle}")
         return refused
