@@ -72,7 +72,7 @@ def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(native, tmp_path):
         "broken": (0, True),
     }
     assert rows["solved"]["terminalbench_is_resolved"] and "verifier fault" in str(rows["broken"])
-    assert "answer" in next(tmp_path.glob("runs/solved/*/terminal.cast")).read_text()
+    assert "answer" in next(tmp_path.glob("runs/solved/*/sessions/agent.pane.log")).read_text()
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,9 @@ import logging
 import os
 import weakref
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import verifiers as vf
@@ -18,11 +19,14 @@ from terminalbench.agents.terminus2.turns import Turns
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.models.model import Reply
 from terminalbench.models.usage import Usage
+from terminalbench.publish import publish
 from terminalbench.rl.rollout import Rollout
 from terminalbench.rl.supply import Supply
 from terminalbench.sandbox.backends import remove_docker_builds
 from terminalbench.tasks.task import Task
+from terminalbench.terminal.cast import recorded_output
 from terminalbench.trial.outcome import Attempt, StopReason
+from terminalbench.trial.trial import CAST
 
 log = logging.getLogger("verifiers.terminalbench")
 
@@ -116,6 +120,7 @@ class TerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
         finally:
             if rollout:
                 await rollout.close()
+                _write_pane_log(rollout.trial.directory)
             await self._leave(state["trajectory_id"])
 
     @vf.teardown  # type: ignore[untyped-decorator]
@@ -158,6 +163,13 @@ def _reply(response: Any) -> Reply:
     text = message.content if isinstance(message.content, str) else ""
     spent = Usage(*tokens, cost_usd=None, calls=1)  # type: ignore[misc]
     return Reply(text, spent, message.reasoning_content or "", bool(message.is_truncated))
+
+
+def _write_pane_log(directory: Path) -> None:
+    with suppress(OSError):  # Without `runs_dir`, nothing is kept.
+        text = recorded_output(directory / CAST)
+        (directory / "sessions").mkdir(exist_ok=True)
+        publish(directory / "sessions" / "agent.pane.log", text)
 
 
 def _note(state: Any, ended: Attempt) -> None:

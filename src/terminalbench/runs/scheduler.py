@@ -48,7 +48,7 @@ class Scheduler:
     async def run(self, watcher: Watcher) -> None:
         slots = iter(self.pending)
         async with asyncio.TaskGroup() as workers:
-            wanted = len(self.pending)
+            wanted = len(self.pending)  # For one trial, measuring the free memory is only a delay.
             for _ in range(wanted if wanted < 2 else min(self._executor.concurrency, wanted)):
                 workers.create_task(self._work(slots, watcher))
 

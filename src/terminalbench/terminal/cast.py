@@ -58,3 +58,10 @@ class Cast:
         if self._room <= 0:
             notice = f"\r\n[... the recording stops here, at {MAX_RECORDED // 2**20} MB ...]\r\n"
             self._unwritten.append(json.dumps([elapsed, "o", notice]))
+
+
+def recorded_output(path: Path) -> str:
+    """What the terminal was sent, without the times."""
+    with path.open("rb") as file:
+        events = [json.loads(line) for line in file][1:]
+    return "".join(text for _, kind, text in events if kind == "o")

@@ -10,11 +10,8 @@ A task with several steps is moved on with `advance`. After a `Fault`, `abandon`
 
 import asyncio
 import tempfile
-import time
-from collections import Counter
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
@@ -25,21 +22,19 @@ from terminalbench.sandbox.sparing import SparingProcess
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.terminal import Observation, Terminal
-from terminalbench.trial import flags, scoring, snapshot
+from terminalbench.trial import scoring
 from terminalbench.trial.clock import Clock
 from terminalbench.trial.grader import Grader
 from terminalbench.trial.log import EventLog
-from terminalbench.trial.originals import keep_originals
 from terminalbench.trial.outcome import (
     Attempt,
     Blame,
     BudgetSpent,
-    Flag,
-    StepResult,
     StopReason,
     Verdict,
 )
 from terminalbench.trial.readiness import prepare_step, start_sandbox
+from terminalbench.trial.record import Record
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trajectory import Trajectory
 
@@ -78,14 +73,8 @@ class Trial:
         self._clock: Clock | None = None
         self._running: set[Process] = set()
         self._number = self._marked_turn = 0
-        self._results: list[StepResult] = []
-        self._stop_reason = StopReason.ERROR
         self._acted = False
-        self._processes_before: Counter[str] = Counter()
-        self._flags: list[Flag] = []
-        self._changes: dict[str, object] | None = None
-        self._oom_kills = 0
-        self._seconds = dict.fromkeys(("start", "setup", "agent", "verifier"), 0.0)
+        self._record = Record(task, backend.name, settings)
 
     async def __aenter__(self) -> Self:
         return self
@@ -125,18 +114,17 @@ class Trial:
         if self._sandbox:
             raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
         self.directory.mkdir(parents=True, exist_ok=True)
-        with self._timing("start"):
+        with self._record.timing("start"):
             environment, bundle = self.task.environment, self.settings.bundle
             self._sandbox = await start_sandbox(
                 self.backend, environment, bundle, self.settings.longest(self.task)
             )
+        self._record.facts = self._sandbox.facts
         if set_up:
-            with self._timing("setup"):
+            with self._record.timing("setup"):
                 await set_up()
-        with self._timing("start"):
-            await self._sandbox.mark()
-            if self._sandbox.facts.starts_service:
-                self._processes_before.update(await self._sandbox.processes())
+        with self._record.timing("start"):
+            await self._record.mark(self._sandbox)
         await self._begin_step()
 
     def hold_clock(self) -> None:
@@ -229,25 +217,24 @@ class Trial:
     async def advance(self, stop_reason: StopReason) -> bool:
         """Grade the current step. If another follows, begin it and return True."""
         step, sandbox = self.current, self.sandbox
-        self._stop_reason = stop_reason
+        self._record.stop_reason = stop_reason
         if clock := self._clock:
             self._clock = None
-            self._seconds["agent"] += clock.elapsed
+            self._record.seconds["agent"] += clock.elapsed
             if stop_reason is StopReason.TIMEOUT:
                 clock.expire()
             if await clock.stop():
-                self._stop_reason = StopReason.TIMEOUT
-        self._log.append("stopped", step=step.name, reason=self._stop_reason)
+                self._record.stop_reason = StopReason.TIMEOUT
+        self._log.append("stopped", step=step.name, reason=self._record.stop_reason)
 
-        with self._timing("verifier"):
+        with self._record.timing("verifier"):
             shell = await self._shell_for_tests()
-            await self._inspect()
+            await self._record.inspect(sandbox, step, self.directory)
             verdict = await self._grader.grade(
                 sandbox, step, self.step_directory, agent_acted=self._acted, shell=shell
             )
-            self._oom_kills = await sandbox.oom_kills()
-        self._flags += flags.flag_verdict(verdict)
-        self._results.append(StepResult(step.name, self._stop_reason, verdict))
+            self._record.oom_kills = await sandbox.oom_kills()
+        self._record.add_verdict(step, verdict)
         self._log.append("graded", step=step.name, reward=verdict.reward)
 
         is_last = self._number + 1 == len(self.task.steps)
@@ -279,13 +266,13 @@ class Trial:
         except Fault as fault:
             return await self.abandon(fault)
         await self.close()
-        return self._attempt(self._results[-1].verdict.fault)
+        return self._attempt(self._record.results[-1].verdict.fault)
 
     async def abandon(self, fault: Fault) -> Attempt:
         if self._clock:
-            self._seconds["agent"] += self._clock.elapsed
+            self._record.seconds["agent"] += self._clock.elapsed
         if self._sandbox:
-            self._oom_kills = await self._sandbox.oom_kills()
+            self._record.oom_kills = await self._sandbox.oom_kills()
         await self.close()
         return self._attempt(Blame(fault.party, fault.message, fault.stops_run))
 
@@ -301,7 +288,7 @@ class Trial:
 
     async def _begin_step(self) -> None:
         step, environment = self.current, self.task.environment
-        with self._timing("start"):
+        with self._record.timing("start"):
             await self.sandbox.set_network(environment.network)
             await prepare_step(self.sandbox, step)
             await self._connect_agent()
@@ -310,7 +297,7 @@ class Trial:
             self._terminal.close()
             self._terminal = None
         self._log.append("began", step=step.name, instruction=step.instruction)
-        self._stop_reason = StopReason.ERROR
+        self._record.stop_reason = StopReason.ERROR
         self.restart_clock()
 
     async def _connect_agent(self) -> None:
@@ -344,65 +331,5 @@ class Trial:
         if self._clock and self._clock.expired:
             raise BudgetSpent(StopReason.TIMEOUT)
 
-    async def _inspect(self) -> None:
-        """Record what the agent changed, before the tests change more."""
-        sandbox, settings = self.sandbox, self.settings
-        limit = settings.keep_changes_mb * 2**20
-        changes = await snapshot.keep_changes(sandbox, self.directory, limit, settings.redactor)
-        if changes.archived:
-            parts = (self.task, changes.files, self.directory, settings.redactor)
-            await keep_originals(sandbox, *parts)
-        alive = Counter(await sandbox.processes()) - self._processes_before
-        ours = (sandbox.facts.tools.root, "tmux:")
-        theirs = [line for line in alive if not any(mark in line for mark in ours)]
-        self._changes = snapshot.describe_changes(changes, theirs)
-        if not self.current.verifier.environment:
-            self._flags += await flags.flag_changes(sandbox, self.current.verifier, changes.files)
-
     def _attempt(self, fault: Blame | None) -> Attempt:
-        reward, rewards = (None, {}) if fault else scoring.combine(self.task, self._results)
-        found = tuple(dict.fromkeys(self._flags))
-        reasons = [result.verdict.reason for result in self._results if result.verdict.reason]
-        tampering = [flag.message for flag in found if flag.kind in flags.TAMPERING]
-        if self.settings.fail_flagged and tampering and reward:
-            reward, rewards, reasons = (
-                0.0,
-                dict.fromkeys(rewards, 0.0),
-                [f"flagged: {tampering[0]}"],
-            )
-        facts = self._sandbox.facts if self._sandbox else None
-        return Attempt(
-            reward=reward,
-            rewards=rewards,
-            stop_reason=self._stop_reason,
-            fault=fault,
-            reason=fault.message if fault else reasons[0] if reasons and reward != 1 else None,
-            flags=found,
-            steps=tuple(self._results),
-            metrics={
-                "turns": self.trajectory.turns,
-                **asdict(self.trajectory.usage),
-                "oom_kills": self._oom_kills,
-                "seconds": {name: round(value, 4) for name, value in self._seconds.items()},
-            },
-            conditions={
-                "backend": self.backend.name,
-                "image": facts and facts.image,
-                "declared": asdict(self.task.environment.resources),
-                "enforced": facts and asdict(facts.limits),
-                "network": self.task.environment.network,
-                "agent_timeouts": list(map(self.settings.agent_seconds, self.task.steps)),
-                "verifier_timeouts": list(map(self.settings.verifier_seconds, self.task.steps)),
-                "notes": self._grader.notes[:100],
-            },
-            changes=self._changes,
-            trajectory=self.trajectory.to_atif(),
-        )
-
-    @contextmanager
-    def _timing(self, phase: str) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self._seconds[phase] += time.monotonic() - started
+        return self._record.attempt(fault, self.trajectory, self._grader.notes)
