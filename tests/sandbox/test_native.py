@@ -1,10 +1,13 @@
 """What is particular to the native sandbox."""
 
+import asyncio
 import os
 import platform
 import subprocess
 from dataclasses import replace
 from pathlib import Path
+
+import pytest
 
 from support.cli import details, evaluate, tbench
 from support.images import BASE
@@ -12,8 +15,10 @@ from support.programs import missing
 from support.tasks import harbor_task, reward_if, write_files
 from terminalbench.paths import cache_dir
 from terminalbench.sandbox.commands import run
+from terminalbench.sandbox.native import children
 from terminalbench.sandbox.native.cgroups import Cgroups, Group
 from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.protocol import Command, Limits
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.task import Environment, Resources
@@ -79,3 +84,16 @@ async def test_with_root_alone_a_task_that_names_another_user_is_refused(native,
     )
     [refusal] = await native.refusals(task)
     assert refusal.startswith("the user ann: install newuidmap")
+
+
+@pytest.mark.timeout(60)
+async def test_thousands_of_calls_at_once_cannot_block_both_ends_of_the_keepers_socket(native):
+    keeper = Keeper(Identity.discover())
+    try:
+        await keeper.started()
+        child = await keeper.call(children.spawn, ["true"], {})
+        await keeper.call(children.wait, child)
+        codes = await asyncio.gather(*[keeper.call(children.wait, child) for _ in range(5000)])
+    finally:
+        await keeper.close()
+    assert codes == [0] * 5000

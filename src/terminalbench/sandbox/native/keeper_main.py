@@ -10,6 +10,7 @@ Its parent stays outside, to remove what is then left on disk. Only light module
 import gc
 import importlib
 import os
+import queue
 import signal
 import socket
 import threading
@@ -102,11 +103,16 @@ def _run_keeper(channel: socket.socket, directory: str) -> None:
 
 
 def _serve(channel: socket.socket) -> None:
-    sending = threading.Lock()
+    replies: queue.SimpleQueue[object] = queue.SimpleQueue()
 
     def reply(number: int, error: Exception | None, value: object) -> None:
-        with sending, suppress(OSError):
-            wire.send(channel, (number, error, value))
+        replies.put((number, error, value))
+
+    def send_replies() -> None:
+        """In a thread of its own: the harness reads none while it waits for us to read."""
+        with suppress(OSError):
+            while True:
+                wire.send(channel, replies.get())
 
     def answer(number: int, work: Callable[[], Any], descriptors: list[int]) -> None:
         try:
@@ -117,6 +123,7 @@ def _serve(channel: socket.socket) -> None:
             os.close(descriptor)
         reply(number, error, value)
 
+    threading.Thread(target=send_replies, daemon=True).start()
     children.start_reaping()
     with suppress(EOFError, ConnectionError):
         while True:
