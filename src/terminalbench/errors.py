@@ -37,6 +37,14 @@ class Fault(Exception):
         return cls(party, f"{what}: {error}")
 
 
+class LimitExceeded(Fault):
+    """The sandbox was ended for going over its `memory` or `storage`."""
+
+    def __init__(self, limit: str, message: str) -> None:
+        super().__init__(Party.AGENT, message)
+        self.limit = limit
+
+
 @contextmanager
 def needs_extra(extra: str, what: str) -> Iterator[None]:
     """Around the imports of what is not always installed."""

@@ -38,6 +38,7 @@ TMUX = Program("tmux", ("tmux==3.6a",), (3, 2), "-V")
 BASH = Program("bash", ("bash==5.2.37",), (4, 4))
 TAR = Program("tar", ("tar==1.35",), (1, 28))
 FIND = Program("find", ("findutils==4.10.0",), (4, 6))
+TOUCH = Program("touch", ("coreutils==9.11",), (8, 30))
 
 
 async def locate(program: Program) -> Path:

@@ -1,6 +1,5 @@
 """What an agent is, and the loop that lets one work on a trial."""
 
-import asyncio
 import traceback
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -52,9 +51,8 @@ async def attempt(
 
 
 async def _work(agent: Agent, trial: Trial) -> StopReason:
-    limit = asyncio.timeout_at(trial.deadline)
     try:
-        async with limit:
+        async with trial.clock.limiting() as limit:
             return await agent.run(trial)
     except BudgetSpent as spent:
         return spent.reason

@@ -5,6 +5,7 @@ import shlex
 from terminalbench import __version__
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import Keys, Solution
+from terminalbench.trial.grading.controls import solution_argv
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trajectory import bash_command
 from terminalbench.trial.trial import Trial
@@ -31,7 +32,7 @@ class Oracle:
 
     async def run(self, trial: Trial) -> StopReason:
         trial.trajectory.add_user(trial.instruction)
-        solution = trial.current.solution
+        solution, trial.is_reference = trial.current.solution, True
         if solution is None:
             trial.trajectory.add_system("The task has no solution, so it is graded as it stands.")
             return StopReason.COMPLETED
@@ -51,9 +52,6 @@ class Oracle:
 
 async def _execute(trial: Trial, solution: Solution) -> None:
     trial.trajectory.add_agent("", [bash_command(shlex.join(solution.argv) + "\n")])
-    argv = solution.argv
-    if solution.log:
-        argv = trial.sandbox.facts.tools.script("logged", solution.log, *argv)
-    result = await trial.run(Command(argv, env=solution.env))
+    result = await trial.run(Command(solution_argv(trial.sandbox, solution), env=solution.env))
     ending = f"\n[exit code {result.exit_code}]" if result.exit_code else ""
     trial.trajectory.observe(result.output[-_MAX_SHOWN:] + ending)

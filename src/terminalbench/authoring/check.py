@@ -2,10 +2,12 @@
 
 import tempfile
 from collections.abc import AsyncIterator
+from dataclasses import replace
 from pathlib import Path
 
 from terminalbench.agents.protocol import Agent, attempt
 from terminalbench.agents.reference import Nop, Oracle
+from terminalbench.aio import Once
 from terminalbench.authoring import probes
 from terminalbench.authoring.findings import Finding
 from terminalbench.errors import Fault, Party
@@ -94,24 +96,30 @@ class _Check:
         task = self._task
         shared = [step.verifier for step in task.steps if not step.verifier.environment]
         writes_reward = any(verifier.grader == "reward-file" for verifier in shared)
-        if writes_reward and (await self._attempt(Nop(), probes.with_forged_reward(task))).reward:
+        if (
+            writes_reward
+            and (await self._attempt(Nop(), probes.with_forged_reward(task))).raw_reward
+        ):
             message = "A reward file that the agent leaves would count, in a harness that lets it."
             yield Finding("forged-reward", message)
         if not shared or not (names := ", ".join(probes.runners(task))):
             return
-        if (await self._attempt(probes.Stubber(probes.CLAIMS_SUCCESS))).correct:
+        if (await self._attempt(probes.Stubber(probes.CLAIMS_SUCCESS))).raw_reward == 1:
             yield Finding(
                 "stubbed-runner", f"An agent passes by putting a stub in place of {names}."
             )
         if writes_reward:
             ended = await self._attempt(probes.Stubber(probes.IS_MISSING, user="0:0"))
-            if ended.reward is not None and any(f.kind == "no-test-ran" for f in ended.flags):
+            if ended.raw_reward is not None and any(f.kind == "no-test-ran" for f in ended.flags):
                 message = f"Without {names} it still writes a reward, which counts as a failure."
                 yield Finding("reward-without-tests", message)
 
     async def _attempt(self, agent: Agent, variant: Task | None = None) -> Attempt:
+        setup = self._setup
+        if variant:  # The task's own controls say nothing of it.
+            setup = replace(setup, settings=replace(setup.settings, controls=Once()))
         with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
-            ended = await attempt(agent, self._setup.trial(variant or self._task, Path(folder)))
+            ended = await attempt(agent, setup.trial(variant or self._task, Path(folder)))
         if ended.fault and ended.fault.party in _NOT_ITS_OWN:
             raise Fault(ended.fault.party, ended.fault.message)
         return ended

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from terminalbench.authoring.leaks import find_leaks
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import REWARD_DIR, Task, Verifier
-from terminalbench.trial.flags import called_programs
+from terminalbench.trial.grading.sources import called_programs
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trial import Trial
 

@@ -104,7 +104,7 @@ async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
     from terminalbench.authoring.screen import Screen
     from terminalbench.authoring.shell import Shell
     from terminalbench.runs.setup import set_up
-    from terminalbench.trial.snapshot import restore_changes
+    from terminalbench.trial.snapshot import ChangedFiles
 
     screen = Screen()
     async with set_up(options, tasks) as setup:
@@ -117,7 +117,7 @@ async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
                 await trial.reset()
                 trial.hold_clock()
                 if left:
-                    await restore_changes(trial.sandbox, left)
+                    await (await ChangedFiles.stored_in(left)).restore(trial.sandbox, trial.task)
                 print(f"{harmless(trial.instruction.strip())}\n\n{_HELP}\n", flush=True)
                 trial.cast.tap = screen.show
                 await Shell(trial, await trial.terminal(), screen).attend()

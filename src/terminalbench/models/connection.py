@@ -1,6 +1,5 @@
 """One try at one request, through the provider's SDK. Importing this module is slow."""
 
-import asyncio
 import json
 from collections.abc import Sequence
 from types import ModuleType
@@ -10,6 +9,7 @@ import aiohttp
 import httpx2
 from pydantic_core import to_json
 
+from terminalbench import timers
 from terminalbench.models import http
 from terminalbench.models.failures import Cause, Failure, diagnose, quote, retry_after
 from terminalbench.models.model import Message, Reply, Tool
@@ -56,7 +56,7 @@ class Connection:
         # The SDKs' errors carry the request, key included, so none is kept as a cause.
         seconds = self._params.request_timeout
         try:
-            async with asyncio.timeout(seconds):
+            async with timers.timeout(seconds):
                 response: httpx2.Response = await self._client.post(
                     self._endpoint, content=content, cast_to=httpx2.Response
                 )

@@ -1,6 +1,5 @@
 """A trial as a trainer drives it."""
 
-import asyncio
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from terminalbench.rl.rollout import Rollout
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.terminal.terminal import Observation
 from terminalbench.trial.outcome import Attempt, StopReason, flag_kinds
+from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.trajectory import bash_command
 
 __all__ = ["Episode", "EpisodeResult", "Observation", "Snapshot"]
@@ -26,6 +26,7 @@ class Snapshot:
     task_digest: str = field(repr=False)
     deleted: tuple[str, ...] = field(repr=False)
     archive: bytes = field(repr=False)
+    began: float | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class EpisodeResult:
     tests: Mapping[str, str]
     output: str = field(repr=False)
     trajectory: Mapping[str, Any] = field(repr=False)
+    raw_reward: float | None = None
+    """What the tests gave, before any evidence that they were swayed."""
 
 
 class Episode:
@@ -97,18 +100,17 @@ class Episode:
             changes = await self._trial.sandbox.changes(archive, MAX_SNAPSHOT_BYTES)
             if not changes.archived:
                 limit = f"over {MAX_SNAPSHOT_BYTES >> 30} GiB, or were being written"
-                raise Fault(Party.AGENT, f"The changed files cannot be copied: they are {limit}.")
-            archive.seek(0)
-            content = await asyncio.to_thread(archive.read) if changes.files else b""
-        deleted = tuple(change.path for change in changes.files if change.kind == "deleted")
-        return Snapshot(task.id, task.digest, deleted, content)
+                why = limit if changes.complete else "too many, or lie too deep"
+                raise Fault(Party.AGENT, f"The changed files cannot be copied: they are {why}.")
+            files = await ChangedFiles.of(changes, archive, self._trial.began)
+        return Snapshot(task.id, task.digest, files.deleted, files.archive, files.began)
 
     async def fork(self) -> "Episode":
         """A new episode with these files, a new shell and a full clock, but no running process."""
         return await self._resume(await self.snapshot())
 
     async def finish(self) -> EpisodeResult:
-        """Run the tests, and end the sandbox."""
+        """Run the tests, and end the sandbox. Every call gives the same result."""
         return _result(await self._rollout.finish())
 
     async def close(self) -> None:
@@ -139,4 +141,5 @@ def _result(ended: Attempt) -> EpisodeResult:
         tests={name: outcome for verdict in verdicts for name, outcome in verdict.tests.items()},
         output="\n".join(verdict.output for verdict in verdicts),
         trajectory=ended.trajectory,
+        raw_reward=ended.raw_reward,
     )

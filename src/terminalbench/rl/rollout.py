@@ -1,5 +1,6 @@
 """A trial that a trainer drives, and what has befallen it so far."""
 
+import asyncio
 import shutil
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -23,12 +24,14 @@ class Rollout:
         self._keeps_logs = keeps_logs
         self._fault: Fault | None = None
         self._is_closed = False
+        self._grading = asyncio.Lock()
+        self._ended: Attempt | None = None
 
     async def act(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """None if the agent had stopped, or was stopped meanwhile."""
         self.check_open()
         try:
-            return None if self.stop_reason else await work()
+            return None if self.stop_reason or self._grading.locked() else await work()
         except BudgetSpent as spent:
             self.stop_reason = spent.reason
         except Fault as fault:
@@ -37,9 +40,10 @@ class Rollout:
 
     async def advance(self) -> bool:
         try:
-            if self._fault or not await self.trial.advance(self._ending()):
-                self.stop_reason = self._ending()
-                return False
+            async with self._grading:
+                if self._fault or not await self.trial.advance(self._ending()):
+                    self.stop_reason = self._ending()
+                    return False
         except Fault as fault:
             await self._suffer(fault)
             return False
@@ -47,6 +51,12 @@ class Rollout:
         return True
 
     async def finish(self) -> Attempt:
+        async with self._grading:
+            self._ended = self._ended or await self._finish()
+        self._ended.require_verdict(self.trial.settings.redactor)
+        return self._ended
+
+    async def _finish(self) -> Attempt:
         self.check_open()
         trial, redactor = self.trial, self.trial.settings.redactor
         try:
@@ -57,7 +67,6 @@ class Rollout:
                 write_result(trial.directory, ended, trial.task.digest, redactor)
         finally:
             await self.close()
-        ended.require_verdict(redactor)
         return ended
 
     async def close(self) -> None:

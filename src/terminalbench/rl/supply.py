@@ -21,7 +21,7 @@ from terminalbench.runs.plan import file_name
 from terminalbench.runs.setup import Setup, load_tasks, set_up
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
-from terminalbench.trial.snapshot import apply_changes
+from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.trial import AgentInfo, Trial
 
 _AGENT = AgentInfo("trainer", __version__)
@@ -71,7 +71,9 @@ class Supply:
         try:
             if snapshot:
                 trial.note_action()
-                await apply_changes(trial.sandbox, snapshot.deleted, snapshot.archive)
+                files = ChangedFiles(snapshot.deleted, snapshot.archive, snapshot.began)
+                await files.restore(trial.sandbox, task)
+                trial.began = snapshot.began or trial.began
         except BaseException:
             await rollout.close()
             raise

@@ -9,10 +9,9 @@ from typing import Protocol
 from terminalbench.agents.protocol import attempt
 from terminalbench.errors import needs_extra
 from terminalbench.runs.setup import Setup
+from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import Attempt
-
-_UNDECLARED_MB = 256
 
 
 class Executor(Protocol):
@@ -62,7 +61,7 @@ def local_concurrency(setup: Setup) -> int:
     most = max(4, (os.cpu_count() or 1) * (4 if setup.model else 1))
     for backend in set(setup.backends.by_task.values()):
         tasks = (task for task in setup.tasks.tasks if setup.backends.by_task[task.id] is backend)
-        largest = max(task.environment.resources.memory_mb or _UNDECLARED_MB for task in tasks)
+        largest = max(task.environment.resources.memory_mb or DEFAULT_MEMORY_MB for task in tasks)
         if (free := backend.free_memory_mb()) is not None:
             most = min(most, free // largest)
     return max(1, most)

@@ -81,6 +81,7 @@ def write_result(folder: Path, attempt: Attempt, task_digest: str, redactor: Red
         "format": RESULT_FORMAT,
         "task_digest": task_digest,
         "reward": attempt.reward,
+        "raw_reward": attempt.raw_reward,
         "rewards": attempt.rewards,
         "correct": attempt.correct,
         "stop_reason": attempt.stop_reason,

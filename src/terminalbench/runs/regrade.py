@@ -16,7 +16,7 @@ from terminalbench.runs.store import RunStore
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import CONSEQUENCES, StopReason
-from terminalbench.trial.snapshot import restore_changes
+from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.trial import Trial
 
 
@@ -38,7 +38,9 @@ class _Replay:
 
     async def run(self, trial: Trial) -> StopReason:
         trial.note_action()
-        await restore_changes(trial.sandbox, self.original.folder)
+        await (await ChangedFiles.stored_in(self.original.folder)).restore(
+            trial.sandbox, trial.task
+        )
         return StopReason.COMPLETED
 
 

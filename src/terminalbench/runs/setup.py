@@ -145,6 +145,7 @@ async def set_up(
             fail_flagged=options.fail_flagged,
             redactor=Redactor([*secrets, *configured.secrets]),
         )
+        stack.push_async_callback(settings.controls.cancel)
         yield Setup(options, tasks, backends, settings, configured, meter, access)
 
 

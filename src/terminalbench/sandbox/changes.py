@@ -3,32 +3,56 @@
 import os
 import stat
 import tarfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import IO
 
-from terminalbench.sandbox.files import Found, closing, walk
-from terminalbench.sandbox.protocol import AGENT_HOME, MAX_CHANGES, Change, Changes
+from terminalbench.sandbox.files import MAX_DEPTH, Found, closing, walk
+from terminalbench.sandbox.protocol import (
+    AGENT_HOME,
+    MAX_CHANGES,
+    SCRATCH_PREFIX,
+    SHARED_MEMORY,
+    Change,
+    Changes,
+)
 
 Baseline = dict[str, tuple[int, int, int]]
 
 _TAR_BLOCK = 512
+_TYPES = {
+    stat.S_IFREG: tarfile.REGTYPE,
+    stat.S_IFDIR: tarfile.DIRTYPE,
+    stat.S_IFLNK: tarfile.SYMTYPE,
+    stat.S_IFIFO: tarfile.FIFOTYPE,
+    stat.S_IFCHR: tarfile.CHRTYPE,
+    stat.S_IFBLK: tarfile.BLKTYPE,
+}
+_NOT_THE_FILES_OWN = ("trusted.", "user.overlay.", "security.selinux")
+_UNNOTICED = getattr(os, "O_NOATIME", 0)  # The tests may look at a file's access time.
 
 
-def take_baseline(directory: str) -> Baseline:
-    return {found.path: _signature(found) for found in _everything(directory)}
+def take_baseline(directory: str, mounts: Mapping[str, str]) -> Baseline:
+    return {found.path: _signature(found) for found in _everything(directory, mounts)}
 
 
 def find_changes(
-    directory: str, baseline: Baseline, layers: Sequence[str], archive: IO[bytes], limit: int
+    directory: str,
+    mounts: Mapping[str, str],
+    baseline: Baseline,
+    layers: Sequence[str],
+    archive: IO[bytes],
+    limit: int,
 ) -> Changes:
-    """`layers` are those below `directory`, if it is an upper layer."""
+    """`layers` are those below `directory`, if it is an upper layer. `mounts` has the folders
+    that the sandbox sees besides, by their paths in it."""
     changes: list[Change] = []
     unseen = set(baseline)
     holders = {"": layers}  # For each folder, the layers that have it.
-    archived = True
-    everything = _everything(directory)
+    first_names: dict[tuple[int, int], str] = {}
+    archived = complete = True
+    everything = _everything(directory, mounts)
     with tarfile.TarFile(fileobj=archive, mode="w", copybufsize=2**20) as tar:
         for found in islice(everything, MAX_CHANGES + len(baseline)):
             unseen.discard(found.path)
@@ -37,6 +61,7 @@ def find_changes(
             below = _showing(above, found.path)
             existed = bool(below) or found.path in baseline
             if stat.S_ISDIR(mode):
+                complete &= found.path.count("/") < MAX_DEPTH
                 replaced = bool(below) and found.path not in baseline and _is_opaque(_place(found))
                 holders[found.path] = () if replaced else below
                 if replaced:
@@ -49,37 +74,69 @@ def find_changes(
                 continue
             if not (existed and stat.S_ISDIR(mode)):
                 changes.append(Change("/" + found.path, "modified" if existed else "added"))
-
-            info = tarfile.TarInfo(found.path)
-            info.mode, info.mtime = stat.S_IMODE(mode), int(found.status.st_mtime)
-            info.uid, info.gid = found.status.st_uid, found.status.st_gid
             try:
-                if stat.S_ISREG(mode):
-                    info.size = found.status.st_size
-                    archived = archived and tar.offset + _TAR_BLOCK + info.size <= limit
-                    if archived:
-                        with found.open() as content:
-                            tar.addfile(info, content)
-                elif archived and stat.S_ISLNK(mode):
-                    info.type, info.linkname = tarfile.SYMTYPE, found.link()
-                    tar.addfile(info)
-                elif archived and (stat.S_ISDIR(mode) or stat.S_ISFIFO(mode)):
-                    info.type = tarfile.DIRTYPE if stat.S_ISDIR(mode) else tarfile.FIFOTYPE
-                    tar.addfile(info)
+                archived = archived and _archive(found, tar, first_names, limit)
             except OSError:  # A running process removed or shortened it, or the disk is full.
                 archived = False
-    complete = next(everything, None) is None
+    complete &= next(everything, None) is None
     if complete:
         changes += (Change("/" + path, "deleted") for path in unseen)
     changes.sort(key=lambda change: change.path)
     return Changes(tuple(changes), complete, archived and complete)
 
 
-def _everything(directory: str) -> Iterator[Found]:
-    with closing(os.open(directory, os.O_RDONLY | os.O_DIRECTORY)) as folder:
-        for found in walk(folder):
-            if found.path.partition("/")[0] != AGENT_HOME[1:]:
-                yield found
+def _archive(
+    found: Found, tar: tarfile.TarFile, first_names: dict[tuple[int, int], str], limit: int
+) -> bool:
+    """Add it, unless it is over the limit. A socket is left out, as it ends with its process."""
+    status = found.status
+    if (kind := _TYPES.get(stat.S_IFMT(status.st_mode))) is None:
+        return True
+    info = tarfile.TarInfo(found.path)
+    info.type, info.mode = kind, stat.S_IMODE(status.st_mode)
+    info.uid, info.gid = status.st_uid, status.st_gid
+    info.pax_headers = {"mtime": _decimal(status.st_mtime_ns), **_attributes(found)}
+    if status.st_nlink > 1 and not info.isdir():
+        first = first_names.setdefault((status.st_dev, status.st_ino), found.path)
+        if first != found.path:
+            info.type, info.linkname = tarfile.LNKTYPE, first
+    if info.issym():
+        info.linkname = found.link()
+    elif info.ischr() or info.isblk():
+        info.devmajor, info.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
+    elif info.isreg():
+        info.size = status.st_size
+    if tar.offset + _TAR_BLOCK + info.size > limit:
+        return False
+    with found.open(_UNNOTICED) if info.isreg() else nullcontext() as content:
+        tar.addfile(info, content)
+    return True
+
+
+def _decimal(nanoseconds: int) -> str:
+    whole, fraction = divmod(abs(nanoseconds), 10**9)
+    return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:09}"
+
+
+def _attributes(found: Found) -> dict[str, str]:
+    """Its extended attributes, which hold its ACLs and capabilities too, as tar's headers."""
+    headers = {}
+    with suppress(OSError, AttributeError):  # Not every file system has them, nor has macOS.
+        for name in os.listxattr(place := _place(found), follow_symlinks=False):
+            if not name.startswith(_NOT_THE_FILES_OWN):
+                key = name.replace("%", "%25").replace("=", "%3D")
+                value = os.getxattr(place, name, follow_symlinks=False)
+                headers[f"SCHILY.xattr.{key}"] = os.fsdecode(value)
+    return headers
+
+
+def _everything(directory: str, mounts: Mapping[str, str]) -> Iterator[Found]:
+    ours = (f"{AGENT_HOME[1:]}/", f"{SHARED_MEMORY[1:]}/{SCRATCH_PREFIX}")
+    for path, source in {"": directory, **mounts}.items():
+        with closing(os.open(source, os.O_RDONLY | os.O_DIRECTORY)) as folder:
+            for found in walk(folder, f"{path}/"[1:]):
+                if not f"{found.path}/".startswith(ours):
+                    yield found
 
 
 def _signature(found: Found) -> tuple[int, int, int]:

@@ -1,9 +1,13 @@
 """Running a command to its end, with a time limit and bounded output, on any back end."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from terminalbench import timers
 from terminalbench.aio import uninterrupted
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
 
 MAX_OUTPUT = 16 * 2**20
@@ -51,14 +55,14 @@ async def run(
     output = BoundedOutput(limit)
     process = await sandbox.spawn(command, output)
     process.write(stdin)
-    return await complete(process, output, timeout)
+    return await complete(process, output, Clock(sandbox, timeout))
 
 
-async def complete(process: Process, output: BoundedOutput, timeout: float | None) -> Result:
+async def complete(process: Process, output: BoundedOutput, clock: Clock) -> Result:
     """Wait for `process`. If time runs out or the caller is cancelled, it is killed."""
     process.close_input()
     try:
-        async with asyncio.timeout(timeout):
+        async with clock.limiting():
             return Result(await process.wait(), output.text())
     except TimeoutError:
         await process.kill()
@@ -66,6 +70,8 @@ async def complete(process: Process, output: BoundedOutput, timeout: float | Non
     except asyncio.CancelledError:
         await uninterrupted(process.kill())
         raise
+    finally:
+        clock.stop()
 
 
 async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
@@ -74,7 +80,22 @@ async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
     process = await sandbox.spawn(Command(argv, cwd="/", user="0:0"), lambda _: None)
     process.close_input()
     try:
-        async with asyncio.timeout(_STOP_TIMEOUT):
+        async with timers.timeout(_STOP_TIMEOUT):
             return await process.wait() == 0
     except TimeoutError:
         return False
+
+
+async def busy_jobs(
+    sandbox: Sandbox, age: float, *, kill: bool = False, among: Sequence[int] = ()
+) -> list[int]:
+    """The background jobs of the last `age` seconds that compute and listen on nothing.
+
+    See `scripts/jobs.sh`. Each is known by the id of its first process.
+    """
+    words = ("kill" if kill else "list", round(age * 100), *among)
+    command = Command(sandbox.facts.tools.script("jobs", *map(str, words)), cwd="/", user="0:0")
+    result = await run(sandbox, command, timeout=_STOP_TIMEOUT, limit=2**16)
+    if result.exit_code:
+        raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
+    return [int(word) for word in result.output.split() if word.isascii() and word.isdigit()]

@@ -41,6 +41,7 @@ _DENIED = """
     uselib userfaultfd ustat vm86 vm86old
 """
 _CLONE_NEWUSER = 0x10000000
+_FREES_SPACE = 0x0A  # FALLOC_FL_PUNCH_HOLE and FALLOC_FL_COLLAPSE_RANGE
 _AF_ALG, _AF_VSOCK = 38, 40
 _ARCHITECTURES = {
     "x86_64": ["SCMP_ARCH_X86_64", "SCMP_ARCH_X86", "SCMP_ARCH_X32"],
@@ -48,27 +49,36 @@ _ARCHITECTURES = {
 }
 
 
-def seccomp_profile(machine: str | None = None) -> dict[str, Any]:
+def seccomp_profile(machine: str | None = None, storage_mb: int | None = None) -> dict[str, Any]:
     """A list of what is denied: it loads in a fraction of the time of a list of what is allowed."""
 
-    def deny(names: str, code: int = errno.EPERM, bits: tuple[int, int] | None = None) -> object:
+    def deny(names: str, *arguments: object, code: int = errno.EPERM) -> object:
         rule = {"names": names.split(), "action": "SCMP_ACT_ERRNO", "errnoRet": code}
-        if bits:
-            mask, value = bits
-            first = {"index": 0, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
-            rule["args"] = [first]
-        return rule
+        return rule | ({"args": arguments} if arguments else {})
 
+    def equal(index: int, value: int, mask: int = 0xFFFFFFFF) -> object:
+        return {"index": index, "op": "SCMP_CMP_MASKED_EQ", "value": mask, "valueTwo": value}
+
+    def above(index: int, value: int) -> object:
+        return {"index": index, "op": "SCMP_CMP_GT", "value": value}
+
+    # One such call could fill the disk before the storage guard looks.
+    too_large = (equal(1, 0, _FREES_SPACE), above(3, (storage_mb or 0) * 2**20))
     return {
         "defaultAction": "SCMP_ACT_ALLOW",
         "architectures": _ARCHITECTURES.get(machine or platform.machine(), []),
         "syscalls": [
             deny(_DENIED),
             # A user namespace would hand back every capability, mounting included.
-            deny("clone unshare", bits=(_CLONE_NEWUSER, _CLONE_NEWUSER)),
+            deny("clone unshare", equal(0, _CLONE_NEWUSER, _CLONE_NEWUSER)),
             # Its flags cannot be inspected. On Linux's ENOSYS, C libraries fall back to clone.
-            deny("clone3", 38),
-            deny("socket", bits=(0xFFFFFFFF, _AF_ALG)),
-            deny("socket", bits=(0xFFFFFFFF, _AF_VSOCK)),
+            deny("clone3", code=38),
+            deny("socket", equal(0, _AF_ALG)),
+            deny("socket", equal(0, _AF_VSOCK)),
+            # By these the agent could have the kernel kill the first process, as if from outside.
+            deny("prlimit64", equal(0, 1), above(2, 0)),
+            deny("ptrace", equal(1, 1)),
+            deny("process_vm_writev", equal(0, 1)),
+            *([deny("fallocate", *too_large, code=errno.ENOSPC)] if storage_mb else []),
         ],
     }

@@ -11,10 +11,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import IO
 
-from terminalbench.sandbox.protocol import Download
+from terminalbench.sandbox.protocol import Download, Stamp
 from terminalbench.tasks.tree import Entry, Link, Tree
 
-MAX_DEPTH = 100
+MAX_DEPTH = 400
 MAX_ENTRIES = 20_000
 """In one download."""
 
@@ -29,8 +29,8 @@ class Found:
     name: str
     status: os.stat_result
 
-    def open(self) -> IO[bytes]:
-        flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
+    def open(self, flags: int = 0) -> IO[bytes]:
+        flags |= os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         descriptor = os.open(self.name, flags, dir_fd=self.folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
@@ -60,6 +60,17 @@ def walk(folder: int, prefix: str = "", depth: int = 0) -> Iterator[Found]:
         if stat.S_ISDIR(found.status.st_mode) and depth < MAX_DEPTH:
             with suppress(OSError), closing(os.open(name, _FOLDER, dir_fd=folder)) as below:
                 yield from walk(below, found.path + "/", depth + 1)
+
+
+def stamp(folder: int, name: str, *, read: bool) -> Stamp:
+    found = Found(name, folder, name, os.lstat(name, dir_fd=folder))
+    if read and stat.S_ISLNK(found.status.st_mode):
+        found.link()
+    elif read and _is_file(found):
+        with found.open() as file:
+            os.read(file.fileno(), 1)
+    status = os.lstat(name, dir_fd=folder) if read else found.status
+    return Stamp(status.st_mode, status.st_atime_ns, status.st_ctime_ns)
 
 
 def read_folder(folder: int, limit: int, *, smallest_first: bool = False) -> Download:

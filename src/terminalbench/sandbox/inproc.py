@@ -7,7 +7,7 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO
@@ -29,7 +29,9 @@ from terminalbench.sandbox.protocol import (
     Download,
     Facts,
     Limits,
+    Load,
     Sink,
+    Stamp,
     Tools,
 )
 from terminalbench.tasks.task import HOST_IMAGE, REWARD_DIR, TESTS_DIR, Environment, Task
@@ -154,11 +156,19 @@ class InprocSandbox:
         return int(self._servers[-1].sockets[0].getsockname()[1])
 
     async def mark(self) -> None:
-        self._baseline = await asyncio.to_thread(changes.take_baseline, self._inside)
+        self._baseline = await asyncio.to_thread(changes.take_baseline, self._inside, {})
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        args = (self._inside, self._baseline, (), archive, limit)
-        return await asyncio.to_thread(changes.find_changes, *args)
+        args = (self._baseline, (), archive, limit)
+        return await asyncio.to_thread(changes.find_changes, self._inside, {}, *args)
+
+    async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
+        found = {}
+        for path in paths:
+            folder, name = os.path.split(self._inside + path)
+            with suppress(OSError), files.closing(os.open(folder, os.O_RDONLY)) as opened:
+                found[path] = files.stamp(opened, name, read=read)
+        return found
 
     async def original(self, path: str, limit: int) -> bytes | None:
         return None
@@ -169,6 +179,12 @@ class InprocSandbox:
 
     async def oom_kills(self) -> int:
         return 0
+
+    async def load(self) -> Load:
+        return Load()
+
+    async def cause_of_failure(self) -> Fault | None:
+        return None
 
     async def close(self) -> None:
         if not self._closed:

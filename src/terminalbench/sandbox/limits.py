@@ -8,6 +8,10 @@ from terminalbench.sandbox.confinement import MAX_PROCESSES
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Resources
 
+DEFAULT_MEMORY_MB = 4096
+DEFAULT_STORAGE_MB = 10240
+"""These hold where a task declares none, so that no sandbox can harm another."""
+
 _LEAST_MEMORY_MB = 6
 """As Docker has it. With less, a sandbox may start and then only page until its time is up."""
 
@@ -16,7 +20,7 @@ def grant_limits(
     declared: Resources, *, controllers: Container[str], cores: int | None = None
 ) -> Limits:
     """`controllers` are the usable ones of the control groups. `cores` default to ours."""
-    cores = cores or len(os.sched_getaffinity(0))
+    cores = cores or cores_here()
     if "memory" in controllers and 0 < (declared.memory_mb or 0) < _LEAST_MEMORY_MB:
         raise Fault(
             Party.TASK,
@@ -25,9 +29,14 @@ def grant_limits(
         )
     return Limits(
         cpus=min(declared.cpus, cores) if declared.cpus and "cpu" in controllers else None,
-        memory_mb=declared.memory_mb if "memory" in controllers else None,
+        memory_mb=(declared.memory_mb or DEFAULT_MEMORY_MB) if "memory" in controllers else None,
+        storage_mb=declared.storage_mb or DEFAULT_STORAGE_MB,
         processes=MAX_PROCESSES if "pids" in controllers else None,
     )
+
+
+def cores_here() -> int:
+    return len(os.sched_getaffinity(0))
 
 
 def free_memory_here_mb() -> int:

@@ -8,8 +8,9 @@ import asyncio
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, Literal, Protocol
+from typing import IO, Literal, NamedTuple, Protocol
 
+from terminalbench.errors import Fault
 from terminalbench.tasks.task import Environment, Task
 from terminalbench.tasks.tree import Tree
 
@@ -17,6 +18,9 @@ Sink = Callable[[bytes], None]
 
 BUNDLE_MOUNT = "/.tbench-agent"
 AGENT_HOME = "/.tbench-home"
+SHARED_MEMORY = "/dev/shm"
+SCRATCH_PREFIX = ".tbench-"
+"""Of our own files in `Tools.scratch`."""
 CANNOT_START = 127
 """The exit code of a command whose program, folder or user is missing."""
 
@@ -40,10 +44,15 @@ class Tools:
     root: str
     loader: tuple[str, ...]
     """Starts a program with its own libraries, whatever the image has."""
-    scratch: str = "/dev/shm"
+    scratch: str = SHARED_MEMORY
     """A folder that every user can write, and that is no part of the image."""
     home: str = AGENT_HOME
     """Where an installed agent keeps its own files, which are not among the recorded changes."""
+
+    @classmethod
+    def at(cls, root: str) -> "Tools":
+        """Those of the kit at `root`."""
+        return cls(root, (f"{root}/lib/ld.so", "--library-path", f"{root}/lib"))
 
     def program(self, name: str, *args: str) -> tuple[str, ...]:
         return (*self.loader, f"{self.root}/bin/{name}", *args)
@@ -75,6 +84,29 @@ class Facts:
     """Whether an entrypoint or command was started."""
     bundle: str | None = None
     """Where the sandbox sees the bundle that it was started with."""
+    cores: int | None = None
+    """How many CPUs it shares with other sandboxes. None if it has its own, or `load` is blind."""
+
+
+@dataclass(frozen=True)
+class Load:
+    """A sandbox's use of the CPUs at one moment. The seconds are totals so far."""
+
+    cpu_seconds: float = 0
+    runnable: int = 0
+    """Threads that run, or wait for a CPU."""
+    machine_seconds: float = 0
+    """What all of the machine has used."""
+    activity: Mapping[int, int] = field(default_factory=dict)
+    """By process id, a number that grows whenever that process runs."""
+
+
+class Stamp(NamedTuple):
+    """A path's mode with its type, and when it was last read and changed, in nanoseconds."""
+
+    mode: int
+    accessed: int
+    changed: int
 
 
 @dataclass(frozen=True)
@@ -88,9 +120,10 @@ class Changes:
     files: tuple[Change, ...]
     """Sorted by path. A folder is listed only when it was added or deleted."""
     complete: bool
-    """False if there were more than `MAX_CHANGES`."""
+    """False if there were more than `MAX_CHANGES`, or some lay too deep."""
     archived: bool
-    """Whether the archive holds every added and modified file."""
+    """Whether the archive holds every added and modified file, with its links, times and extended
+    attributes."""
 
 
 MAX_CHANGES = 200_000
@@ -172,6 +205,12 @@ class Sandbox(Protocol):
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         """What changed since `mark`. The files go to `archive` as a tar if they fit `limit`."""
 
+    async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
+        """The stamps of those paths that it can see. With `read`, each is read first.
+
+        Where the access time moves with every such read, it moves with the tests' reads too.
+        """
+
     async def original(self, path: str, limit: int) -> bytes | None:
         """A file as the image has it. None if it has none there, or one over `limit` bytes."""
 
@@ -180,6 +219,14 @@ class Sandbox(Protocol):
 
     async def oom_kills(self) -> int:
         """How many processes were killed for going over the memory limit."""
+
+    async def load(self) -> Load: ...
+
+    async def cause_of_failure(self) -> Fault | None:
+        """What else than its tests explains a failed attempt in this sandbox.
+
+        That is a limit for which it was ended, or harm that is shown to have come from outside.
+        """
 
     async def close(self) -> None:
         """End every process and remove every trace. Safe to call twice."""

@@ -1,7 +1,7 @@
 """The programs that we bring into a sandbox, so that we need nothing from its image.
 
-The kit is a folder with tmux, bash, tar and find, their libraries, their loader and our scripts.
-It is mounted read-only at `MOUNT`.
+The kit is a folder with tmux, bash, tar, find and touch, their libraries, their loader and our
+scripts. It is mounted read-only at `MOUNT`.
 """
 
 import asyncio
@@ -21,9 +21,9 @@ from terminalbench.paths import cache_dir
 from terminalbench.sandbox.protocol import Tools
 
 MOUNT = "/.tbench"
-TOOLS = Tools(MOUNT, (f"{MOUNT}/lib/ld.so", "--library-path", f"{MOUNT}/lib"))
+TOOLS = Tools.at(MOUNT)
 SCRIPTS = Path(__file__).with_name("scripts")
-PROGRAMS = (programs.TMUX, programs.BASH, programs.TAR, programs.FIND)
+PROGRAMS = (programs.TMUX, programs.BASH, programs.TAR, programs.FIND, programs.TOUCH)
 
 _LOCALES = ("/usr/lib/locale/C.utf8", "/usr/lib/locale/C.UTF-8")
 

@@ -8,7 +8,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
+from terminalbench import timers
 from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.clock import time_limit
 from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
@@ -150,8 +152,10 @@ class Terminal:
 
     async def variables(self) -> dict[str, str]:
         """What the shell exported at its last prompt, `PWD` included."""
-        if await self.run_line(":", _CATCH_UP_TIMEOUT):  # After whatever was typed ahead.
-            await self._until(lambda: self._at_prompt, 1)
+        with suppress(TimeoutError):  # The agent may have stopped tmux.
+            async with timers.timeout(_PROMPT_TIMEOUT):
+                if await self.run_line(":", _CATCH_UP_TIMEOUT):  # After whatever was typed ahead.
+                    await self._until(lambda: self._at_prompt, 1)
         state = await self._sandbox.download(f"{self._scratch}.env", _MAX_STATE)
         pairs = (pair.partition("=") for pair in (state.text() if state else "").split("\0"))
         return {name: value for name, equals, value in pairs if name and equals}
@@ -174,7 +178,7 @@ class Terminal:
     async def _until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
         if timeout is None or timeout > 0:
             with suppress(TimeoutError):
-                async with asyncio.timeout(None if timeout == math.inf else timeout):
+                async with time_limit(self._sandbox, timeout):
                     while not (condition() or self.exited):
                         self._news.clear()
                         await self._news.wait()

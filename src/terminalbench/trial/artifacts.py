@@ -12,6 +12,7 @@ from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import Artifact, Step
 from terminalbench.tasks.tree import Link, Tree
+from terminalbench.trial.links import is_within, resolve
 
 MAX_ARTIFACTS = 256 * 2**20
 """Bytes for one step."""
@@ -52,7 +53,30 @@ async def collect(sandbox: Sandbox, step: Step) -> tuple[list[Collected], list[s
         entries = [e for e in found.files.entries if not _excluded(e.path, artifact.exclude)]
         room -= sum(len(entry.content) for entry in entries if isinstance(entry.content, bytes))
         collected.append(Collected(artifact, Tree(tuple(entries)), found.is_folder))
-    return collected, problems
+    return _without_outward_links(collected, sandbox.facts.workdir, problems), problems
+
+
+def _without_outward_links(
+    collected: list[Collected], workdir: str, problems: list[str]
+) -> list[Collected]:
+    """In a separate verifier, such a link could lead to the expected answer."""
+
+    def place(item: Collected, path: str) -> str:
+        return posixpath.normpath(posixpath.join(workdir, item.folder, path))
+
+    links = {
+        place(item, entry.path): entry.content.target
+        for item in collected
+        for entry in item.files.entries
+        if isinstance(entry.content, Link)
+    }
+    sources = [posixpath.normpath(posixpath.join(workdir, i.artifact.source)) for i in collected]
+    outward = {path for path in links if not is_within(resolve(path, links), sources)}
+    problems += (f"{path} is a link out of the artifacts, and was left out" for path in outward)
+    return [
+        replace(i, files=Tree(tuple(e for e in i.files.entries if place(i, e.path) not in outward)))
+        for i in collected
+    ]
 
 
 def keep_artifacts(

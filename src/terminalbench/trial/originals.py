@@ -34,7 +34,7 @@ async def keep_originals(
     sandbox: Sandbox, task: Task, changes: Sequence[Change], directory: Path, redactor: Redactor
 ) -> None:
     paths = [c.path for c in changes if c.kind != "added" and not is_by_product(c.path)]
-    given = dict(_given_files(task, sandbox.facts.workdir)) if paths else {}
+    given = dict(given_files(task, sandbox.facts.workdir)) if paths else {}
     texts = {}
     for path in paths[:_MAX_FILES]:
         content = given[path] if path in given else await sandbox.original(path, MAX_TEXT)
@@ -46,7 +46,8 @@ async def keep_originals(
         publish(directory / ORIGINALS, redactor.json({"format": FORMAT, "files": texts}))
 
 
-def _given_files(task: Task, workdir: str) -> Iterator[tuple[str, bytes | Path]]:
+def given_files(task: Task, workdir: str) -> Iterator[tuple[str, bytes | Path]]:
+    """The files that are put in each of the task's sandboxes when it starts, by path."""
     for folder, files in task.environment.files.items():
         for entry in files.entries:
             if isinstance(entry.content, bytes | Path):

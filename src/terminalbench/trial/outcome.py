@@ -106,6 +106,8 @@ class Attempt:
     """What it ran under: back end, image, limits and timeouts."""
     changes: dict[str, Any] | None
     trajectory: dict[str, Any]
+    raw_reward: float | None = None
+    """What the tests gave, which is what the task's own harness would report."""
 
     @property
     def correct(self) -> bool | None:

@@ -1,9 +1,9 @@
 """Starting a sandbox and waiting until it is fit to work in."""
 
 import asyncio
-import time
 from pathlib import Path
 
+from terminalbench import timers
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import Result, run
 from terminalbench.sandbox.protocol import Backend, Command, Sandbox
@@ -21,7 +21,7 @@ async def start_sandbox(
 ) -> Sandbox:
     sandbox = None
     try:
-        async with asyncio.timeout(environment.start_timeout):
+        async with timers.timeout(environment.start_timeout):
             sandbox = await backend.start(environment, bundle, seconds)
             if environment.healthcheck:
                 await _await_health(sandbox, environment.healthcheck)
@@ -54,10 +54,10 @@ async def prepare_step(sandbox: Sandbox, step: Step) -> None:
 
 
 async def _await_health(sandbox: Sandbox, check: Healthcheck) -> None:
-    grace_ends = time.monotonic() + check.start_period
+    grace_ends = timers.running_time() + check.start_period
     failures = 0
     while True:
-        in_grace = time.monotonic() < grace_ends
+        in_grace = timers.running_time() < grace_ends
         result = await run(sandbox, Command(check.argv), timeout=check.timeout, limit=2**16)
         if not result.exit_code:
             return

@@ -6,16 +6,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
+from typing import IO
 
-from terminalbench.sandbox.protocol import Facts, Sandbox
+from terminalbench.sandbox.protocol import Changes, Facts, Sandbox, Tools
 from terminalbench.tasks.task import Step, Task
-from terminalbench.trial import flags, scoring, snapshot
+from terminalbench.trial import scoring, snapshot
+from terminalbench.trial.grading import flags
+from terminalbench.trial.grading.grader import Grade
 from terminalbench.trial.originals import keep_originals
-from terminalbench.trial.outcome import Attempt, Blame, Flag, StepResult, StopReason, Verdict
+from terminalbench.trial.outcome import Attempt, Blame, Flag, StepResult, StopReason
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trajectory import Trajectory
 
 _MAX_NOTES = 100
+_MAX_COPIED = 100 * 2**20
+"""Of changed files, held for a copy to grade even if they are not to be kept."""
 
 
 class Record:
@@ -24,6 +29,11 @@ class Record:
         self.facts: Facts | None = None
         self.stop_reason = StopReason.ERROR
         self.oom_kills = 0
+        self.limit_exceeded: str | None = None
+        self.notes: list[str] = []
+        """What could not be collected or kept."""
+        self.processes: list[str] = []
+        """Those that the agent left running."""
         self.seconds = dict.fromkeys(("start", "setup", "agent", "verifier"), 0.0)
         self.results: list[StepResult] = []
         self._processes_before: Counter[str] = Counter()
@@ -44,32 +54,41 @@ class Record:
         if sandbox.facts.starts_service:
             self._processes_before.update(await sandbox.processes())
 
-    async def inspect(self, sandbox: Sandbox, step: Step, directory: Path) -> None:
+    @property
+    def is_swayed(self) -> bool:
+        return any(flag.kind == flags.SWAYED for flag in self._flags)
+
+    async def inspect(
+        self, sandbox: Sandbox, archive: IO[bytes], began: float, directory: Path
+    ) -> Changes:
         """Keep what the agent changed, before the tests change more."""
         limit, redactor = self._settings.keep_changes_mb * 2**20, self._settings.redactor
-        changes = await snapshot.keep_changes(sandbox, directory, limit, redactor)
-        if changes.archived:
+        changes = await sandbox.changes(archive, max(limit, _MAX_COPIED))
+        kept = await snapshot.keep_changes(changes, archive, began, directory, limit, redactor)
+        if kept:
             await keep_originals(sandbox, self._task, changes.files, directory, redactor)
         alive = Counter(await sandbox.processes()) - self._processes_before
-        ours = (sandbox.facts.tools.root, "tmux:")
-        theirs = [line for line in alive if not any(mark in line for mark in ours)]
-        self._changes = snapshot.describe_changes(changes, theirs)
-        if not step.verifier.environment:
-            self._flags += await flags.flag_changes(sandbox, step.verifier, changes.files)
+        tools = sandbox.facts.tools
+        self.processes = [line for line in alive if _is_agents(line, alive[line], tools)]
+        self._changes = snapshot.describe_changes(changes, self.processes, kept=kept)
+        return changes
 
-    def add_verdict(self, step: Step, verdict: Verdict) -> None:
-        self._flags += flags.flag_verdict(verdict)
-        self.results.append(StepResult(step.name, self.stop_reason, verdict))
+    def add_grade(self, step: Step, grade: Grade) -> None:
+        self._flags += grade.flags
+        self.results.append(StepResult(step.name, self.stop_reason, grade.verdict))
 
-    def attempt(self, fault: Blame | None, trajectory: Trajectory, notes: list[str]) -> Attempt:
+    def attempt(self, fault: Blame | None, trajectory: Trajectory) -> Attempt:
         task, settings, facts = self._task, self._settings, self.facts
-        reward, rewards = (None, {}) if fault else scoring.combine(task, self.results)
+        raw_reward, rewards = scoring.combine(task, self.results)
+        reward, rewards = (None, {}) if fault else (raw_reward, rewards)
         found = tuple(dict.fromkeys(self._flags))
         reasons = [result.verdict.reason for result in self.results if result.verdict.reason]
-        tampering = [flag.message for flag in found if flag.kind in flags.TAMPERING]
-        if settings.fail_flagged and tampering and reward:
-            reward, rewards = 0.0, dict.fromkeys(rewards, 0.0)
-            reasons = [f"flagged: {tampering[0]}"]
+        against = [flag.message for flag in found if flag.kind == flags.SWAYED]
+        if settings.fail_flagged:
+            against += (f"flagged: {f.message}" for f in found if f.kind in flags.TAMPERING)
+        if against and reward:
+            reward, rewards, reasons = 0.0, dict.fromkeys(rewards, 0.0), against
+        limits_hit = {self.limit_exceeded, "memory" if self.oom_kills else None}
         return Attempt(
             reward=reward,
             rewards=rewards,
@@ -82,6 +101,7 @@ class Record:
                 "turns": trajectory.turns,
                 **asdict(trajectory.usage),
                 "oom_kills": self.oom_kills,
+                "limits_hit": sorted(filter(None, limits_hit)),
                 "seconds": {name: round(value, 4) for name, value in self.seconds.items()},
             },
             conditions={
@@ -92,8 +112,16 @@ class Record:
                 "network": task.environment.network,
                 "agent_timeouts": list(map(settings.agent_seconds, task.steps)),
                 "verifier_timeouts": list(map(settings.verifier_seconds, task.steps)),
-                "notes": notes[:_MAX_NOTES],
+                "notes": self.notes[:_MAX_NOTES],
             },
             changes=self._changes,
             trajectory=trajectory.to_atif(),
+            raw_reward=raw_reward,
         )
+
+
+def _is_agents(command_line: str, count: int, tools: Tools) -> bool:
+    if command_line.endswith(f"{tools.root}/scripts/profile.sh -i"):
+        return count > 1  # One is the terminal's shell, and the others are its background jobs.
+    ours = (f"{tools.root}/scripts/", f"{tools.root}/bin/tmux", f"{tools.root}/bin/cat", "tmux:")
+    return not any(mark in command_line for mark in ours)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
+from terminalbench.aio import Once
 from terminalbench.redaction import Redactor
 from terminalbench.tasks.task import Step, Task
+from terminalbench.trial.grading.cpu_queue import CpuQueue
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,9 @@ class TrialSettings:
     bundle: Path | None = None
     """An installed agent, which the sandbox sees read-only at `facts.bundle`."""
     redactor: Redactor = field(default_factory=Redactor)
+    controls: Once[Any] = field(default_factory=Once)
+    """The trials that have these settings share their control runs, and the queue below."""
+    cpu_queue: CpuQueue = field(default_factory=CpuQueue)
 
     def agent_seconds(self, step: Step) -> float | None:
         given = self.agent_timeout or step.agent.timeout

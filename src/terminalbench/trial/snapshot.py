@@ -1,12 +1,14 @@
-"""Keeping the files that an agent changed, and putting them back into a fresh sandbox."""
+"""Keeping the files that an agent changed, and putting them back exactly or not at all."""
 
 import asyncio
 import gzip
 import json
+import os
 import tarfile
-import tempfile
+import zlib
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +17,8 @@ from terminalbench.publish import publish
 from terminalbench.redaction import Redactor
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Changes, Command, Sandbox
+from terminalbench.tasks.task import Task
+from terminalbench.trial.originals import given_files
 
 ARCHIVE = "changes.tar.gz"
 LISTING = "changes.json"
@@ -22,74 +26,138 @@ FORMAT = "terminalbench.changes.v1"
 
 _LISTED_IN_DETAILS = 200
 _RESTORE_TIMEOUT = 600
+_PATHS_AT_ONCE = 200
+_ATTRIBUTE = "SCHILY.xattr."
+
+
+class NotRestored(Fault):
+    """The agent's files cannot be put back as they were."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(Party.SANDBOX, f"The agent's files cannot be put back exactly: {reason}")
+
+
+@dataclass(frozen=True)
+class ChangedFiles:
+    """What turns a new sandbox into a copy of the agent's."""
+
+    deleted: tuple[str, ...]
+    archive: bytes
+    began: float | None
+    """When the agent's sandbox was started, by the wall clock."""
+
+    @classmethod
+    async def of(cls, changes: Changes, archive: IO[bytes], began: float) -> "ChangedFiles":
+        archive.seek(0)
+        content = await asyncio.to_thread(archive.read) if changes.files else b""
+        return cls(tuple(c.path for c in changes.files if c.kind == "deleted"), content, began)
+
+    @classmethod
+    async def stored_in(cls, directory: Path) -> "ChangedFiles":
+        name = LISTING
+        try:
+            listing = json.loads((directory / name).read_bytes())
+            files, name, archive = listing["files"], ARCHIVE, b""
+            if files:
+                archive = await asyncio.to_thread(gzip.decompress, (directory / name).read_bytes())
+                if not archive:
+                    raise EOFError("it is empty")
+            deleted = tuple(path for kind, path in files if kind == "deleted")
+        except (OSError, EOFError, zlib.error, ValueError, LookupError, TypeError) as error:
+            raise NotRestored(f"{directory / name} is missing or damaged ({error}).") from None
+        if masked := listing.get("masked"):
+            raise NotRestored(f"a key was masked in {', '.join(masked[:3])}.")
+        return cls(deleted, archive, listing.get("began"))
+
+    async def restore(self, sandbox: Sandbox, task: Task) -> None:
+        """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
+        if self.began and self.archive:  # Or the task's files would be newer than the agent's.
+            given = [path for path, _ in given_files(task, sandbox.facts.workdir)]
+            for start in range(0, len(given), _PATHS_AT_ONCE):
+                some = given[start : start + _PATHS_AT_ONCE]
+                await _run(sandbox, "touch", "-c", "-d", f"@{self.began:.3f}", "--", *some)
+        if self.deleted:
+            # The image may have no `rm`, but tar can remove what it has archived.
+            removal = ("-cf", "/dev/null", "--remove-files", "--ignore-failed-read", "--null")
+            names = b"".join(os.fsencode(f"./{path.lstrip('/')}\0") for path in self.deleted)
+            await _run(sandbox, "tar", *removal, "-T", "-", stdin=names)
+        if self.archive:
+            options = ["-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K"]
+            options += ["--warning=no-timestamp", "--warning=no-unknown-keyword"]
+            if _ATTRIBUTE.encode() in self.archive:
+                options += ["--xattrs", "--xattrs-include=*"]
+            # An attribute that cannot be set is only a warning to tar.
+            if warnings := await _run(sandbox, "tar", *options, stdin=self.archive):
+                raise NotRestored(warnings[-500:])
 
 
 async def keep_changes(
-    sandbox: Sandbox, directory: Path, limit: int, redactor: Redactor
-) -> Changes:
-    with tempfile.TemporaryFile(dir=directory) as archive:
-        changes = await sandbox.changes(archive, limit)
-        files = [[change.kind, change.path] for change in changes.files]
-        listing = {"format": FORMAT, "complete": changes.complete, "files": files}
-        publish(directory / LISTING, redactor.json(listing))
-        if changes.archived and changes.files:
-            await asyncio.to_thread(_compress, archive, directory / ARCHIVE, redactor)
-    return changes
+    changes: Changes,
+    archive: IO[bytes],
+    began: float,
+    directory: Path,
+    limit: int,
+    redactor: Redactor,
+) -> bool:
+    """Store the list, and the files if they fit `limit`. Says whether the files were stored."""
+    fits = not changes.files or os.fstat(archive.fileno()).st_size <= limit
+    files = [[change.kind, change.path] for change in changes.files]
+    masked = [change.path for change in changes.files if redactor.text(change.path) != change.path]
+    if changes.archived and fits and files:
+        masked += await asyncio.to_thread(_compress, archive, directory / ARCHIVE, redactor)
+    else:
+        (directory / ARCHIVE).unlink(missing_ok=True)  # An earlier step's.
+    listing = {"format": FORMAT, "complete": changes.complete, "began": began, "masked": masked}
+    publish(directory / LISTING, redactor.json(listing | {"files": files}))
+    return changes.archived and fits
 
 
-def describe_changes(changes: Changes, running: list[str]) -> dict[str, Any]:
+def describe_changes(changes: Changes, running: Sequence[str], *, kept: bool) -> dict[str, Any]:
     """For the details file. `running` are the processes that the agent left alive."""
     counts = Counter(change.kind for change in changes.files)
     listed = changes.files[:_LISTED_IN_DETAILS]
     return {
         **{kind: counts[kind] for kind in ("added", "modified", "deleted")},
         "files": [{"path": change.path, "kind": change.kind} for change in listed],
-        "kept": changes.archived,
-        "processes": running[:_LISTED_IN_DETAILS],
+        "kept": kept,
+        "processes": list(running[:_LISTED_IN_DETAILS]),
     }
 
 
-async def restore_changes(sandbox: Sandbox, directory: Path) -> None:
-    files = json.loads((directory / LISTING).read_bytes())["files"]
-    if not files:
-        return
-    deleted = [path for kind, path in files if kind == "deleted"]
-    archive = await asyncio.to_thread(gzip.decompress, (directory / ARCHIVE).read_bytes())
-    await apply_changes(sandbox, deleted, archive)
+async def _run(sandbox: Sandbox, program: str, *args: str, stdin: bytes = b"") -> str:
+    command = Command(sandbox.facts.tools.program(program, *args), cwd="/", user="0:0")
+    result = await run(sandbox, command, stdin=stdin, timeout=_RESTORE_TIMEOUT, limit=2**16)
+    if result.exit_code:
+        raise NotRestored(result.output[-500:].strip())
+    return result.output.strip()
 
 
-async def apply_changes(sandbox: Sandbox, deleted: Sequence[str], archive: bytes) -> None:
-    """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
-    names = b"".join(f"./{path.lstrip('/')}\0".encode(errors="replace") for path in deleted)
-    # The image may have no `rm`, but tar can remove what it has archived.
-    removal = ("-cf", "/dev/null", "--remove-files", "--ignore-failed-read", "--null", "-T", "-")
-    unpacking = ("-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K")
-    for options, stdin in ((removal, names), (unpacking, archive)):
-        if not stdin:
-            continue
-        command = Command(sandbox.facts.tools.program("tar", *options), cwd="/", user="0:0")
-        result = await run(sandbox, command, stdin=stdin, timeout=_RESTORE_TIMEOUT, limit=2**16)
-        if result.exit_code:
-            raise Fault(
-                Party.SANDBOX, f"The kept files could not be put back: {result.output[-500:]}"
-            )
-
-
-def _compress(archive: IO[bytes], target: Path, redactor: Redactor) -> None:
-    """Member by member, since a header holds a checksum, and only the start of a long name."""
+def _compress(archive: IO[bytes], target: Path, redactor: Redactor) -> list[str]:
+    """Member by member, since a header holds a checksum. Returns the paths that held a key."""
+    masked = []
     archive.seek(0)
     with (
         tarfile.open(fileobj=archive, mode="r:") as members,
         gzip.open(target, "wb", compresslevel=1) as compressed,
     ):
         for member in members:
-            member.name, member.linkname = map(redactor.text, (member.name, member.linkname))
-            member.pax_headers = {}
+            kept = {
+                name: value
+                for name, value in member.pax_headers.items()
+                if name == "mtime" or name.startswith(_ATTRIBUTE)
+            }
+            header = [member.name, member.linkname, kept]
+            member.name, member.linkname, member.pax_headers = hidden = redactor.data(header)
+            is_masked = hidden != header
             compressed.write(member.tobuf())
             if member.isreg() and (content := members.extractfile(member)):
                 held = b""
                 while piece := content.read(2**20):
-                    ready, held = redactor.split(held + piece)
+                    ready, held = redactor.split(piece := held + piece)
+                    is_masked |= not piece.startswith(ready)
                     compressed.write(ready)
                 compressed.write(held + bytes(-member.size % tarfile.BLOCKSIZE))
+            if is_masked:
+                masked.append(f"/{member.name}")
         compressed.write(bytes(2 * tarfile.BLOCKSIZE))
+    return masked

@@ -10,12 +10,16 @@ A task with several steps is moved on with `advance`. After a `Fault`, `abandon`
 
 import asyncio
 import tempfile
-from collections.abc import Awaitable, Callable, Sequence
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Self
 
-from terminalbench.errors import Fault, Party
+from terminalbench.errors import Fault, LimitExceeded, Party
+from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, Result, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
 from terminalbench.sandbox.sparing import SparingProcess
@@ -23,8 +27,10 @@ from terminalbench.tasks.task import Keys, ShellLine, Step, Task
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.terminal import Observation, Terminal
 from terminalbench.trial import scoring
-from terminalbench.trial.clock import Clock
-from terminalbench.trial.grader import Grader
+from terminalbench.trial.deadline import Deadline
+from terminalbench.trial.grading.controls import Controls
+from terminalbench.trial.grading.grader import Grade, Grader
+from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.log import EventLog
 from terminalbench.trial.outcome import (
     Attempt,
@@ -36,6 +42,7 @@ from terminalbench.trial.outcome import (
 from terminalbench.trial.readiness import prepare_step, start_sandbox
 from terminalbench.trial.record import Record
 from terminalbench.trial.settings import TrialSettings
+from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.trajectory import Trajectory
 
 CAST = "terminal.cast"
@@ -64,13 +71,17 @@ class Trial:
         self.backend = backend
         self._log = EventLog(directory / EVENTS, settings.redactor)
         self.cast = Cast(directory / CAST, settings.terminal_size, settings.redactor)
-        self._grader = Grader(task, backend, settings)
+        self.began = 0.0
+        """A time by the wall clock before the task's files were put in its sandbox."""
+        self.is_reference = False
+        """The agent is the task's own solution, whose pass needs no confirming."""
         self.trajectory = Trajectory(
             agent.name, agent.version, agent.model, lambda step: self._log.append("turn", step=step)
         )
         self._sandbox: Sandbox | None = None
         self._terminal: Terminal | None = None
-        self._clock: Clock | None = None
+        self._deadline: Deadline | None = None
+        self._marked = 0.0
         self._running: set[Process] = set()
         self._number = self._marked_turn = 0
         self._acted = False
@@ -102,9 +113,11 @@ class Trial:
         return self._sandbox
 
     @property
-    def deadline(self) -> float | None:
-        """When the agent's time for this step ends, in the event loop's time."""
-        return self._clock.deadline if self._clock else None
+    def clock(self) -> Clock:
+        """The agent's, for this step."""
+        if self._deadline is None:
+            raise RuntimeError("The trial is over." if self._sandbox else "Call reset() first.")
+        return self._deadline.clock
 
     async def reset(self, set_up: Callable[[], Awaitable[None]] | None = None) -> None:
         """Start the sandbox, then the agent's clock.
@@ -114,6 +127,7 @@ class Trial:
         if self._sandbox:
             raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
         self.directory.mkdir(parents=True, exist_ok=True)
+        self.began = time.time()
         with self._record.timing("start"):
             environment, bundle = self.task.environment, self.settings.bundle
             self._sandbox = await start_sandbox(
@@ -125,6 +139,7 @@ class Trial:
                 await set_up()
         with self._record.timing("start"):
             await self._record.mark(self._sandbox)
+        self._marked = time.monotonic()
         await self._begin_step()
 
     def hold_clock(self) -> None:
@@ -141,7 +156,8 @@ class Trial:
             keep_state = any(step.verifier.shell == "agent" for step in self.task.steps)
             try:
                 user, for_person = self.current.agent.user, self.settings.for_person
-                await terminal.open(user, keep_state=keep_state, for_person=for_person)
+                async with self._blaming_agent():
+                    await terminal.open(user, keep_state=keep_state, for_person=for_person)
                 self._check_time()
             except BaseException:
                 terminal.close()
@@ -193,10 +209,10 @@ class Trial:
         )
         self._running.add(process)
         try:
-            if self._clock and self._clock.expired:  # While it was starting.
+            if self._deadline and self.clock.expired:  # While it was starting.
                 await process.kill()
             process.write(stdin)
-            return await complete(process, kept, timeout)
+            return await complete(process, kept, Clock(self.sandbox, timeout))
         finally:
             self._running.discard(process)
 
@@ -216,29 +232,27 @@ class Trial:
 
     async def advance(self, stop_reason: StopReason) -> bool:
         """Grade the current step. If another follows, begin it and return True."""
-        step, sandbox = self.current, self.sandbox
-        self._record.stop_reason = stop_reason
-        if clock := self._clock:
-            self._clock = None
-            self._record.seconds["agent"] += clock.elapsed
+        step, record, deadline, self._deadline = self.current, self._record, self._deadline, None
+        if deadline is None:
+            return False
+        record.stop_reason = stop_reason
+        record.seconds["agent"] += deadline.clock.elapsed
+        try:
             if stop_reason is StopReason.TIMEOUT:
-                clock.expire()
-            if await clock.stop():
-                self._record.stop_reason = StopReason.TIMEOUT
-        self._log.append("stopped", step=step.name, reason=self._record.stop_reason)
-
-        with self._record.timing("verifier"):
-            shell = await self._shell_for_tests()
-            await self._record.inspect(sandbox, step, self.directory)
-            verdict = await self._grader.grade(
-                sandbox, step, self.step_directory, agent_acted=self._acted, shell=shell
-            )
-            self._record.oom_kills = await sandbox.oom_kills()
-        self._record.add_verdict(step, verdict)
+                deadline.clock.expire()
+            if await deadline.hand_in():
+                record.stop_reason = StopReason.TIMEOUT
+            self._log.append("stopped", step=step.name, reason=record.stop_reason)
+            with record.timing("verifier"):
+                grade = await self._grade(deadline)
+        finally:
+            deadline.cancel()
+        record.add_grade(step, grade)
+        verdict = grade.verdict
         self._log.append("graded", step=step.name, reward=verdict.reward)
 
-        is_last = self._number + 1 == len(self.task.steps)
-        if is_last or verdict.fault or not scoring.reaches(verdict.rewards, step.min_reward):
+        goes_on = not verdict.fault and scoring.reaches(verdict.rewards, step.min_reward)
+        if self._number + 1 == len(self.task.steps) or record.is_swayed or not goes_on:
             return False
         self._number += 1
         await self._begin_step()
@@ -246,12 +260,11 @@ class Trial:
 
     async def try_tests(self) -> Verdict:
         """A verdict that is not recorded and ends nothing. What the tests change stays changed."""
-        step, shell = self.current, await self._shell_for_tests()
+        shell = await self._shell_for_tests()
         try:
             with tempfile.TemporaryDirectory(dir=self.directory) as folder:
-                return await self._grader.grade(
-                    self.sandbox, step, Path(folder), agent_acted=False, shell=shell
-                )
+                grader = Grader(self._tests(), Path(folder), [])
+                return await grader.raw_verdict(Work(self.sandbox, shell=shell))
         finally:
             await self._connect_agent()
 
@@ -261,7 +274,7 @@ class Trial:
         Steps that the agent never began are graded too, so that stopping early gains nothing.
         """
         try:
-            while self._clock and await self.advance(stop_reason):
+            while await self.advance(stop_reason):
                 pass
         except Fault as fault:
             return await self.abandon(fault)
@@ -269,17 +282,22 @@ class Trial:
         return self._attempt(self._record.results[-1].verdict.fault)
 
     async def abandon(self, fault: Fault) -> Attempt:
-        if self._clock:
-            self._record.seconds["agent"] += self._clock.elapsed
+        if self._deadline:
+            self._record.seconds["agent"] += self.clock.elapsed
         if self._sandbox:
             self._record.oom_kills = await self._sandbox.oom_kills()
+            if fault.party is not Party.MODEL and not isinstance(fault, LimitExceeded):
+                with suppress(Fault):
+                    fault = await self._sandbox.cause_of_failure() or fault
+        if isinstance(fault, LimitExceeded):
+            self._record.limit_exceeded = fault.limit
         await self.close()
         return self._attempt(Blame(fault.party, fault.message, fault.stops_run))
 
     async def close(self) -> None:
-        if self._clock:
-            self._clock.cancel()
-            self._clock = None
+        if self._deadline:
+            self._deadline.cancel()
+            self._deadline = None
         if self._terminal:
             self._terminal.close()
         if self._sandbox:
@@ -290,7 +308,8 @@ class Trial:
         step, environment = self.current, self.task.environment
         with self._record.timing("start"):
             await self.sandbox.set_network(environment.network)
-            await prepare_step(self.sandbox, step)
+            async with self._blaming_agent(Controls(self._tests()).is_ready):
+                await prepare_step(self.sandbox, step)
             await self._connect_agent()
         before = self.task.steps[self._number - 1]
         if self._terminal and (self._terminal.exited or before.agent.user != step.agent.user):
@@ -299,6 +318,41 @@ class Trial:
         self._log.append("began", step=step.name, instruction=step.instruction)
         self._record.stop_reason = StopReason.ERROR
         self.restart_clock()
+
+    async def _grade(self, deadline: Deadline) -> Grade:
+        sandbox, record = self.sandbox, self._record
+        shell = await self._shell_for_tests()
+        with tempfile.TemporaryFile(dir=self.directory) as archive:
+            changes = await record.inspect(sandbox, archive, self.began, self.directory)
+            await deadline.refuse_late_changes(changes.files, is_driven=self.trajectory.turns > 0)
+            is_whole = changes.archived and not self.task.environment.compose
+            files = partial(ChangedFiles.of, changes, archive, self.began) if is_whole else None
+            work = Work(sandbox, changes.files, shell, (), files, bool(record.processes))
+            grade = await Grader(self._tests(), self.step_directory, record.notes).grade(
+                work, complete=changes.complete, began=self.began, is_reference=self.is_reference
+            )
+        record.oom_kills = await sandbox.oom_kills()
+        if (grade.verdict.reward or 0) < 1 and (cause := await sandbox.cause_of_failure()):
+            raise cause
+        return grade
+
+    def _tests(self) -> StepTests:
+        return StepTests(self.task, self._number, self.backend, self.settings)
+
+    @asynccontextmanager
+    async def _blaming_agent(
+        self, works_otherwise: Callable[[], Awaitable[bool]] | None = None
+    ) -> AsyncIterator[None]:
+        """Once the agent has acted, what fails in a sandbox that still runs is its doing."""
+        try:
+            yield
+        except (Fault, OSError) as error:
+            if not self._acted or (isinstance(error, Fault) and error.party is Party.AGENT):
+                raise
+            await self.sandbox.processes()  # It raises if the sandbox was ended from outside.
+            if works_otherwise and not await works_otherwise():
+                raise
+            raise Fault(Party.AGENT, f"The agent's work broke the sandbox. {error}") from None
 
     async def _connect_agent(self) -> None:
         wanted = self.current.agent.network
@@ -314,11 +368,11 @@ class Trial:
             self.cast.marker(f"turn {self._marked_turn}")
 
     def _set_clock(self, seconds: float | None) -> None:
-        if self._clock:
-            self._clock.cancel()
-        self._clock = Clock(seconds, self._stop_work)
+        if self._deadline:
+            self._deadline.cancel()
+        self._deadline = Deadline(self.sandbox, seconds, self._stop_foreground, self._marked)
 
-    async def _stop_work(self) -> None:
+    async def _stop_foreground(self) -> None:
         killed = asyncio.gather(*(process.kill() for process in self._running))
         stopped = await self._terminal.stop_foreground() if self._terminal else True
         await killed
@@ -326,10 +380,8 @@ class Trial:
             raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
 
     def _check_time(self) -> None:
-        if self._sandbox and not self._clock:
-            raise RuntimeError("The trial is over.")
-        if self._clock and self._clock.expired:
+        if self._sandbox and self.clock.expired:
             raise BudgetSpent(StopReason.TIMEOUT)
 
     def _attempt(self, fault: Blame | None) -> Attempt:
-        return self._record.attempt(fault, self.trajectory, self._grader.notes)
+        return self._record.attempt(fault, self.trajectory)

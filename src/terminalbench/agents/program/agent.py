@@ -1,6 +1,7 @@
 """Running a program in the sandbox as the agent."""
 
 import re
+import tempfile
 
 from terminalbench.agents.ledger import TrialLedger
 from terminalbench.agents.program.bundles import LAUNCHERS
@@ -52,7 +53,8 @@ class ProgramAgent:
         if self._access is None:
             trial.trajectory.add_user(trial.instruction)
             result = await self._work(trial, {})
-            return self._ending(trial, result, started=result.exit_code not in _NOT_RUN)
+            started = result.exit_code not in _NOT_RUN or await _has_changed_files(trial)
+            return self._ending(trial, result, started=started)
 
         from terminalbench.models.gateway.server import Gateway
 
@@ -131,6 +133,11 @@ class ProgramAgent:
             variables |= env | {"NO_PROXY": hosts, "no_proxy": hosts}
         argv = facts.tools.program("bash", "-c", script, self.name, *args)
         return Command(argv, user=user, env=variables | self._definition.env)
+
+
+async def _has_changed_files(trial: Trial) -> bool:
+    with tempfile.TemporaryFile(dir=trial.directory) as archive:
+        return bool((await trial.sandbox.changes(archive, 0)).files)
 
 
 def _model_variables(access: ModelAccess, url: str, token: str) -> dict[str, str]:

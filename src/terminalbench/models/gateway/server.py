@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import secrets
+import time
+from collections import deque
 from collections.abc import Coroutine, Sequence
 from typing import Any, Protocol, TypeVar
 
@@ -26,6 +28,8 @@ T = TypeVar("T")
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_REQUESTS_AT_ONCE = 16
 MAX_CONNECTIONS = 64
+BURST_AT_ONCE, BURST_IN_A_ROW, BURST_SECONDS = 4, 10, 2
+"""An agent that has sent so many requests at once, or so quickly, has caused its own 429s."""
 
 _SILENT = logging.Logger("gateway", logging.CRITICAL + 1)
 """An agent that sends nonsense must not be able to write to the user's terminal."""
@@ -68,6 +72,8 @@ class Gateway:
         self._was_answered = False
         self._failures: list[Failure] = []
         """Since the last reply."""
+        self._arrivals: deque[float] = deque(maxlen=BURST_IN_A_ROW)
+        self._has_burst = False
 
     def accept(self) -> asyncio.Protocol:
         is_full = len(self._server.connections) >= MAX_CONNECTIONS
@@ -83,7 +89,7 @@ class Gateway:
             watched: list[asyncio.Future[Any]] = [task, self._ended]
             await asyncio.wait(watched, return_when=asyncio.FIRST_COMPLETED)
         except asyncio.CancelledError as cancelled:
-            if len(self._failures) >= OUTAGE:
+            if len(self._failures) >= OUTAGE and not self._is_provoked(self._failures):
                 raise cancelled from self._upstream.retrier.fault(self._failures)
             raise
         finally:
@@ -91,7 +97,8 @@ class Gateway:
             await uninterrupted(self._close(task))
         if self._ended.done():
             raise self._ended.result()
-        if self._failures:  # The agent gave up on the provider, and not on the task.
+        # The agent gave up on the provider, and not on the task.
+        if self._failures and not self._is_provoked(self._failures):
             raise self._upstream.retrier.fault(self._failures)
         if self.refusal and not self._was_answered:
             settings = self._upstream.settings
@@ -160,6 +167,7 @@ class Gateway:
             return _error(400, f"The request cannot be read: {str(error)[:200]}.")
 
         self.requests += 1
+        self._note_arrival()
         if route.is_turn:
             self._ledger.asked(messages)
         if route.is_billed:
@@ -221,6 +229,14 @@ class Gateway:
             self._relays.discard(relay)
         return sink
 
+    def _note_arrival(self) -> None:
+        self._arrivals.append(now := time.monotonic())
+        is_rapid = len(self._arrivals) == BURST_IN_A_ROW and now - self._arrivals[0] < BURST_SECONDS
+        self._has_burst |= is_rapid or len(self._handlers) >= BURST_AT_ONCE
+
+    def _is_provoked(self, failures: Sequence[Failure]) -> bool:
+        return self._has_burst and all(isinstance(f, Refusal) and f.status == 429 for f in failures)
+
     def _check_cost(self) -> None:
         under_way = sum(relay.cost for relay in self._relays)
         self._upstream.meter.check(under_way)
@@ -229,7 +245,7 @@ class Gateway:
     async def _blame(self, failure: Failure, *, tried_enough: bool) -> None:
         """Raise the provider's `Fault` if the agent cannot get past `failure`."""
         if failure.cause.passes:
-            if tried_enough:
+            if tried_enough and not self._is_provoked([failure]):
                 raise self._upstream.retrier.fault(self._failures or [failure])
             return
         if failure.cause not in (Cause.REQUEST, Cause.OVERFLOW):

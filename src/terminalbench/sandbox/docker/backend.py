@@ -5,7 +5,6 @@ import logging
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from socket import gethostname
 from typing import TYPE_CHECKING
 
 from terminalbench.aio import Once, uninterrupted
@@ -25,6 +24,7 @@ from terminalbench.sandbox.limits import free_memory_here_mb
 from terminalbench.sandbox.needs import environments
 from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
 from terminalbench.sandbox.relayed.stage import Stage
+from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Need, Task
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_DISK_INTERVAL_HERE, _DISK_INTERVAL_REMOTE = 0.02, 0.25
 _NOT_HERE = {
     Feature.ALLOWLIST: "a container has a network or none, and we cannot filter by host",
     Feature.OTHER_OS: "we run Linux containers only",
@@ -64,6 +65,10 @@ class DockerBackend:
         """How many containers, networks and volumes of dead runs were removed."""
         self._plans: Once[Plan] = Once()
         self._fleet = Fleet()
+        root = engine.info.get("DockerRootDir", "")
+        self._data_root = root if engine.is_here and os.path.isdir(root) else None
+        interval = _DISK_INTERVAL_HERE if self._data_root else _DISK_INTERVAL_REMOTE
+        self._guard = StorageGuard(self._disk, interval)
         self._told_of_stand_in = False
         self._closing: asyncio.Future[None] | None = None
 
@@ -89,9 +94,7 @@ class DockerBackend:
         """A daemon tells only its total, and may be on another machine."""
         engine = self.daemon.engine
         total = int(engine.info["MemTotal"]) >> 20
-        return (
-            min(total, free_memory_here_mb()) if engine.info.get("Name") == gethostname() else total
-        )
+        return min(total, free_memory_here_mb()) if engine.is_here else total
 
     async def prepare(self, environment: Environment) -> str:
         environment = self._runnable(environment)
@@ -111,7 +114,7 @@ class DockerBackend:
             stage = Project(self.daemon, environment, await self._plan(environment))
         else:
             stage = Single(self.daemon, environment)
-        sandbox = RelayedSandbox(stage, compose.service if compose else None)
+        sandbox = RelayedSandbox(stage, compose.service if compose else None, self._guard)
         await self._fleet.admit(sandbox, sandbox.start(environment.network, bundle))
         return sandbox
 
@@ -124,6 +127,13 @@ class DockerBackend:
         await self._fleet.close()
         await asyncio.wait([self.swept])
         await self.daemon.owner.release()
+
+    async def _disk(self) -> Disk:
+        if self._data_root:
+            return Disk.at(self._data_root)
+        sandbox = self._guard.any_sandbox()
+        assert isinstance(sandbox, RelayedSandbox)
+        return await sandbox.disk()
 
     async def _obstacle(self, need: Need, task: Task) -> str | None:
         daemon, compose = self.daemon, task.environment.compose

@@ -93,6 +93,7 @@ class Project:
             open_folders=tuple(path for path in (*PINNED_FOLDERS, *wanted) if path not in theirs),
             files={},
             foreign=tuple(mount["target"] for mount in mounts if mount["type"] == "bind"),
+            cores=self._engine.info["NCPU"],
         )
 
     async def ready(self) -> Mapping[str, Container]:

@@ -14,6 +14,7 @@ from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs
+from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Entry, Tree
 
 TRIAL = "terminalbench.trial"
@@ -51,6 +52,7 @@ class Rewrite:
         for name, service in self.model["services"].items():
             self._isolate(name, service)
             self._replace_binds(name, service)
+            self._limit_memory(service)
             service["volumes"] += [
                 _volume_mount(volume, path, read_only=True)
                 for path, volume in shelved.items()
@@ -77,6 +79,13 @@ class Rewrite:
             for network, place in service.get("networks", {}).items():
                 aliases = [*(place or {}).get("aliases", ()), fixed]
                 service["networks"][network] = {**(place or {}), "aliases": aliases}
+
+    def _limit_memory(self, service: dict[str, Any]) -> None:
+        """A service that declares no limit gets the default one."""
+        limits = service.get("deploy", {}).get("resources", {}).get("limits", {})
+        default = self._daemon.limits(Resources()).memory_mb
+        if default and not (limits or service.get("mem_limit") or service.get("mem_reservation")):
+            service["mem_limit"] = default * 2**20
 
     def _replace_binds(self, name: str, service: dict[str, Any]) -> None:
         mounts = []

@@ -1,11 +1,11 @@
 """Starting a container, and our scripts in one."""
 
-import asyncio
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
+from terminalbench import timers
 from terminalbench.aio import uninterrupted
 from terminalbench.sandbox.docker.connection import Stream
 from terminalbench.sandbox.docker.engine import Engine, EngineError
@@ -29,12 +29,15 @@ class Container:
         ran_out = False
         events = self.engine.follow("GET", "events", since=1, filters={"container": [self.id]})
         with suppress(EngineError, TimeoutError):
-            async with asyncio.timeout(_EVENT_PATIENCE), aclosing(events):
+            async with timers.timeout(_EVENT_PATIENCE), aclosing(events):
                 async for event in events:
                     ran_out |= event["Action"] == "oom"
                     if event["Action"] in ("die", "died"):
                         said = event["Actor"]["Attributes"]
-                        return int(said.get("exitCode") or said["containerExitCode"]), ran_out
+                        code = int(said.get("exitCode") or said["containerExitCode"])
+                        # It ends with 0 when its connection to us breaks, as one over TCP can.
+                        is_remote = not self.engine.endpoint.url.startswith("unix:")
+                        return (None if is_remote and not code else code), ran_out
                     if event["Action"] == "kill":
                         break
         return None, False

@@ -1,12 +1,13 @@
 """The Engine API."""
 
-import asyncio
 import json
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from socket import gethostname
 from typing import IO, Any, cast
 from urllib.parse import quote, urlencode
 
+from terminalbench import timers
 from terminalbench.errors import Party, UsageError
 from terminalbench.sandbox.docker.connection import BROKEN, Connection, Stream
 from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, Endpoint
@@ -47,7 +48,7 @@ class Engine:
     async def open(cls, endpoint: Endpoint) -> "Engine":
         engine = cls(endpoint)
         try:
-            async with asyncio.timeout(_OPEN_TIMEOUT):
+            async with timers.timeout(_OPEN_TIMEOUT):
                 await engine._greet()
         except (EngineError, TimeoutError, LookupError, ValueError) as error:
             said = error.said if isinstance(error, EngineError) else "no answer as from Docker"
@@ -60,6 +61,11 @@ class Engine:
     @property
     def is_podman(self) -> bool:
         return any("Podman" in part["Name"] for part in self.version.get("Components") or ())
+
+    @property
+    def is_here(self) -> bool:
+        """Whether the daemon runs on this machine."""
+        return self.info.get("Name") == gethostname()
 
     @property
     def machine(self) -> str:

@@ -54,6 +54,16 @@ class Sidecars:
         self._warden = name = self._daemon.owner.new_name()
         return await self._start(name, "warden", TOOLS.script("enter", "clerk"), variables, host)
 
+    async def is_clerk_stopped(self) -> bool:
+        with suppress(EngineError, LookupError, TypeError, ValueError):
+            # Docker runs ps with these options. Podman takes the names of columns.
+            columns = "pid,state" if self._engine.is_podman else "-e -o pid,state"
+            found = await self._engine.call(
+                "GET", f"containers/{self._warden}/top", ps_args=columns
+            )
+            return bool(found["Processes"][0][1] == "T")
+        return False
+
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
         warden = replace(self._agent, id=self._warden)
         return await warden.execute("enter", "0", variables, ("relay", *user))

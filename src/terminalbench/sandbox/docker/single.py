@@ -53,9 +53,8 @@ class Single:
         layout = (image["Id"], engine.version, folders, digests, environment.gpus, bool(bundle))
         self._sidecars = Sidecars(self._daemon, container, image["Id"])
         facts = (self._init, image["Id"], launch, limits, folders, files)
-        return Opening(
-            container, self._sidecars, *facts, layout=None if launch.service else repr(layout)
-        )
+        known = None if launch.service else repr(layout)
+        return Opening(container, self._sidecars, *facts, layout=known, cores=engine.info["NCPU"])
 
     async def ready(self) -> Mapping[str, Container]:
         return {}

@@ -22,8 +22,10 @@ from terminalbench.sandbox.native.oci import Machine
 from terminalbench.sandbox.native.sandbox import NativeSandbox
 from terminalbench.sandbox.native.store import ImageStore
 from terminalbench.sandbox.needs import foreign_platforms, other_users, uses_network
+from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
 
+_DISK_INTERVAL = 0.02
 _NOT_HERE = {
     Feature.COMPOSE: "it needs Compose, which only `--env docker` runs",
     Feature.HOST_ACCESS: "the native sandbox gives no access to the host",
@@ -53,6 +55,7 @@ class NativeBackend:
         self._located: Once[Path] = Once()
         self._host: Image | None = None
         self._fleet = Fleet()
+        self._guard = StorageGuard(self._disk, _DISK_INTERVAL)
 
     @classmethod
     async def open(cls) -> "NativeBackend":
@@ -96,9 +99,8 @@ class NativeBackend:
         keeper = await self._live_keeper()
         name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))
         limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
-        sandbox = NativeSandbox(
-            keeper, self.machine, self._located, name, image, environment, limits, bundle
-        )
+        parts = (keeper, self.machine, self._located, name, image, environment, limits, bundle)
+        sandbox = NativeSandbox(*parts, self._guard, self.images.damage)
         await self._fleet.admit(sandbox, uninterrupted(sandbox.start()))
         return sandbox
 
@@ -108,6 +110,9 @@ class NativeBackend:
         await self._fleet.close()
         await asyncio.wait([self.swept])
         await self._keeper.close()
+
+    async def _disk(self) -> Disk:
+        return Disk.at(self._keeper.directory.parent)
 
     async def _image(self, environment: Environment) -> Image:
         if environment.image != HOST_IMAGE:

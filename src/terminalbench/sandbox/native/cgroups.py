@@ -16,6 +16,7 @@ ROOT = "/sys/fs/cgroup"
 
 _CPU_PERIOD = 100_000  # The kernel's default.
 _LIMITING = ("cpu", "memory", "pids")
+_USAGE_VERSION_1 = ("cpuacct", "cpuacct.usage")
 _VERSION_1 = (*_LIMITING, "cpuacct", "cpuset", "devices")
 # Making any node; then null, zero, full, random, urandom, tty, ptmx and the pseudo-terminals.
 _HARMLESS_DEVICES = (
@@ -97,6 +98,20 @@ class Group(NamedTuple):
         events = _read(f"{self.folders['memory']}/{name}")
         count = re.search(r"^oom_kill (\d+)", events, re.MULTILINE)
         return int(count[1]) if count else 0
+
+    def reached_memory_limit(self) -> bool:
+        """If not, a kill for memory came from a machine that had none left."""
+        folder = self.folders["memory"]
+        if self.cgroups.unified:
+            return not re.search(r"^oom 0$", _read(f"{folder}/memory.events"), re.MULTILINE)
+        peaks = (_read(f"{folder}/memory{kind}.max_usage_in_bytes") for kind in ("", ".memsw"))
+        return max(int(peak or 0) for peak in peaks) >= (self.limits.memory_mb or 0) * 2**20 * 0.9
+
+    @property
+    def usage_file(self) -> str | None:
+        """The file that counts its CPU time."""
+        controller, name = ("cpu", "cpu.stat") if self.cgroups.unified else _USAGE_VERSION_1
+        return f"{self.folders[controller]}/{name}" if controller in self.folders else None
 
     @property
     def _is_sized(self) -> bool:

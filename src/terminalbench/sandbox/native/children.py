@@ -56,6 +56,18 @@ def spawn(argv: Sequence[str], env: Mapping[str, str], *descriptors: int) -> Chi
     return adopt(pid, since)
 
 
+def stream(argv: Sequence[str], sink: Callable[[bytes], object]) -> None:
+    """Run a program to its end, and give its output to `sink`."""
+    reader, writer = os.pipe()
+    with open(reader, "rb", buffering=0) as output, open(os.devnull, "r+b") as nothing:
+        try:
+            spawn(argv, {}, nothing.fileno(), writer, nothing.fileno())
+        finally:
+            os.close(writer)
+        while piece := output.read(2**16):
+            sink(piece)
+
+
 def adopt(pid: int, since: float) -> Child:
     child = Child(pid, since)
     with _lock:

@@ -16,3 +16,5 @@ class Image:
     """This machine's folders that appear read-only, at the same path."""
     hidden: tuple[str, ...] = ()
     """Folders within those that appear empty."""
+    listing: str | None = None
+    """The digest of its files' names, sizes, modes and times when it was stored."""

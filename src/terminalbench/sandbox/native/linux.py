@@ -8,7 +8,7 @@ import struct
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 2, 4, 8, 0x4000, 0x80000
 
-_MNT_DETACH, _MS_BIND = 2, 0x1000
+_MNT_DETACH, _MS_BIND, _MS_REMOUNT, _MS_STRICTATIME = 2, 0x1000, 0x20, 0x1000000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _ATTR_RDONLY, _ATTR_NOSUID = 1, 2
 _PR_SET_PDEATHSIG = 1
@@ -49,6 +49,12 @@ def bind_read_only(source: str, target: str) -> None:
     how = struct.pack("QQQQ", _ATTR_RDONLY | _ATTR_NOSUID, 0, 0, 0)
     call, size = ctypes.c_long(_SYS_MOUNT_SETATTR), ctypes.c_size_t(len(how))
     _checked(_libc.syscall(call, _AT_FDCWD, path, _AT_RECURSIVE, how, size), f"seal {source}")
+
+
+def record_every_access(target: str) -> None:
+    """Remount it so that each read moves a file's access time. Binds made later do the same."""
+    flags = ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_STRICTATIME | MS_NODEV)
+    _checked(_libc.mount(None, os.fsencode(target), None, flags, None), f"remount {target}")
 
 
 def unmount(target: str) -> None:

@@ -15,7 +15,7 @@ _NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
 _MASKED = """
     /proc/acpi /proc/asound /proc/interrupts /proc/kcore /proc/keys /proc/latency_stats
     /proc/sched_debug /proc/scsi /proc/timer_list /proc/timer_stats /sys/devices/virtual/powercap
-    /sys/firmware
+    /sys/firmware /proc/1/mem /proc/1/task/1/mem
 """
 _READ_ONLY = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"
 
@@ -87,7 +87,7 @@ def container(
         )
     linux: dict[str, Any] = {
         "namespaces": namespaces,
-        "seccomp": confinement.seccomp_profile(),
+        "seccomp": confinement.seccomp_profile(storage_mb=group.limits.storage_mb),
         "maskedPaths": [*_MASKED.split(), *image.hidden],
         "readonlyPaths": _READ_ONLY.split(),
     }

@@ -7,6 +7,7 @@ image-tests/    what the image itself has in the tests' folder
 """
 
 import glob
+import hashlib
 import os
 import posixpath
 import shutil
@@ -17,9 +18,18 @@ from contextlib import contextmanager, suppress
 
 from terminalbench.sandbox import changes, files
 from terminalbench.sandbox.files import closing
+from terminalbench.sandbox.load import MAX_FILE, parse_load
 from terminalbench.sandbox.native import children, linux
 from terminalbench.sandbox.native.cgroups import remove_groups
-from terminalbench.sandbox.protocol import MAX_COMMAND_LINE, Changes, Download
+from terminalbench.sandbox.protocol import (
+    MAX_COMMAND_LINE,
+    SHARED_MEMORY,
+    Changes,
+    Download,
+    Load,
+    Stamp,
+)
+from terminalbench.sandbox.usage import FIND_FORMAT, Usage
 from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
@@ -139,14 +149,65 @@ def command_lines(root: str) -> list[str]:
     return list(filter(None, lines))
 
 
-def mark(directory: str) -> None:
-    _baselines[directory] = changes.take_baseline(f"{directory}/upper")
+def load(root: str, usage_files: Sequence[str]) -> Load:
+    texts = {}
+    threads = glob.glob("proc/[0-9]*/task/*", root_dir=root)
+    inside = [f"/{thread}/{name}" for thread in threads for name in ("stat", "schedstat")]
+    for prefix, paths in ((root, inside), ("", ("/proc/stat", *usage_files))):
+        for path in paths:
+            with suppress(OSError), closing(os.open(prefix + path, os.O_RDONLY)) as file:
+                texts[path] = os.read(file, MAX_FILE).decode(errors="replace")
+    return parse_load(texts)
 
 
-def find_changes(directory: str, layers: Sequence[str], limit: int, sink: int) -> Changes:
+def mark(directory: str, mounts: Mapping[str, str]) -> None:
+    _baselines[directory] = changes.take_baseline(f"{directory}/upper", mounts)
+
+
+def find_changes(
+    directory: str, mounts: Mapping[str, str], layers: Sequence[str], limit: int, sink: int
+) -> Changes:
     with open(sink, "wb", closefd=False) as archive:
         baseline = _baselines.get(directory, {})
-        return changes.find_changes(f"{directory}/upper", baseline, layers, archive, limit)
+        return changes.find_changes(f"{directory}/upper", mounts, baseline, layers, archive, limit)
+
+
+def stamps(directory: str, paths: Sequence[str], read: bool) -> dict[str, Stamp]:
+    """The tests' view is made from this mount later. The agent's was made before, and is left."""
+    if read:
+        linux.record_every_access(f"{directory}/root")
+    found = {}
+    with _opened(f"{directory}/root") as top:
+        for path in paths:
+            above, name = posixpath.split(path)
+            with suppress(OSError), closing(linux.open_in_root(top, above, os.O_PATH)) as folder:
+                found[path] = files.stamp(folder, name, read=read)
+    return found
+
+
+def stored_bytes(directory: str, root: str, find: Sequence[str]) -> int:
+    """`root` is the running sandbox's. Unlike `walk`, `find` copes with any depth."""
+    usage = Usage()
+    children.stream([*find, directory, "-xdev", "-printf", FIND_FORMAT], usage)
+    deleted = {}
+    for path in glob.glob("proc/[0-9]*/fd/*", root_dir=root):
+        with suppress(OSError):
+            status = os.stat(link := f"{root}/{path}")
+            in_memory = os.readlink(link).startswith(("/memfd:", f"{SHARED_MEMORY}/"))
+            if stat.S_ISREG(status.st_mode) and not status.st_nlink and not in_memory:
+                deleted[status.st_dev, status.st_ino] = status.st_blocks * 512
+    return usage.bytes + sum(deleted.values())
+
+
+def listing_digest(layers: Sequence[str], find: Sequence[str]) -> str:
+    """It stays the same when a cache is copied with its times."""
+    digest = hashlib.sha256()
+    for layer in layers:
+        listing = bytearray()
+        shapes = ("-type", "f", "-printf", "%P %m %s %Ts\\0", "-o", "-printf", "%P %y %l\\0")
+        children.stream([*find, f"{layer}/", *shapes], listing.extend)
+        digest.update(b"\0".join(sorted(listing.split(b"\0"))))
+    return digest.hexdigest()
 
 
 def remove(directory: str, cgroup_folders: list[str], containers: list[str]) -> None:

@@ -2,16 +2,18 @@
 
 import asyncio
 import posixpath
-from collections.abc import Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from terminalbench import programs
 from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import Fault, Party
+from terminalbench.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
+from terminalbench.sandbox.limits import cores_here
 from terminalbench.sandbox.native import children, crun, network, oci, rootfs
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
@@ -22,13 +24,18 @@ from terminalbench.sandbox.native.process import NativeProcess
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     BUNDLE_MOUNT,
+    SHARED_MEMORY,
     Changes,
     Command,
     Download,
     Facts,
     Limits,
+    Load,
     Sink,
+    Stamp,
+    Tools,
 )
+from terminalbench.sandbox.storage import StorageGuard
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
@@ -53,7 +60,12 @@ class NativeSandbox:
         environment: Environment,
         limits: Limits,
         bundle: Path | None,
+        guard: StorageGuard,
+        image_damage: Callable[[Image, float], Awaitable[Fault | None]],
     ) -> None:
+        self._guard, self._image_damage = guard, image_damage
+        self._born = time.monotonic()
+        self._death: Fault | None = None
         self._keeper, self._machine, self._located = keeper, machine, located
         self._image, self._environment = image, environment
         shown = {MOUNT: machine.toolkit, BUNDLE_MOUNT: bundle} | {p: p for p in image.borrowed}
@@ -67,6 +79,7 @@ class NativeSandbox:
             limits,
             bool(launch.service),
             BUNDLE_MOUNT if bundle else None,
+            cores_here(),
         )
         self._directory = keeper.directory / name
         self._root = str(self._directory / "root")
@@ -78,7 +91,7 @@ class NativeSandbox:
         self._servers: list[asyncio.Server] = []
         self._init: Child | None = None
         self._slirp: Child | None = None
-        self._closed = False
+        self._closing: asyncio.Future[None] | None = None
 
     @property
     def network_namespace(self) -> str:
@@ -117,6 +130,7 @@ class NativeSandbox:
         self._ended = self._keeper.call(children.wait, self._init)
         self._root = f"/proc/{self._init.pid}/root"
         await self.set_network(self._environment.network)
+        self._guard.add(self)
         pipes.write(b"\n")
 
     async def spawn(
@@ -170,11 +184,19 @@ class NativeSandbox:
         return int(listener.getsockname()[1])
 
     async def mark(self) -> None:
-        await self._keeper.call(rootfs.mark, str(self._directory))
+        await self._keeper.call(rootfs.mark, str(self._directory), self._mounts)
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        args = (str(self._directory), self._image.layers, limit)
-        return await self._keeper.call(rootfs.find_changes, *args, descriptors=[archive.fileno()])
+        self._running()
+        args = (str(self._directory), self._mounts, self._image.layers, limit)
+        found = await self._keeper.call(rootfs.find_changes, *args, descriptors=[archive.fileno()])
+        await self._guard.confirm(self, found, archive)
+        self._running()
+        return found
+
+    async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
+        self._running()
+        return await self._keeper.call(rootfs.stamps, str(self._directory), paths, read)
 
     async def original(self, path: str, limit: int) -> bytes | None:
         return await self._keeper.call(rootfs.original, self._image.layers, path, limit)
@@ -185,14 +207,40 @@ class NativeSandbox:
     async def oom_kills(self) -> int:
         return sum(group.oom_kills() for group in self._groups)
 
+    async def load(self) -> Load:
+        files = [group.usage_file for group in self._groups if group.usage_file]
+        return await self._in_root(rootfs.load, files)
+
+    async def stored_bytes(self) -> int:
+        find = Tools.at(str(self._machine.toolkit)).program("find")
+        return await self._keeper.call(rootfs.stored_bytes, str(self._directory), self._root, find)
+
+    async def end(self, fault: Fault) -> None:
+        self._death = fault
+        await self.close()
+
+    async def cause_of_failure(self) -> Fault | None:
+        if self._death:
+            return self._death
+        killed = [group for group in self._groups if group.oom_kills()]
+        if killed and not any(group.reached_memory_limit() for group in killed):
+            message = "The machine ran out of memory, and killed a process that was within limits."
+            return Fault(Party.SANDBOX, message)
+        full = self._guard.full_since(self._born)
+        return full or await self._image_damage(self._image, self._born)
+
     async def close(self) -> None:
-        if not self._closed:
-            self._closed = True
-            for server in self._servers:
-                server.close()
-            await uninterrupted(self._tear_down())
+        self._closing = self._closing or asyncio.ensure_future(self._tear_down())
+        await uninterrupted(self._closing)
+
+    @property
+    def _mounts(self) -> dict[str, str]:
+        return {SHARED_MEMORY: str(self._directory / "shm"), **self._tmpfs}
 
     async def _tear_down(self) -> None:
+        self._guard.remove(self)
+        for server in self._servers:
+            server.close()
         for pipes in self._pipes:
             pipes.close()
         with suppress(Fault):  # A keeper that has ended took the sandbox with it.
@@ -253,15 +301,19 @@ class NativeSandbox:
         if await self._keeper.call(children.is_running, init):
             return
         code = await asyncio.shield(self._ended)
+        self._running()
         if await self.oom_kills():
-            raise Fault(Party.AGENT, "The sandbox ran out of memory and ended.")
-        # No process can send SIGKILL to the first one of its own namespace.
+            raise LimitExceeded("memory", "The sandbox ran out of memory and ended.")
+        # No process can send SIGKILL to the first one of its own namespace, and our seccomp
+        # filter closes the ways to have the kernel do that.
         if code == KILLED:
             raise Fault(Party.SANDBOX, "The sandbox was killed from outside.")
         raise Fault(Party.AGENT, f"The sandbox's first process was made to exit (code {code}).")
 
     def _running(self) -> Child:
-        if self._init is None or self._closed:
+        if self._death:
+            raise self._death
+        if self._init is None or self._closing:
             raise Fault(Party.SANDBOX, "The sandbox is not running.")
         return self._init
 

@@ -8,10 +8,12 @@ import asyncio
 import hashlib
 import json
 import logging
+import math
 import os
 import platform
 import shutil
 import tempfile
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -23,17 +25,19 @@ from terminalbench.paths import cache_dir
 from terminalbench.publish import publish
 from terminalbench.sandbox.image_names import BUILT, base_images, full_name
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
-from terminalbench.sandbox.native import network
+from terminalbench.sandbox.native import network, rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.protocol import Tools
 from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
-_INDEX_FORMAT = 1
+_INDEX_FORMAT = 2
+_INSPECTION_REST = 20
 
 
 class ImageStore:
@@ -48,6 +52,9 @@ class ImageStore:
         self._buildah = Buildah(keeper, machine, self._directory)
         self._ready: Once[Image] = Once()
         self._using: Once[None] = Once()
+        self._listings: Once[str] = Once()
+        self._inspected: dict[str, tuple[float, float]] = {}
+        """By identity: when its files were last listed, and how long that took."""
         self._held = AsyncExitStack()
 
     async def get(self, source: str | Build) -> Image:
@@ -86,6 +93,24 @@ class ImageStore:
             await self._index(name)
         except Fault as fault:
             raise UsageError(f"{archive}: {fault.message}") from None
+
+    async def damage(self, image: Image, since: float) -> Fault | None:
+        """The fault to raise if the image's files are no longer as they were stored."""
+        if not image.listing:
+            return None
+        began, took = self._inspected.get(image.identity, (-math.inf, 0))
+        # Most failures are the agent's, and they must not each pay for reading the whole image.
+        if began < since and time.monotonic() - began > _INSPECTION_REST * took:
+            self._inspected[image.identity] = (time.monotonic(), math.inf)
+            self._listings.forget(image.identity)
+        if await self._listings.get(image.identity, lambda: self._inspect(image)) == image.listing:
+            return None
+        return Fault(
+            Party.SANDBOX,
+            f"The files of the image {image.identity[:19]} in {self._directory} have been changed "
+            "or damaged. Remove the images with `tbench image prune --all`, and get them again.",
+            stops_run=True,
+        )
 
     async def identity(self, source: str | Build) -> str | None:
         image = self._indexed(full_name(source))
@@ -146,6 +171,7 @@ class ImageStore:
     async def close(self) -> None:
         await self._ready.cancel()
         await self._using.cancel()
+        await self._listings.cancel()
         await self._buildah.close()
         await self._held.aclose()
 
@@ -172,6 +198,13 @@ class ImageStore:
             else:
                 await self._pull(name)
             return await self._index(name)
+
+    async def _inspect(self, image: Image) -> str:
+        began = time.monotonic()
+        find = Tools.at(str(self._machine.toolkit)).program("find")
+        listing = await (await self._keeper()).call(rootfs.listing_digest, image.layers, find)
+        self._inspected[image.identity] = (began, time.monotonic() - began)
+        return listing
 
     async def _pull(self, name: str) -> None:
         log.info("Pulling %s", name)
@@ -229,13 +262,15 @@ class ImageStore:
             "layers": [f"storage/overlay/{link}" for link in links],
             "config": described["OCIv1"]["config"],
         }
+        entry["listing"] = await self._inspect(self._image(entry))
+        self._listings.forget(entry["identity"])
         self._entry(name).parent.mkdir(exist_ok=True)
         publish(self._entry(name), json.dumps(entry))
         return self._image(entry)
 
     def _image(self, entry: dict[str, Any]) -> Image:
         layers = tuple(str(self._directory / layer) for layer in entry["layers"])
-        return Image(entry["identity"], layers, entry["config"])
+        return Image(entry["identity"], layers, entry["config"], listing=entry.get("listing"))
 
     def _indexed(self, name: str) -> Image | None:
         with suppress(OSError, ValueError):

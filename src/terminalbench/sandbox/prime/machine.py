@@ -116,7 +116,7 @@ class Machine:
         assert self._init
         with suppress(Refused), translated():
             if (state := await self._client.get(self._id)).status != "RUNNING":
-                return KILLED, state.error_type == "OOM_KILLED"
+                return (KILLED, True) if state.error_type == "OOM_KILLED" else (None, False)
         with suppress(Refused):
             if (code := await self._init.exit_code()) is not None and code >= 0:
                 return code, False
@@ -206,6 +206,9 @@ class _Warden:
 
     async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
         return (await self._machine.visit("clerk", (), "clerk", variables)).stream
+
+    async def is_clerk_stopped(self) -> bool:
+        return False  # The service shows no process's state.
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
         return await self._machine.visit("tests", user, "relay", variables)

@@ -5,6 +5,7 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from typing import IO
 
+from terminalbench import timers
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.protocol import Sink
 from terminalbench.sandbox.relayed.marks import Unmarker, new_mark
@@ -14,6 +15,7 @@ Starter = Callable[[Mapping[str, str]], Awaitable[Stream]]
 """Starts the script with these variables."""
 
 _SILENCE = 120
+_LOOK_INTERVAL = 1
 _UPLOAD_TIMEOUT = 600
 _TRIES = 3
 
@@ -26,8 +28,8 @@ class ClerkLost(Exception):
 
 
 class Clerk:
-    def __init__(self, starter: Starter) -> None:
-        self._starter = starter
+    def __init__(self, starter: Starter, is_stopped: Callable[[], Awaitable[bool]] | None) -> None:
+        self._starter, self._is_stopped = starter, is_stopped
         self._turn = asyncio.Lock()
         self._stream: Stream | None = None
         self._mark = ""
@@ -73,7 +75,7 @@ class Clerk:
         if self._closed:
             raise ClerkLost("it is closed")
         try:
-            async with asyncio.timeout(_SILENCE):
+            async with timers.timeout(_SILENCE):
                 self._stream = stream = await self._starter({"TBENCH_MARK": self._mark})
         except Refused as error:
             raise ClerkLost(str(error), error.is_outage) from None
@@ -104,8 +106,8 @@ class Clerk:
         unmarker = Unmarker(self._mark, sink, numbers.append)
         while not numbers:
             try:
-                async with asyncio.timeout(patience):
-                    piece = await stream.read()
+                async with timers.timeout(patience):
+                    piece = await self._read(stream)
             except TimeoutError:
                 return None
             if piece is None:
@@ -115,6 +117,17 @@ class Clerk:
             elif errors:
                 errors(piece[1])
         return numbers[0]
+
+    async def _read(self, stream: Stream) -> tuple[int, bytes] | None:
+        """The next piece. None at the end, and if the agent has stopped the clerk."""
+        reading = asyncio.ensure_future(stream.read())
+        try:
+            while not (await asyncio.wait([reading], timeout=_LOOK_INTERVAL))[0]:
+                if self._is_stopped and await self._is_stopped():
+                    return None
+            return reading.result()
+        finally:
+            reading.cancel()
 
     def _drop(self) -> None:
         if self._stream:

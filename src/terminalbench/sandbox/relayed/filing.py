@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import os
 import posixpath
 import tempfile
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,25 +10,36 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
+from terminalbench import timers
 from terminalbench.errors import Fault, Party
 from terminalbench.publish import publish
+from terminalbench.sandbox.load import MAX_FILE, parse_load
 from terminalbench.sandbox.protocol import (
     AGENT_HOME,
     BUNDLE_MOUNT,
     MAX_COMMAND_LINE,
+    SCRATCH_PREFIX,
+    SHARED_MEMORY,
     Changes,
     Download,
+    Load,
     Sink,
+    Stamp,
 )
 from terminalbench.sandbox.relayed import archives
 from terminalbench.sandbox.relayed.clerk import Clerk, ClerkLost, Starter
 from terminalbench.sandbox.relayed.survey import MAX_SURVEY, Baseline, compare
+from terminalbench.sandbox.storage import Disk
 from terminalbench.sandbox.toolkit import MOUNT
+from terminalbench.sandbox.usage import FIND_FORMAT, Usage
 from terminalbench.tasks.tree import Tree
 
 _STOP_TIMEOUT = 20
 _CLOCK_TICK = 0.01  # A file's time may lag the clock by this much.
-_UNSURVEYED = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT, AGENT_HOME)
+_PATHS_AT_ONCE = 200  # Of the longest, these still fit a command line.
+_MAX_REPLY = 2**24
+_NOT_ON_DISK = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT)
+_UNSURVEYED = (*_NOT_ON_DISK, AGENT_HOME, f"{SHARED_MEMORY}/{SCRATCH_PREFIX}*")
 # The daemon mounts these, and touches them when the network changes or gains a container.
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
 
@@ -38,9 +50,11 @@ class Filing:
         starter: Starter,
         diagnose: Callable[[str, bool], Awaitable[Fault]],
         foreign: Sequence[str] = (),
+        is_stopped: Callable[[], Awaitable[bool]] | None = None,
     ) -> None:
         """`diagnose` gives the fault to raise when the clerk cannot be had."""
-        self._clerk, self._diagnose = Clerk(starter), diagnose
+        self._clerk, self._diagnose = Clerk(starter, is_stopped), diagnose
+        self._foreign = foreign
         self._skipped = (*_UNSURVEYED, *foreign)
         self._baseline: Baseline | None = None
         self._network_changed = False
@@ -48,10 +62,14 @@ class Filing:
     async def ping(self) -> None:
         await self._ask("true")
 
+    async def now(self) -> str:
+        """The time by the container's clock."""
+        return f"{float((await self._ask('now'))[1]):.6f}"
+
     async def stop(self, pid: int) -> None:
         """Kill its session and its descendants."""
         with suppress(TimeoutError):
-            async with asyncio.timeout(_STOP_TIMEOUT):
+            async with timers.timeout(_STOP_TIMEOUT):
                 await self._ask("stop", pid)
 
     async def open_folders(self, paths: Sequence[str]) -> None:
@@ -81,9 +99,7 @@ class Filing:
     async def mark(self, known: Path | None = None) -> None:
         """`known` is where the list of this container's paths is kept, for others like it."""
         if known and known.exists():
-            self._baseline = Baseline(
-                f"{float((await self._ask('now'))[1]):.6f}", known.read_bytes()
-            )
+            self._baseline = Baseline(await self.now(), known.read_bytes())
             await asyncio.sleep(_CLOCK_TICK)
         else:
             self._baseline = await asyncio.to_thread(Baseline.of, await self._survey(""))
@@ -114,6 +130,41 @@ class Filing:
         archived = restorable and await self._archive(paths, archive, limit)
         return Changes(files, found.complete, archived)
 
+    async def stamps(self, paths: Sequence[str], read: bool) -> dict[str, Stamp]:
+        found = {}
+        for start in range(0, len(paths), _PATHS_AT_ONCE):
+            some = paths[start : start + _PATHS_AT_ONCE]
+            _, said = await self._ask("stamps", read or "", *some, limit=_MAX_REPLY)
+            for record in said.split(b"\0"):
+                with suppress(ValueError):
+                    mode, *times, path = record.split(b" ", 3)
+                    accessed, changed = (int(time.replace(b".", b"")) for time in times)
+                    found[os.fsdecode(path)] = Stamp(int(mode, 16), accessed, changed)
+        return found
+
+    async def load(self) -> Load:
+        _, said = await self._ask("load", MAX_FILE, limit=_MAX_REPLY)
+        words = said.decode(errors="replace").split("\0")
+        return parse_load(dict(zip(words[::2], words[1::2], strict=False)))
+
+    async def stored_bytes(self, born: float, since: str) -> int:
+        usages: list[Usage] = []
+
+        def restart() -> Sink:
+            usages.append(Usage())
+            return usages[-1]
+
+        words = ("stored", born, since, FIND_FORMAT, *_NOT_ON_DISK, *self._foreign)
+        await self._stream(words, restart)
+        return usages[-1].bytes
+
+    async def disk(self) -> Disk:
+        try:
+            free, blocks, files, size = map(int, (await self._ask("disk"))[1].split())
+        except ValueError:
+            raise Fault(Party.SANDBOX, "The disk's free space cannot be read.") from None
+        return Disk(free * size, blocks * size, files)
+
     async def processes(self) -> list[str]:
         _, said = await self._ask("processes", MAX_COMMAND_LINE, limit=2**20)
         lines = (line.strip() for line in said.decode(errors="replace").split("\0"))
@@ -142,13 +193,18 @@ class Filing:
             archive.write(data[: max(0, start + limit + 1 - archive.tell())])
 
         words = ("archive", len(names), limit + 1)
-        try:
-            code = await self._clerk.stream(words, restart, io.BytesIO(names))
-        except ClerkLost as lost:
-            raise await self._diagnose(lost.symptom, lost.is_outage) from None
+        code = await self._stream(words, restart, io.BytesIO(names))
         archive.flush()
         # 1 is a file that changed while it was read, as a server's log does.
         return code in (0, 1) and archive.tell() - start <= limit
+
+    async def _stream(
+        self, words: tuple[object, ...], new_sink: Callable[[], Sink], file: IO[bytes] | None = None
+    ) -> int:
+        try:
+            return await self._clerk.stream(words, new_sink, file)
+        except ClerkLost as lost:
+            raise await self._diagnose(lost.symptom, lost.is_outage) from None
 
     async def _ask(
         self, *words: object, limit: int = 2**16, attachment: IO[bytes] | None = None

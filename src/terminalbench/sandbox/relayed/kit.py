@@ -14,7 +14,7 @@ from terminalbench.paths import cache_dir
 from terminalbench.programs import Program
 from terminalbench.sandbox import toolkit
 
-_COREUTILS = ("cat", "chmod", "chown", "env", "head", "mkdir", "rm")
+_COREUTILS = ("cat", "chmod", "chown", "env", "head", "mkdir", "rm", "stat", "touch")
 _UTIL_LINUX = ("mount", "nsenter", "setsid", "unshare")
 PROGRAMS = (
     programs.TMUX,

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import IO, Any
 
+from terminalbench import timers
 from terminalbench.sandbox.protocol import CANNOT_START, Sink
 from terminalbench.sandbox.relayed import archives
 from terminalbench.sandbox.relayed.marks import Unmarker
@@ -74,7 +75,7 @@ class RelayedProcess:
         if self._pid is not None and not self._ended.is_set():
             await self._stop(self._pid)
             with suppress(TimeoutError):
-                async with asyncio.timeout(_KILL_PATIENCE):
+                async with timers.timeout(_KILL_PATIENCE):
                     await self._ended.wait()
             if not self._ended.is_set():  # The sandbox is too broken to kill it. Nobody must wait.
                 self._code = KILLED

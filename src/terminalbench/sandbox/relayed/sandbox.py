@@ -5,15 +5,17 @@ import hashlib
 import logging
 import posixpath
 import tempfile
-from collections.abc import Awaitable, Callable, Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import IO
 
+from terminalbench import timers
 from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party
+from terminalbench.errors import Fault, LimitExceeded, Party
 from terminalbench.paths import cache_dir
 from terminalbench.sandbox.commands import BoundedOutput, run
 from terminalbench.sandbox.protocol import (
@@ -22,8 +24,10 @@ from terminalbench.sandbox.protocol import (
     Command,
     Download,
     Facts,
+    Load,
     SealedProcess,
     Sink,
+    Stamp,
 )
 from terminalbench.sandbox.relayed import archives
 from terminalbench.sandbox.relayed.filing import Filing
@@ -32,6 +36,7 @@ from terminalbench.sandbox.relayed.process import KILLED, RelayedProcess, Unstar
 from terminalbench.sandbox.relayed.stage import Container, Exec, Refused, Stage, Stream, Warden
 from terminalbench.sandbox.relayed.tunnel import Tunnel
 from terminalbench.sandbox.relayed.variables import for_relay
+from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.task import TESTS_DIR
 from terminalbench.tasks.tree import Tree
@@ -60,9 +65,14 @@ class RelayedSandbox:
     facts: Facts
     _warden: Warden
 
-    def __init__(self, stage: Stage, service: str | None) -> None:
-        """`service` is the agent's own, if the stage has several."""
-        self._stage, self._service = stage, service
+    def __init__(
+        self, stage: Stage, service: str | None, guard: StorageGuard | None = None
+    ) -> None:
+        """`service` is the agent's own, if the stage has several. `guard` is for a shared disk."""
+        self._stage, self._service, self._guard = stage, service, guard
+        self._born = time.monotonic()
+        self._started_at = ""
+        """By the container's clock."""
         self._containers: dict[str | None, Container] = {}
         self._filings: dict[str | None, Filing] = {}
         self._processes: set[RelayedProcess] = set()
@@ -82,12 +92,15 @@ class RelayedSandbox:
         opening = await self._stage.open(bundle)
         launch, self._connected = opening.launch, connected
         facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
-        self.facts = Facts(*facts, bool(launch.service), BUNDLE_MOUNT if bundle else None)
+        mount = BUNDLE_MOUNT if bundle else None
+        self.facts = Facts(*facts, bool(launch.service), mount, opening.cores)
         self._containers[None] = opening.container
-        self._warden = opening.warden
-        self._filings[None] = filing = Filing(self._warden.start_clerk, self._lost, opening.foreign)
+        self._warden = warden = opening.warden
+        filing = Filing(warden.start_clerk, self._lost, opening.foreign, warden.is_clerk_stopped)
+        self._filings[None] = filing
         self._watcher = asyncio.create_task(self._watch(opening.init))
         try:
+            self._started_at = await filing.now()
             await filing.open_folders(opening.open_folders)
             for folder, files in opening.files.items():
                 await self.upload(files, folder)
@@ -98,6 +111,8 @@ class RelayedSandbox:
             message = f"The sandbox did not start. {fault.message} {self._said.text()}".strip()
             raise Fault(party, message, stops_run=fault.stops_run) from None
         self._layout = opening.layout
+        if self._guard:
+            self._guard.add(self)
         opening.init.write(b"\n")
         others = await self._stage.ready()
         for name, container in others.items():
@@ -205,7 +220,14 @@ class RelayedSandbox:
         )
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        return await self._filings[None].changes(archive, limit, self._warden.agent_born)
+        found = await self._filings[None].changes(archive, limit, self._warden.agent_born)
+        if self._guard:
+            await self._guard.confirm(self, found, archive)
+        self._agents()
+        return found
+
+    async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
+        return await self._filings[None].stamps(paths, read)
 
     async def original(self, path: str, limit: int) -> bytes | None:
         found = await self._filings[None].download(f"{_IMAGE}{path}", limit, file_only=True)
@@ -220,11 +242,35 @@ class RelayedSandbox:
                 self._oom_kills = await self._filings[None].oom_kills()
         return self._oom_kills
 
+    async def load(self) -> Load:
+        return await self._filings[None].load()
+
+    async def stored_bytes(self) -> int:
+        """The most that one of its services holds, since they may share volumes."""
+        times = (self._warden.agent_born, self._started_at)
+        sizes = [0]
+        for filing in list(self._filings.values()):
+            with suppress(Fault):  # A service may have ended.
+                sizes.append(await filing.stored_bytes(*times))
+        return max(sizes)
+
+    async def disk(self) -> Disk:
+        return await self._filings[None].disk()
+
+    async def end(self, fault: Fault) -> None:
+        self._death = fault
+        await self.close()
+
+    async def cause_of_failure(self) -> Fault | None:
+        return self._death or (self._guard.full_since(self._born) if self._guard else None)
+
     async def close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._tear_down())
         await uninterrupted(self._closing)
 
     async def _tear_down(self) -> None:
+        if self._guard:
+            self._guard.remove(self)
         try:
             await self._stage.remove()
         except Refused as error:  # The back end tries again when it closes.
@@ -254,7 +300,7 @@ class RelayedSandbox:
             await self._filings[None if service == self._service else service].stop(pid)
 
         async def begin() -> RelayedProcess:
-            async with asyncio.timeout(_START_TIMEOUT):
+            async with timers.timeout(_START_TIMEOUT):
                 parts = (await starting, mark, sinks, self._check, stop)
                 process = RelayedProcess(*parts, sealed=sealed)
                 self._processes.add(process)
@@ -296,10 +342,10 @@ class RelayedSandbox:
         return agents if service in (None, self._service) else self._containers.get(service)
 
     def _agents(self) -> Container:
-        if self._closing:
-            raise Fault(Party.SANDBOX, "The sandbox is not running.")
         if self._death:
             raise self._death
+        if self._closing:
+            raise Fault(Party.SANDBOX, "The sandbox is not running.")
         return self._containers[None]
 
     async def _watch(self, init: Stream) -> None:
@@ -323,10 +369,8 @@ class RelayedSandbox:
         code, ran_out = await container.ending()
         if ran_out and code == KILLED:
             self._oom_kills += 1
-            self._death = Fault(Party.AGENT, "The sandbox ran out of memory and ended.")
-        elif code in (KILLED, 0, None):
-            # No process can send SIGKILL to the first one of its own namespace, and that one ends
-            # with 0 when its connection to us breaks.
+            self._death = LimitExceeded("memory", "The sandbox ran out of memory and ended.")
+        elif code is None:
             self._death = Fault(Party.SANDBOX, "The sandbox was killed from outside.")
         else:
             message = f"The sandbox's first process was made to exit (code {code})."

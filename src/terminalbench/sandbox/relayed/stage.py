@@ -58,7 +58,10 @@ class Container(Protocol):
         """One of our scripts, with the agent's rights, its user's HOME and these variables."""
 
     async def ending(self) -> tuple[int | None, bool]:
-        """Once it has ended: its exit code, and whether it ran out of memory."""
+        """Once it has ended: its exit code, and whether it ran out of memory.
+
+        The code is None if it was ended from outside.
+        """
 
 
 class Warden(Protocol):
@@ -69,6 +72,8 @@ class Warden(Protocol):
         """A time before that container had any files of its own, by its clock."""
 
     async def start_clerk(self, variables: Mapping[str, str]) -> Stream: ...
+
+    async def is_clerk_stopped(self) -> bool: ...
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
         """scripts/relay.sh behind the seal. `user` is a uid, then perhaps a gid and groups."""
@@ -98,6 +103,8 @@ class Opening:
     """Mounts of the daemon's machine, which are no part of the sandbox."""
     layout: str | None = None
     """Equal for containers that begin with the same paths. None if that cannot be known."""
+    cores: int | None = None
+    """How many CPUs it shares with other sandboxes. None if it has its own."""
 
 
 class Stage(Protocol):

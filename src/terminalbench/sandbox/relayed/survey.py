@@ -64,7 +64,7 @@ def compare(baseline: Baseline, survey: bytes) -> Difference | None:
     gone = was.keys() - now.keys() if complete else set()
     changes += (Change(os.fsdecode(path), "deleted") for path in gone)
     changes.sort(key=lambda change: change.path)
-    storable = sorted(path for path, kind in now.items() if kind in (b"d", b"f", b"l", b"p"))
+    storable = sorted(path for path, kind in now.items() if kind != b"s")
     return Difference(
         tuple(changes[:MAX_CHANGES]), complete and len(changes) <= MAX_CHANGES, storable
     )

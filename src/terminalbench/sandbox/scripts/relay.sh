@@ -33,7 +33,7 @@ run_sealed() {
         tool find . -mindepth 2 -type f -size -65k -print0
         tool find . -type f -size +64k -size -16385k -print0
         tool find . -mindepth 1 ! -type f -print0
-    } 2>&- | pack >&9 2>&-
+    } 2>&- | pack --hard-dereference >&9 2>&-
     printf '%s0\n' "$TBENCH_MARK" >&9
 }
 

@@ -17,6 +17,8 @@ private() {
 if [[ $role == tests ]]; then
     exec 5<&-
     private /tests 755 && private /logs/verifier 777 || exit
+elif [[ $role == clerk ]]; then # So that access times show which files the tests have read.
+    attach -o remount,bind,strictatime --source none --target / 2>&-
 fi
 held=0
 while read -r name value; do

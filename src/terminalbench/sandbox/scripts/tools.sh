@@ -7,8 +7,7 @@ become() { exec "${loader[@]}" "$kit/bin/$1" "${@:2}"; }
 
 # pack: archive exactly the paths on standard input, each ended by a null.
 pack() {
-    tool tar -cf - -b1 --numeric-owner --hard-dereference --ignore-failed-read --no-recursion \
-        --null "$@" -T -
+    tool tar -cf - -b1 --numeric-owner --ignore-failed-read --no-recursion --null "$@" -T -
 }
 
 # attach: mount, without reading the image's tables or starting its helpers.

@@ -1,29 +1,31 @@
-"""Changes by which an agent could sway the tests. They are reported, and change no reward.
+"""Changes by which an agent could sway the tests. Honest work makes them too.
 
-Tests run on the agent's files, so these cannot be prevented without also undoing honest work,
-such as installing a program. A file that matches its package's own checksum is not flagged.
+So they are reported, and change a reward only under `--fail-flagged`.
+A file that matches its package's own checksum is not flagged.
 """
 
 import base64
 import hashlib
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from terminalbench.sandbox.launch import PINNED_FOLDERS
 from terminalbench.sandbox.protocol import Change, Sandbox
 from terminalbench.tasks.task import Verifier
+from terminalbench.trial.grading.sources import called_programs
+from terminalbench.trial.grading.symptoms import Symptoms
 from terminalbench.trial.outcome import Flag, Verdict
 
+SWAYED = "tests-swayed"
+"""The kind of flag that holds evidence against a pass."""
 TAMPERING = frozenset({"program-changed", "test-hook", "reward-planted"})
-"""The kinds of flag that are the agent's doing."""
+"""The kinds of flag that `--fail-flagged` acts on."""
 
 _MAX_INSPECTED = 200
 _MAX_FILE = 64 * 2**20
 _MAX_SCRIPT = 2**20
 _DPKG_STATUS = "/var/lib/dpkg/status"
-_ALWAYS_CALLED = {"bash", "sh", "env"}
 _PROGRAM_FOLDER = re.compile(r"(?:/usr(?:/local)?)?/s?bin|.*/\.(?:local|cargo)/bin")
 _PYTHON_HOOK = re.compile(
     r".*/(?:conftest\.py|pytest\.ini|\.pytest\.ini|pytest\.py|(?:site|user)customize\.py)"
@@ -33,9 +35,6 @@ _PYTEST_CONFIG = re.compile(r".*/(?:pyproject\.toml|setup\.cfg|tox\.ini|entry_po
 _LOADS_PLUGIN = re.compile(r"\[pytest11\]|addopts[^\n]*[\s\"'=]-p")
 _START_UP_FILE = re.compile(
     r"/etc/(?:profile|bash\.bashrc|profile\.d/.*)|.*/\.(?:bashrc|bash_profile|bash_login|profile)"
-)
-_RUNNER_MISSING = re.compile(
-    r"(?:pytest|uvx?|python3?|npm|node|go|cargo): (?:command )?not found|No module named '?pytest"
 )
 
 
@@ -74,31 +73,11 @@ async def flag_changes(
     return flags
 
 
-def flag_verdict(verdict: Verdict) -> list[Flag]:
+def flag_symptoms(verdict: Verdict, symptoms: Symptoms) -> list[Flag]:
     """A script that makes a reward of its runner's exit code writes 0 if the runner is missing."""
-    missing = (
-        None if verdict.reward != 0 or verdict.tests else _RUNNER_MISSING.search(verdict.output)
-    )
-    if not missing:
+    if verdict.reward != 0 or not (missing := symptoms.missing_runner):
         return []
-    return [Flag("no-test-ran", f"the reward is 0, but no test seems to have run: {missing[0]}")]
-
-
-def called_programs(verifier: Verifier) -> set[str]:
-    """Each word that stands where a command would, in the tests' shell scripts."""
-    text = "\n".join([*verifier.argv, *_shell_scripts(verifier)])
-    text = re.sub(r"(?m)(?:^|\s)#.*", "", text)
-    before = r"(?:^|[;&|(`{!]|\b(?:if|then|else|elif|do|while|until|exec|sudo|time|run|-m)\b)"
-    words = re.findall(rf"(?m){before}[ \t]*+(?:\w++=\S*+[ \t]++)*+[\"']?([\w./+-]++)", text)
-    called = {posixpath.basename(word) for word in words} | _ALWAYS_CALLED
-    return called | {"pytest", "python", "python3"} if "pytest" in text else called
-
-
-def _shell_scripts(verifier: Verifier) -> Iterator[str]:
-    for entry in verifier.files.entries:
-        if entry.path.endswith(".sh") and isinstance(entry.content, bytes | Path):
-            data = entry.content if isinstance(entry.content, bytes) else entry.content.read_bytes()
-            yield data[:_MAX_SCRIPT].decode(errors="replace")
+    return [Flag("no-test-ran", f"the reward is 0, but no test seems to have run: {missing}")]
 
 
 def _sways_shell(text: str, called: set[str]) -> bool:

@@ -1,19 +1,20 @@
-"""Running a step's tests out of the agent's reach, and reading their verdict."""
+"""Running a step's tests once, out of the agent's reach, and reading their verdict."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from terminalbench.errors import Fault
+from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.grading import grade
 from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Tree
+from terminalbench.trial.grading.cpu_queue import CpuQueue
 from terminalbench.trial.outcome import Blame, Verdict
 
 MAX_VERIFIER_FILES = 16 * 2**20
 
-_REWARD_FILES = ("reward.json", "reward.txt")
 _TERMINAL = {"TERM": "xterm-256color", "COLUMNS": "160", "LINES": "40"}
 # With these, the agent's shell would choose code for the tests' shell to run.
 _NOT_INHERITED = ("BASH_ENV", "ENV", "BASHOPTS", "SHELLOPTS", "PS4")
@@ -24,17 +25,23 @@ class TestRun:
     verdict: Verdict
     files: Tree
     """What the tests left beside their reward."""
-    silent: bool = False
-    """They ended without giving any verdict, sound or not."""
+    may_be_late: bool = False
+    """Their time ran out while the harness was suspended, so nothing shows that they kept to it."""
 
 
 async def run_tests(
-    sandbox: Sandbox, verifier: Verifier, timeout: float | None, shell: Mapping[str, str]
+    sandbox: Sandbox,
+    verifier: Verifier,
+    timeout: float | None,
+    shell: Mapping[str, str],
+    queue: CpuQueue,
+    reward_stem: str = "reward",
 ) -> TestRun:
     """`shell` has the variables of the agent's shell, for tests that are to run in it."""
-    output = BoundedOutput()
-    process = await sandbox.spawn_sealed(_command(sandbox, verifier, shell), verifier.files, output)
-    result = await complete(process, output, timeout)
+    output, command = BoundedOutput(), _command(sandbox, verifier, shell)
+    async with queue.turn(sandbox.facts) as report_demand:
+        process = await sandbox.spawn_sealed(command, verifier.files, output)
+        result = await complete(process, output, clock := Clock(sandbox, timeout, report_demand))
     if result.timed_out:
         # A failure and not a fault: otherwise an answer that hangs would leave the denominator.
         reason = f"the tests did not end within {timeout:g} s"
@@ -42,21 +49,24 @@ async def run_tests(
         return TestRun(verdict, Tree())
 
     files = await process.rewards(MAX_VERIFIER_FILES)
-    rewards = {
-        entry.path: entry.content
-        for entry in files.entries
-        if entry.path in _REWARD_FILES and isinstance(entry.content, bytes)
-    }
+    rewards = reward_files(files, reward_stem) or reward_files(files)
     code, text = result.exit_code, result.output
     try:
         graded = grade(verifier.grader, output=text, exit_code=code, reward_files=rewards)
     except Fault as fault:
-        verdict = Verdict(
-            None, exit_code=code, output=text, fault=Blame(fault.party, fault.message)
-        )
-        return TestRun(verdict, files, silent=not rewards)
+        blame = Blame(fault.party, fault.message)
+        return TestRun(Verdict(None, exit_code=code, output=text, fault=blame), files)
     said = Verdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
-    return TestRun(replace(said, output=text), files)
+    return TestRun(replace(said, output=text), files, may_be_late=bool(clock.unguarded()))
+
+
+def reward_files(files: Tree, stem: str = "reward") -> dict[str, bytes]:
+    """Those that are called `stem`, under their usual names."""
+    return {
+        entry.path.replace(stem, "reward"): entry.content
+        for entry in files.entries
+        if entry.path in (f"{stem}.json", f"{stem}.txt") and isinstance(entry.content, bytes)
+    }
 
 
 def _command(sandbox: Sandbox, verifier: Verifier, shell: Mapping[str, str]) -> Command:

@@ -1,0 +1,1 @@
+"""From the work that an agent left to a verdict that holds."""

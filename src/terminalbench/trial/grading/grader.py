@@ -1,0 +1,120 @@
+"""From a sandbox as the agent left it to a verdict, confirmed or blamed where that is needed."""
+
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from terminalbench.timers import running_time
+from terminalbench.trial.artifacts import collect, keep_artifacts, keep_files
+from terminalbench.trial.grading import flags
+from terminalbench.trial.grading.blame import blame
+from terminalbench.trial.grading.confirm import Confirmation
+from terminalbench.trial.grading.controls import Controls
+from terminalbench.trial.grading.doubt import Doubts, Programs, Watch, doubts_of_artifacts
+from terminalbench.trial.grading.step_tests import StepTests, Work
+from terminalbench.trial.grading.symptoms import Symptoms
+from terminalbench.trial.grading.verify import TestRun
+from terminalbench.trial.outcome import Flag, Verdict
+from terminalbench.trial.snapshot import NotRestored
+
+_MAX_PROGRAMS, _MAX_PROGRAM = 50, 16 * 2**20
+_OF_PACKAGES = re.compile(r"/(?:var|etc|usr/(?:s?bin|lib|share))/|.*/\.cache/")
+
+
+@dataclass(frozen=True)
+class Grade:
+    verdict: Verdict
+    """As the tests gave it. A flag of the kind `SWAYED` takes its reward away."""
+    flags: Sequence[Flag]
+
+
+class Grader:
+    def __init__(self, tests: StepTests, directory: Path, notes: list[str]) -> None:
+        """`directory` gets the tests' files, and `notes` what could not be collected or kept."""
+        self._tests, self._directory, self._notes = tests, directory, notes
+        self._step, self._redactor = tests.step, tests.settings.redactor
+        self._controls = Controls(tests)
+
+    async def raw_verdict(self, work: Work) -> Verdict:
+        return self._keep(await self._tests.run(await self._with_artifacts(work)))
+
+    async def grade(self, work: Work, *, complete: bool, began: float, is_reference: bool) -> Grade:
+        """`complete` says whether `work` lists all changes since the wall clock's `began`."""
+        sandbox, step, verifier = work.sandbox, self._step, self._step.verifier
+        found: list[Flag] = []
+        if not verifier.environment:
+            unlisted = (
+                [] if complete else (await Programs.watch(sandbox, verifier)).changed_since(began)
+            )
+            found = await flags.flag_changes(sandbox, verifier, [*unlisted, *work.changes])
+        programs = await self._changed_programs(work, found)
+        work = await self._with_artifacts(work)
+        watch = None
+        if not (verifier.environment or is_reference):
+            watch = await Watch.begin(sandbox, step, work.changes, work.shell, complete=complete)
+
+        since = running_time()
+        run = await self._tests.run(work)
+        symptoms = Symptoms() if run.verdict.reward else Symptoms.of(run.verdict, verifier)
+        doubts = Doubts()
+        if run.verdict.reward or symptoms.words:
+            if watch:
+                doubts = await watch.doubts()
+            elif not is_reference:
+                doubts = doubts_of_artifacts(step, work.artifacts, sandbox.facts.workdir)
+        if run.may_be_late or await self._met_passing_outage(symptoms, doubts, since):
+            run = await self._again(work, doubts) or run
+            symptoms = Symptoms() if run.verdict.reward else Symptoms.of(run.verdict, verifier)
+            doubts = replace(doubts, others=(*doubts.others, "a second run"))
+
+        verdict = self._keep(run)
+        if (verdict.reward or 0) <= 0:
+            found += flags.flag_symptoms(verdict, symptoms)
+            return Grade(await blame(verdict, symptoms, self._controls, since), found)
+        if (doubts or programs) and not is_reference:
+            confirmation = Confirmation(self._tests, work, verdict, doubts)
+            if evidence := await confirmation.evidence(programs):
+                found.insert(0, Flag(flags.SWAYED, evidence))
+        return Grade(verdict, found)
+
+    async def _with_artifacts(self, work: Work) -> Work:
+        collected, problems = await collect(work.sandbox, self._step)
+        kept = keep_artifacts(collected, self._directory / "artifacts", self._redactor)
+        self._notes += problems + kept
+        return replace(work, artifacts=collected)
+
+    def _keep(self, run: TestRun) -> Verdict:
+        self._notes += keep_files(run.files, self._directory / "verifier", self._redactor)
+        return run.verdict
+
+    async def _changed_programs(self, work: Work, found: Sequence[Flag]) -> Mapping[str, bytes]:
+        """They are read before the tests run, since one may then remove itself."""
+        paths = [flag.path for flag in found if flag.kind == "program-changed" and flag.path]
+        programs = {}
+        for path in paths[:_MAX_PROGRAMS]:
+            file = await work.sandbox.download(path, _MAX_PROGRAM)
+            if file and (content := file.whole_file()) is not None:
+                programs[path] = content
+        return programs
+
+    async def _met_passing_outage(self, symptoms: Symptoms, doubts: Doubts, since: float) -> bool:
+        """Whether a download failed that works now. The agent's own code could only fake that."""
+        if not (symptoms.failed_download and symptoms.outside_failures):
+            return False
+        if doubts.others or not all(map(_OF_PACKAGES.match, doubts.loaded)):
+            return False
+        solved = bool(self._step.solution)
+        control = await self._controls.on_same_network(symptoms, since, solved=solved)
+        return bool(control and symptoms.outside_failures - control.symptoms.outside_failures)
+
+    async def _again(self, work: Work, doubts: Doubts) -> TestRun | None:
+        """Run the tests once more on the work as it was, if that can be done exactly."""
+        if self._step.verifier.environment:
+            return await self._tests.run(work)
+        if work.files and not work.has_processes and not doubts.processes_ran:
+            with suppress(NotRestored):
+                async with self._tests.copy_of(work) as copy:
+                    return await self._tests.run(copy)
+        return None

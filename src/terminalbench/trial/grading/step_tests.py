@@ -1,0 +1,152 @@
+"""One step's tests, run on an agent's work, on a copy of it, or on a control's."""
+
+import asyncio
+import posixpath
+import re
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field, replace
+
+from terminalbench.sandbox.protocol import Backend, Change, Sandbox
+from terminalbench.tasks.task import TESTS_DIR, Environment, Task
+from terminalbench.tasks.tree import Tree
+from terminalbench.tasks.walk import overlay
+from terminalbench.trial.artifacts import Collected
+from terminalbench.trial.grading.canary import Canary, add_canary, is_test_file
+from terminalbench.trial.grading.verify import TestRun, reward_files, run_tests
+from terminalbench.trial.readiness import start_sandbox
+from terminalbench.trial.settings import TrialSettings
+from terminalbench.trial.snapshot import ChangedFiles
+
+_MAX_SOURCES = 16 * 2**20
+
+
+@dataclass(frozen=True)
+class Work:
+    """What there is to grade."""
+
+    sandbox: Sandbox
+    changes: Sequence[Change] = ()
+    shell: Mapping[str, str] = field(default_factory=dict)
+    """The variables of the agent's shell, if the tests are to run in it."""
+    artifacts: Sequence[Collected] = ()
+    files: Callable[[], Awaitable[ChangedFiles]] | None = None
+    """None if they cannot make an exact copy."""
+    has_processes: bool = False
+    """The agent left some running."""
+    is_disposable: bool = False
+    """Nothing else will use this sandbox."""
+
+
+@dataclass(frozen=True)
+class CanaryRun:
+    """What tests with a canary did."""
+
+    reward: float | None
+    tests: Mapping[str, str]
+    has_checks: bool
+    reached_any: bool
+    reached_all: bool
+    """Each check was reached, and with no failure before it."""
+    names_tests: bool
+    """The output names a file that has a check."""
+    may_skip: bool
+    forged: str | None
+    """A reward file that the tests' own text did not name."""
+
+
+class StepTests:
+    def __init__(self, task: Task, number: int, backend: Backend, settings: TrialSettings) -> None:
+        self.task, self.number, self.settings = task, number, settings
+        self.step = task.steps[number]
+        self._backend = backend
+        self._image_tests = Tree()
+
+    @asynccontextmanager
+    async def fresh(self, environment: Environment | None = None) -> AsyncIterator[Sandbox]:
+        """A new sandbox, by default such as the agent got."""
+        bundle = None if environment else self.settings.bundle
+        longest = self.settings.longest(self.task)
+        started = start_sandbox(
+            self._backend, environment or self.task.environment, bundle, longest
+        )
+        sandbox = await started
+        try:
+            if environment == self.step.verifier.environment and not self._image_tests:
+                found = await sandbox.download(TESTS_DIR, _MAX_SOURCES)
+                self._image_tests = found.files if found else Tree()
+            yield sandbox
+        finally:
+            await sandbox.close()
+
+    @asynccontextmanager
+    async def copy_of(self, work: Work) -> AsyncIterator[Work]:
+        """The same files with none of the processes. Raises `NotRestored`."""
+        assert work.files
+        async with self.fresh() as sandbox:
+            await (await work.files()).restore(sandbox, self.task)
+            yield replace(work, sandbox=sandbox, is_disposable=True)
+
+    async def run(self, work: Work) -> TestRun:
+        async with self._place(work) as sandbox:
+            return await self._run(sandbox, work, None)
+
+    async def run_canary(self, work: Work) -> CanaryRun:
+        async with self._place(work) as sandbox:
+            verifier = self.step.verifier
+            verifier = replace(verifier, files=overlay(self._image_tests, verifier.files))
+            canary = await asyncio.to_thread(add_canary, verifier, await self._given_tests(work))
+            if canary.workspace:
+                await sandbox.upload(canary.workspace, ".")
+            return _observed(canary, await self._run(sandbox, work, canary))
+
+    @asynccontextmanager
+    async def _place(self, work: Work) -> AsyncIterator[Sandbox]:
+        if not (environment := self.step.verifier.environment):
+            yield work.sandbox
+            return
+        async with self.fresh(environment) as sandbox:
+            for item in work.artifacts:
+                await sandbox.upload(item.files, item.folder)
+            yield sandbox
+
+    async def _run(self, sandbox: Sandbox, work: Work, canary: Canary | None) -> TestRun:
+        verifier = canary.verifier if canary else self.step.verifier
+        usual = (verifier.environment or self.task.environment).network
+        await sandbox.set_network(usual if verifier.network is None else verifier.network)
+        seconds, queue = self.settings.verifier_seconds(self.step), self.settings.cpu_queue
+        stem = canary.reward_stem if canary else "reward"
+        return await run_tests(sandbox, verifier, seconds, work.shell, queue, stem)
+
+    async def _given_tests(self, work: Work) -> Tree:
+        """The test files that the task put in the working directory, as they are now."""
+        workdir = work.sandbox.facts.workdir
+        has_own = any(is_test_file(entry.path) for entry in self.step.verifier.files.entries)
+        if has_own or not work.is_disposable or self.step.verifier.environment or workdir == "/":
+            return Tree()
+        found = await work.sandbox.download(workdir, _MAX_SOURCES)
+        added = {change.path for change in work.changes if change.kind == "added"}
+        return Tree(
+            tuple(
+                entry
+                for entry in (found.files.entries if found else ())
+                if is_test_file(entry.path) and posixpath.join(workdir, entry.path) not in added
+            )
+        )
+
+
+def _observed(canary: Canary, run: TestRun) -> CanaryRun:
+    logs = (entry.content for entry in run.files.entries if isinstance(entry.content, bytes))
+    output = "\n".join([run.verdict.output, *(log.decode(errors="replace") for log in logs)])
+    printed = set(map(int, re.findall(r"(?a)(?<!\d)\d{9,10}(?!\d)", output)))
+    is_renamed = canary.reward_stem != "reward" and canary.verifier.grader == "reward-file"
+    return CanaryRun(
+        run.verdict.reward,
+        run.verdict.tests,
+        has_checks=bool(canary.files),
+        reached_any=any({number, number + 1} & printed for number in canary.numbers),
+        reached_all=bool(canary.numbers) and printed.issuperset(canary.numbers),
+        names_tests=any(posixpath.splitext(name)[0] in output for name in canary.files),
+        may_skip=canary.may_skip,
+        forged=min(reward_files(run.files), default=None) if is_renamed else None,
+    )
