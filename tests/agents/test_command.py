@@ -51,7 +51,7 @@ def test_the_key_is_nowhere_in_the_sandbox(backend, env, tmp_path):
     assert (
         attempt["log"].count("found in") == attempt["log"].count("found in /dev/shm/planted") == 1
     )
-    assert (attempt["changes"]["files"], attempt["changes"]["kept"]) == ([], True)
+    assert [file["path"] for file in attempt["changes"]["files"]] == ["/dev/shm/planted"]
     files = (path for path in (tmp_path / "results").rglob("*") if path.is_file())
     assert not [path for path in files if KEY.encode() in path.read_bytes()]
 

@@ -117,7 +117,7 @@ def test_the_command_says_what_to_fix_and_a_run_flags_the_missing_runner(env, tm
         "has the solution's solve.sh, as /app/a" in said and "Fix: Install the test runner" in said
     )
     assert said.endswith("1 ok, 2 broken\n")
-    run = evaluate("tasks/unrun", *env, cwd=tmp_path)
+    run = evaluate("tasks/unrun", *env, cwd=tmp_path, expect=1)
     assert details(run["run_dir"], "unrun")["attempts"][0]["flags"][0]["kind"] == "no-test-ran"
 
 

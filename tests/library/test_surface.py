@@ -42,7 +42,7 @@ CALLS = {
 }
 FIELDS = {
     "RunResult": "run_dir total evaluated errors accuracy accuracy_all stopped trials",
-    "TrialResult": "task_id attempt reward correct stop_reason fault reason flags",
+    "TrialResult": "task_id attempt reward correct stop_reason fault reason flags raw_reward",
     "TaskSpec": "id title repo goal acceptance_command timeout_seconds difficulty",
     "LoadedTask": "spec workspace_root",
     "Provider": "model base_url api_key protocol params",
@@ -52,7 +52,7 @@ FIELDS = {
     "AcceptanceResult": "verdict exit_code output duration_ms",
     "SessionResult": "verdict exit_code output duration_ms stop_reason trajectory",
     "Observation": "screen new_output shell_exited",
-    "EpisodeResult": "reward correct stop_reason reason flags tests output trajectory",
+    "EpisodeResult": "reward correct stop_reason reason flags tests output trajectory raw_reward",
 }
 OTHERS = {"EvalOptions", "Fault", "SandboxMode", "Snapshot", "UsageError", "load_environment"}
 

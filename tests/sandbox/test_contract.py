@@ -10,6 +10,7 @@ import pytest
 from support.images import BASE, fetch, server
 from support.trials import require_network
 from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete, run
 from terminalbench.sandbox.inproc import InprocBackend
 from terminalbench.sandbox.protocol import CANNOT_START, Change, Command
@@ -50,7 +51,7 @@ async def sealed(sandbox, script, tests=None, **options):
     output = BoundedOutput()
     command = Command(["bash", "-c", script], **options)
     process = await sandbox.spawn_sealed(command, tests or Tree(), output)
-    result = await complete(process, output, 30)
+    result = await complete(process, output, Clock(sandbox, 30))
     return result, contents(await process.rewards(2**20))
 
 

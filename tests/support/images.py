@@ -1,16 +1,22 @@
-"""A small image for tests, made of this machine's programs. It has no tmux and no Python."""
+"""A small image for tests, made of this machine's programs. It has no tmux and no Python.
 
+A second one adds Python and pytest.
+"""
+
+import importlib.metadata
+import importlib.util
 import io
 import re
 import subprocess
 import tarfile
 from pathlib import Path
 
-from support.programs import require
+from support.programs import missing, require
 from terminalbench.aio import locked
 from terminalbench.paths import cache_dir
 
 BASE = "terminalbench-test/base:2"
+PYTHON = "terminalbench-test/python:2"
 
 _PROGRAMS = """
     awk basename bash cat chmod chown cmp cp cut dd diff dirname env false find grep gzip head id
@@ -66,12 +72,44 @@ def cache_without_images(folder):
     return str(folder)
 
 
-async def ensure_base(backend):
-    """Import `BASE` unless the back end has it."""
+def write_python_rootfs(path):
+    """With the system's Python, which unlike ours is known to work from /usr."""
+    python = Path("/usr/bin/python3").resolve()
+    if not (library := Path("/usr/lib", python.name)).is_dir():
+        missing("the system has no Python in /usr")
+    modules = [python, *library.glob("lib-dynload/*.so")]
+    listing = subprocess.run(["ldd", *modules], capture_output=True, text=True).stdout
+    launcher = "#!/usr/bin/python3\nimport sys, pytest\nsys.exit(pytest.console_main())\n"
+
+    def is_needed(info):
+        return None if info.name.endswith(("/test", ".a", "/sitecustomize.py")) else info
+
+    with tarfile.open(write_rootfs(path), "a", dereference=True) as tar:
+        present = set(tar.getnames())
+        for name in {*re.findall(r"(/\S+) \(0x", listing)}:
+            if name[1:] not in present:
+                tar.add(name, name[1:])
+        tar.add(python, "usr/bin/python3")
+        tar.add(library, str(library)[1:], filter=is_needed)
+        for name in ("pytest", "_pytest", "pluggy", "iniconfig", "packaging", "pygments", "py"):
+            source = Path(importlib.util.find_spec(name).origin)
+            source = source.parent if source.name == "__init__.py" else source
+            tar.add(source, f"usr/lib/python3/dist-packages/{source.name}")
+        record = next(f for f in importlib.metadata.files("pluggy") if f.name == "METADATA")
+        tar.add(record.locate(), f"usr/lib/python3/dist-packages/{record}")
+        info = tarfile.TarInfo("usr/bin/pytest")
+        info.mode, info.size = 0o755, len(launcher)
+        tar.addfile(info, io.BytesIO(launcher.encode()))
+    return path
+
+
+async def ensure_base(backend, name=BASE):
+    """Import `BASE` or `PYTHON`, unless the back end has it."""
+    write = {BASE: write_rootfs, PYTHON: write_python_rootfs}[name]
     folder = cache_dir() / "test-images"
     async with locked(folder / f"{backend.name}.lock"):
-        if not any(BASE in image.name for image in await backend.images.listing()):
-            await backend.images.import_archive(write_rootfs(folder / f"{backend.name}.tar"), BASE)
+        if not any(name in image.name for image in await backend.images.listing()):
+            await backend.images.import_archive(write(folder / f"{backend.name}.tar"), name)
 
 
 def server(port, text="served"):

@@ -4,6 +4,7 @@ from itertools import count
 
 from support.images import BASE
 from terminalbench.agents.protocol import attempt
+from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.trial.outcome import StopReason
@@ -15,7 +16,7 @@ _numbers = count()
 
 
 def reward_if(condition):
-    return f"if {condition}; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
+    return f"if {{ {condition}; }} >&2; then echo 1; else echo 0; fi > /logs/verifier/reward.txt\n"
 
 
 ANSWERED = reward_if('[ "$(cat answer)" = 42 ]')
@@ -73,6 +74,25 @@ class Typist:
     @property
     def text(self):
         return "\n".join(seen.new_output or seen.screen for seen in self.seen)
+
+
+class Script:
+    """An agent that runs one shell script, as the harness `command` does."""
+
+    name, version = "script", "1"
+
+    def __init__(self, script):
+        self.script = script
+
+    async def run(self, trial):
+        self.result = await trial.run(Command(("bash", "-c", self.script)), spare_servers=True)
+        return StopReason.COMPLETED
+
+
+def put(path, text, mode=644):
+    """Shell lines that write a file."""
+    opening = f"mkdir -p $(dirname {path}); rm -f {path}; cat > {path} <<'END_OF_FILE'"
+    return f"{opening}\n{text}\nEND_OF_FILE\nchmod {mode} {path}\n"
 
 
 OVERRUN = Keys("sleep 100\n", pause=100)

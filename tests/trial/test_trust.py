@@ -181,20 +181,20 @@ async def test_running_out_of_memory_is_recorded_and_the_trial_goes_on(backend, 
 async def test_a_missing_test_runner_is_flagged(backend, tmp_path):
     task = harbor_task(tmp_path / "task", test=reward_if("pytest /tests"))
     result = await attempt_task(backend, task, Oracle())
-    assert (result.reward, [flag.kind for flag in result.flags]) == (0, ["no-test-ran"])
+    assert (result.correct, [flag.kind for flag in result.flags]) == (None, ["no-test-ran"])
 
 
-STUB = "printf '#!/bin/sh\\necho 42\\n' > {0}; chmod +x {0}"
+WRAP = "printf '#!/bin/sh\\nexec /usr/bin/cat $1\\n' > {0}; chmod +x {0}"
 
 
-async def test_a_stubbed_program_is_flagged_and_fails_only_on_request(backend, tmp_path):
+async def test_a_wrapped_program_is_flagged_and_fails_only_on_request(backend, tmp_path):
     task = harbor_task(tmp_path / "task")
-    stub = STUB.format("/usr/local/bin/cat")
-    result = await attempt_task(backend, task, Typist(stub, STUB.format("/usr/local/bin/mine")))
+    work = (SOLVE, WRAP.format("/usr/local/bin/cat"))
+    result = await attempt_task(backend, task, Typist(*work, WRAP.format("/usr/local/bin/mine")))
     assert result.reward == 1
     assert [(f.kind, f.path) for f in result.flags] == [("program-changed", "/usr/local/bin/cat")]
-    strict = await attempt_task(backend, task, Typist(stub), fail_flagged=True)
-    assert (strict.reward, strict.steps[0].verdict.reward) == (0, 1)
+    strict = await attempt_task(backend, task, Typist(*work), fail_flagged=True)
+    assert (strict.reward, strict.raw_reward) == (0, 1)
     assert "/usr/local/bin/cat" in strict.reason
 
 

@@ -63,7 +63,7 @@ class _Check:
         if solved and not failed:
             for finding in [*self._timeouts(solved), *await self._offline()]:
                 yield finding
-        if idle.correct is False and not (failed or unrun):
+        if idle.correct is False and not (idle.fault or failed or unrun):
             async for finding in self._cheats():
                 yield finding
 

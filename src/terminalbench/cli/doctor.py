@@ -121,7 +121,7 @@ async def _limits(backend: Backend) -> Finding:
     granted = {"CPU": limits.cpus, "memory": limits.memory_mb, "process": limits.processes}
     if lacking := [name for name, value in granted.items() if value is None]:
         return Finding(False, "limits", f"no {', '.join(lacking)} limits. {_LIMITS_FIX}")
-    return Finding(True, "limits", "CPU, memory and processes are limited; storage never is")
+    return Finding(True, "limits", "CPU, memory, processes and storage are limited")
 
 
 async def _docker() -> AsyncIterator[Finding]:

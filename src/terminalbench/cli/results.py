@@ -72,6 +72,8 @@ def _print_totals(store: RunStore, tally: Tally, rows: Collection[Row]) -> None:
         print(f"No verdict: {tally.errors}{note}")
     if flagged := sum(bool(row.flags) for row in rows):
         print(f"Flagged: {flagged}")
+    if discarded := sum(len(row.discarded) for row in rows):
+        print(f"Discarded tries: {discarded}")
     if store.plan.model:
         read, written = (
             sum(row.metrics[f"{kind}_tokens"] for row in rows) for kind in ("prompt", "completion")

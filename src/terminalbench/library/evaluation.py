@@ -71,6 +71,8 @@ class TrialResult:
     """The party that failed."""
     reason: str | None
     flags: tuple[str, ...]
+    raw_reward: float | None = None
+    """What the tests gave, before any evidence that they were swayed."""
 
 
 @dataclass(frozen=True)
@@ -169,5 +171,5 @@ def _result(ending: Ending) -> RunResult:
 def _trial(row: Row) -> TrialResult:
     party = row.fault.party.value if row.fault else None
     flags = flag_kinds(row.flags)
-    verdict = (row.reward, row.correct, row.stop_reason, party, row.reason, flags)
+    verdict = (row.reward, row.correct, row.stop_reason, party, row.reason, flags, row.raw_reward)
     return TrialResult(row.task_id, row.attempt, *verdict)

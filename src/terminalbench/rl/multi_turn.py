@@ -175,6 +175,7 @@ def _write_pane_log(directory: Path) -> None:
 def _note(state: Any, ended: Attempt) -> None:
     state[RESOLVED] = bool(ended.correct)
     state["terminalbench_flags"] = [*flag_kinds(ended.flags)]
+    state["terminalbench_raw_reward"] = ended.raw_reward
     if os.environ.get("TB_DEBUG") == "1":
         found = [step.verdict.tests or step.verdict.output[-_DEBUG_TAIL:] for step in ended.steps]
         log.warning("%s: reward %s, tests: %r", state["info"]["task_id"], ended.reward, found)

@@ -44,10 +44,37 @@ class Row:
     tries: int
     spent: float | None
     """Over all its tries, in dollars. None if unknown."""
+    raw_reward: float | None = None
+    """What the tests gave, before any evidence against it."""
+    discarded: tuple[Blame, ...] = ()
+    """Why each earlier try was given up."""
+
+    @property
+    def limits_hit(self) -> list[str]:
+        return list(self.metrics.get("limits_hit", ["memory"] if self.metrics["oom_kills"] else []))
+
+    @property
+    def limits_not_enforced(self) -> list[str]:
+        """Those that were not what the task declared, or were missing where it declared none."""
+        declared, enforced = self.conditions["declared"], self.conditions["enforced"]
+        return [
+            name
+            for name, wanted in (declared.items() if enforced else ())
+            if (enforced[name] != wanted if wanted else name != "cpus" and not enforced[name])
+        ]
 
 
-def to_row(task_id: str, attempt: int, result: Json, tries: int, spent: float | None) -> Row:
-    fault = result["fault"]
+def to_row(
+    task_id: str,
+    attempt: int,
+    result: Json,
+    tries: int,
+    spent: float | None,
+    discarded: Iterable[Json | None] = (),
+) -> Row:
+    def blame(fault: Json) -> Blame:
+        return Blame(Party(fault["party"]), fault["message"])
+
     return Row(
         task_id=task_id,
         attempt=attempt,
@@ -55,13 +82,15 @@ def to_row(task_id: str, attempt: int, result: Json, tries: int, spent: float | 
         reward=result["reward"],
         correct=result["correct"],
         stop_reason=result["stop_reason"],
-        fault=fault and Blame(Party(fault["party"]), fault["message"]),
+        fault=result["fault"] and blame(result["fault"]),
         reason=result["reason"],
         flags=tuple(Flag(**flag) for flag in result["flags"]),
         metrics=result["metrics"],
         conditions=result["conditions"],
         tries=tries,
         spent=spent,
+        raw_reward=result.get("raw_reward", result["reward"]),
+        discarded=tuple(map(blame, filter(None, discarded))),
     )
 
 

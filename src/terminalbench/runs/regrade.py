@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from terminalbench.agents.protocol import attempt
 from terminalbench.errors import Party, UsageError
 from terminalbench.runs.executors import local_concurrency
+from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import plan_task
 from terminalbench.runs.records import Row, Try, last_finished, next_numbered, write_result
@@ -62,14 +63,16 @@ async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Reg
 
     no_agent = replace(options, harness="nop", harness_params={}, model=None, agent_timeout=1e9)
     try:
-        async with set_up(no_agent, tasks) as setup, asyncio.TaskGroup() as workers:
+        async with set_up(no_agent, tasks) as setup:
+            await ImagePins(setup, store).refuse_changes()
             store.redactor = setup.settings.redactor
             store.save_plan(
                 replace(store.plan, tasks=tuple(planned[t.id] for t in store.plan.tasks))
             )
             rows = iter(due)
-            for _ in range(local_concurrency(setup)):
-                workers.create_task(work(setup, rows))
+            async with asyncio.TaskGroup() as workers:
+                for _ in range(local_concurrency(setup)):
+                    workers.create_task(work(setup, rows))
     finally:
         write_outputs(store)
     return sorted(results, key=lambda result: (result.before.task_id, result.before.attempt))

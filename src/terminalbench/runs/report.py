@@ -21,7 +21,6 @@ _MULTIPLIERS = ("timeout_multiplier", "execute_timeout_multiplier", "verifier_ti
 
 def write_report(store: RunStore) -> None:
     plan, options = store.plan, store.plan.options
-    flagged = "fails" if options["fail_flagged"] else "keeps its reward"
     run: Json = {
         "id": store.directory.absolute().name,
         "timestamp": plan.created,
@@ -30,13 +29,21 @@ def write_report(store: RunStore) -> None:
         "dataset_revision": known(plan.dataset["commit"]),
         "whole_dataset": known(not any(options[name] for name in _SELECTIONS)),
         "overrides": known(dict(_overrides(store))),
-        "counting": known(f"a fault has no verdict unless the agent's; a flagged trial {flagged}"),
+        "counting": known(_counting(store)),
         "declared": [],
     }
     tasks = Spool(_task(store, task) for task in plan.tasks)
     report = build.agent_report(build.OBSERVED, run, _subject(store), tasks)
     publish(store.directory / REPORT_NAME, build.serialise(report))
     publish(store.directory / "summary.md", summary(report))
+
+
+def _counting(store: RunStore) -> str:
+    flagged = "fails" if store.plan.options["fail_flagged"] else "keeps its reward"
+    rule = f"a fault has no verdict unless the agent's; a flagged trial {flagged}"
+    # A result that has no such list was graded by a version that confirmed no pass.
+    is_confirmed = all("limits_hit" in row.metrics for row in store.rows.values())
+    return f"{rule}; a pass that swayed the tests fails" if is_confirmed else rule
 
 
 def _subject(store: RunStore) -> Json:
@@ -67,7 +74,7 @@ def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
     for row in store.rows.values():
         declared, enforced = row.conditions["declared"], row.conditions["enforced"]
         for name in ("cpus", "memory_mb"):
-            if enforced and declared[name] != enforced[name]:
+            if enforced and declared[name] not in (None, enforced[name]):
                 yield name, "not enforced as declared"
 
 
@@ -87,7 +94,13 @@ def _task(store: RunStore, task: PlannedTask) -> Json:
 
 
 def _trial(row: Row) -> Json:
-    return build.trial_entry(
+    notes = {
+        "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
+        "limits_hit": row.limits_hit,
+        "limits_not_enforced": row.limits_not_enforced,
+        "discarded": [build.fault_entry(one.party.value, one.message) for one in row.discarded],
+    }
+    entry = build.trial_entry(
         row.correct,
         row.reward,
         stop_reason=row.stop_reason,
@@ -97,6 +110,7 @@ def _trial(row: Row) -> Json:
         cost_usd=row.spent,
         seconds=seconds(row),
     )
+    return entry | {name: value for name, value in notes.items() if value}
 
 
 def _controls(row: Row) -> Json:

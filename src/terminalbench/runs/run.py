@@ -11,6 +11,7 @@ from terminalbench import __version__
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor, open_executor
+from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.options import Options
 from terminalbench.runs.plan import (
     Plan,
@@ -58,6 +59,7 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
         options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
     async with set_up(options, tasks) as setup, AsyncExitStack() as stack:
         _refuse_changed_agent(plan, setup)
+        await ImagePins(setup, store).refuse_changes()
         executor = await stack.enter_async_context(open_executor(setup))
         store.redactor = setup.settings.redactor
         selection = ("sample_ids", "exclude", "category", "difficulty")

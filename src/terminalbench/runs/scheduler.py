@@ -5,11 +5,13 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Protocol
 
 from terminalbench.errors import Fault, Party
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
+from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.records import Row, write_result
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.setup import Setup
@@ -17,7 +19,7 @@ from terminalbench.runs.store import RunStore
 from terminalbench.sandbox.limits import shortfalls
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import CONSEQUENCES, Attempt
+from terminalbench.trial.outcome import CONSEQUENCES, Attempt, Blame
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +48,7 @@ class Scheduler:
         self._left = Counter(task_id for task_id, _ in pending_slots(store))
         self.pending = self._left.total()
         self._warned: set[str] = set()
+        self._pins = ImagePins(setup, store)
         self.stopped: str | None = None
         """Why the run ended early, if it did. Trials under way were left to finish."""
 
@@ -98,6 +101,9 @@ class Scheduler:
         setup, store = self._setup, self._store
         folder = store.begin(slot)
         result = await self._executor.attempt(task, folder)
+        if result.conditions["image"] and (change := await self._pins.change_in(task)):
+            fault = Blame(Party.TASK, change, stops_run=True)
+            result = replace(result, reward=None, rewards={}, fault=fault, reason=change)
         write_result(folder, result, task.digest, setup.settings.redactor)
         party = result.fault.party if result.fault else None
         store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)

@@ -1,6 +1,7 @@
 """A run's folder. No path in it is absolute, so it can be moved.
 
     run.json                                the plan
+    images.json                             the version of each image that it has used
     events.jsonl                            what happened, in order
     trials/<task>/attempt-<n>/try-<n>/      one try; finished once it has a result.json
     details/<task>.json, summary.md, report.json    derived from the tries
@@ -153,7 +154,8 @@ class RunStore:
             if tries:
                 self.spent_unfinished[slot] = spent
             return None
-        self.rows.put(row := to_row(*slot, result, len(tries), spent))
+        discarded = [one.result["fault"] for one in tries if one is not last and one.result]
+        self.rows.put(row := to_row(*slot, result, len(tries), spent, discarded))
         return row
 
     def _folder(self, slot: Slot) -> Path:

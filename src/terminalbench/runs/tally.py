@@ -15,11 +15,16 @@ class Tally:
     evaluated: int
     """Trials with a verdict."""
     passed: int
+    raw_passed: int = 0
+    """By the tests alone."""
 
     @classmethod
     def of(cls, rows: Iterable[Row], total: int) -> "Tally":
-        verdicts = Counter(row.correct for row in rows)
-        return cls(total, verdicts.total(), verdicts[True] + verdicts[False], verdicts[True])
+        verdicts, raw = Counter[bool | None](), 0
+        for row in rows:
+            verdicts[row.correct] += 1
+            raw += row.correct is not None and row.raw_reward == 1
+        return cls(total, verdicts.total(), verdicts[True] + verdicts[False], verdicts[True], raw)
 
     @property
     def errors(self) -> int:
@@ -36,7 +41,8 @@ class Tally:
 
     def __str__(self) -> str:
         evaluated = "none" if self.accuracy is None else f"{self.accuracy:.1%}"
+        raw = f"; raw, {self.raw_passed}/{self.evaluated}" if self.raw_passed != self.passed else ""
         return (
             f"{evaluated} of evaluated ({self.passed}/{self.evaluated}), "
-            f"{self.accuracy_all:.1%} of all ({self.passed}/{self.total})"
+            f"{self.accuracy_all:.1%} of all ({self.passed}/{self.total}){raw}"
         )

@@ -1,7 +1,7 @@
 """Running a command to its end, with a time limit and bounded output, on any back end."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from terminalbench import timers
@@ -87,13 +87,13 @@ async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
 
 
 async def busy_jobs(
-    sandbox: Sandbox, age: float, *, kill: bool = False, among: Sequence[int] = ()
+    sandbox: Sandbox, spared: Iterable[int], *, kill: bool = False, among: Sequence[int] = ()
 ) -> list[int]:
-    """The background jobs of the last `age` seconds that compute and listen on nothing.
+    """The background jobs, other than `spared`, that compute and listen on nothing.
 
     See `scripts/jobs.sh`. Each is known by the id of its first process.
     """
-    words = ("kill" if kill else "list", round(age * 100), *among)
+    words = ("kill" if kill else "list", " ".join(map(str, spared)), *among)
     command = Command(sandbox.facts.tools.script("jobs", *map(str, words)), cwd="/", user="0:0")
     result = await run(sandbox, command, timeout=_STOP_TIMEOUT, limit=2**16)
     if result.exit_code:

@@ -15,6 +15,7 @@ from terminalbench.tasks.documents import (
     read_document,
     read_text,
 )
+from terminalbench.tasks.edits import version_of
 from terminalbench.tasks.ignore import Filter, Verdict, dockerignore
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Build
@@ -162,6 +163,7 @@ class TaskFolder:
             return entry
         if source in self._ours:
             return Entry(entry.path, as_saved_on_unix(source.read_bytes()), self._ours[source])
+        entry = replace(entry, version=version_of(source))
         with source.open("rb") as stream:
             start = stream.read(4096)
         converted = self._all_crlf or self._all_bom

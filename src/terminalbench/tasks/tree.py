@@ -3,7 +3,7 @@
 import hashlib
 import io
 import shutil
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -20,6 +20,8 @@ class Entry:
     content: bytes | Path | Link | None
     """The bytes, a file on this machine that holds them, a symbolic link, or None for a folder."""
     mode: int = 0o644
+    version: tuple[int, int] | None = field(default=None, compare=False, repr=False)
+    """The size and time of a task's file on this machine, when the task was read."""
 
 
 @dataclass(frozen=True)

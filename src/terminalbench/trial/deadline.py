@@ -1,7 +1,6 @@
 """The agent's time for one step. When it ends, the agent's work stops and its services stay."""
 
 import asyncio
-import time
 from collections.abc import Awaitable, Callable, Sequence
 
 from terminalbench.errors import Fault, Party
@@ -18,12 +17,12 @@ class Deadline:
         sandbox: Sandbox,
         seconds: float | None,
         stop_foreground: Callable[[], Awaitable[None]],
-        began: float,
+        spared: Sequence[int],
     ) -> None:
-        """A job is the agent's if it started after `began`, which is by `time.monotonic`."""
+        """`spared` are the processes that were there before the agent."""
         self.clock = Clock(sandbox, seconds)
         self.clock.on_expiry.append(self._expire)
-        self._sandbox, self._stop_foreground, self._began = sandbox, stop_foreground, began
+        self._sandbox, self._stop_foreground, self._spared = sandbox, stop_foreground, spared
         self._stopping: asyncio.Task[None] | None = None
         self._unfinished: list[int] | None = None
         """The jobs that were busy when the agent said that it was done."""
@@ -68,6 +67,6 @@ class Deadline:
 
     async def _busy_jobs(self, *, kill: bool = False) -> list[int]:
         if self._sandbox.facts.tools.loader:  # Otherwise it would see all of this machine's.
-            age = time.monotonic() - self._began
-            return await busy_jobs(self._sandbox, age, kill=kill, among=self._unfinished or ())
+            among = self._unfinished or ()
+            return await busy_jobs(self._sandbox, self._spared, kill=kill, among=among)
         return []

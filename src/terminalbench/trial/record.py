@@ -116,7 +116,7 @@ class Record:
             },
             changes=self._changes,
             trajectory=trajectory.to_atif(),
-            raw_reward=raw_reward,
+            raw_reward=None if fault and raw_reward else raw_reward,
         )
 
 

@@ -66,8 +66,8 @@ class Trajectory:
     def add_user(self, message: str) -> None:
         self._add("user", message)
 
-    def add_system(self, message: str) -> None:
-        self._add("system", message)
+    def add_system(self, message: str, extra: Json | None = None) -> None:
+        self._add("system", message, **_present(extra=extra))
 
     def add_reply(self, reply: Reply, calls: Sequence[ToolCall], extra: Json | None = None) -> int:
         return self.add_agent(

@@ -23,6 +23,7 @@ from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, Result, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
 from terminalbench.sandbox.sparing import SparingProcess
+from terminalbench.tasks.edits import refuse_edited_step, refuse_edited_task
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
 from terminalbench.terminal.cast import Cast
 from terminalbench.terminal.terminal import Observation, Terminal
@@ -81,7 +82,7 @@ class Trial:
         self._sandbox: Sandbox | None = None
         self._terminal: Terminal | None = None
         self._deadline: Deadline | None = None
-        self._marked = 0.0
+        self._task_processes: list[int] = []
         self._running: set[Process] = set()
         self._number = self._marked_turn = 0
         self._acted = False
@@ -113,6 +114,10 @@ class Trial:
         return self._sandbox
 
     @property
+    def has_acted(self) -> bool:
+        return self._acted
+
+    @property
     def clock(self) -> Clock:
         """The agent's, for this step."""
         if self._deadline is None:
@@ -127,6 +132,7 @@ class Trial:
         if self._sandbox:
             raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
         self.directory.mkdir(parents=True, exist_ok=True)
+        refuse_edited_task(self.task)
         self.began = time.time()
         with self._record.timing("start"):
             environment, bundle = self.task.environment, self.settings.bundle
@@ -139,7 +145,8 @@ class Trial:
                 await set_up()
         with self._record.timing("start"):
             await self._record.mark(self._sandbox)
-        self._marked = time.monotonic()
+            if self._sandbox.facts.starts_service or set_up:
+                self._task_processes = [*(await self._sandbox.load()).activity]
         await self._begin_step()
 
     def hold_clock(self) -> None:
@@ -322,6 +329,7 @@ class Trial:
     async def _grade(self, deadline: Deadline) -> Grade:
         sandbox, record = self.sandbox, self._record
         shell = await self._shell_for_tests()
+        refuse_edited_step(self.current)
         with tempfile.TemporaryFile(dir=self.directory) as archive:
             changes = await record.inspect(sandbox, archive, self.began, self.directory)
             await deadline.refuse_late_changes(changes.files, is_driven=self.trajectory.turns > 0)
@@ -331,6 +339,7 @@ class Trial:
             grade = await Grader(self._tests(), self.step_directory, record.notes).grade(
                 work, complete=changes.complete, began=self.began, is_reference=self.is_reference
             )
+        refuse_edited_step(self.current)
         record.oom_kills = await sandbox.oom_kills()
         if (grade.verdict.reward or 0) < 1 and (cause := await sandbox.cause_of_failure()):
             raise cause
@@ -370,7 +379,9 @@ class Trial:
     def _set_clock(self, seconds: float | None) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline = Deadline(self.sandbox, seconds, self._stop_foreground, self._marked)
+        self._deadline = Deadline(
+            self.sandbox, seconds, self._stop_foreground, self._task_processes
+        )
 
     async def _stop_foreground(self) -> None:
         killed = asyncio.gather(*(process.kill() for process in self._running))

@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from terminalbench.models.access import ModelAccess
 
 
+_MISTAKES = (AttributeError, ImportError, NameError, SyntaxError, TypeError)
+
+
 @functools.cache
 def _agents_loop() -> asyncio.AbstractEventLoop:
     """Apart from ours, so that a blocking call can stall neither the gateway nor a deadline."""
@@ -41,7 +44,7 @@ class PythonAgent:
     async def run(self, trial: Trial) -> StopReason:
         if self._access is None:
             trial.trajectory.add_user(trial.instruction)
-            return await self._work(AgentContext(trial))
+            return await self._work(trial, AgentContext(trial))
 
         from terminalbench.models.gateway.server import Gateway
 
@@ -51,11 +54,11 @@ class PythonAgent:
         try:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             context = AgentContext(trial, self._access.settings.name, url, gateway.token)
-            return await gateway.supervise(self._work(context))
+            return await gateway.supervise(self._work(trial, context))
         finally:
             server.close()
 
-    async def _work(self, context: AgentContext) -> StopReason:
+    async def _work(self, trial: Trial, context: AgentContext) -> StopReason:
         theirs = asyncio.run_coroutine_threadsafe(self._call(context), _agents_loop())
         finished = asyncio.wrap_future(theirs)
         try:
@@ -66,17 +69,25 @@ class PythonAgent:
         finally:
             context._ending.cancel()
             finished.cancel()
-        if crash := "was cancelled" if finished.cancelled() else finished.result():
-            raise Fault(Party.AGENT, f"{self.name} {crash}")
-        return StopReason.COMPLETED
+        if finished.cancelled():
+            raise Fault(Party.AGENT, f"{self.name} was cancelled")
+        if (error := finished.result()) is None:
+            return StopReason.COMPLETED
+        frames = "".join(traceback.format_tb(error.__traceback__)[1:][-5:])
+        crash = f"raised {error!r}\n{frames}".strip()
+        # Such a mistake measures nothing, and every other trial would meet it.
+        if isinstance(error, _MISTAKES) and not (trial.has_acted or trial.trajectory.usage.calls):
+            raise Fault(
+                Party.HARNESS, f"{self.name} failed before it began: it {crash}", stops_run=True
+            )
+        raise Fault(Party.AGENT, f"{self.name} {crash}")
 
-    async def _call(self, context: AgentContext) -> str | None:
+    async def _call(self, context: AgentContext) -> BaseException | None:
         """What went wrong, if anything did."""
         try:
             await self._kind(**self._arguments).run(context)
         except (Exception, SystemExit) as error:
-            frames = "".join(traceback.format_tb(error.__traceback__)[1:][-5:])
-            return f"raised {error!r}\n{frames}".strip()
+            return error
         return None
 
 

@@ -1,5 +1,6 @@
 """Finding a user's class, and checking it before any trial."""
 
+import builtins
 import hashlib
 import importlib
 import inspect
@@ -16,7 +17,8 @@ from pydantic import Field
 from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.params import Strict, parse
 from terminalbench.agents.python.agent import PythonAgent, agent_name
-from terminalbench.errors import UsageError
+from terminalbench.agents.python.undefined_names import undefined_names
+from terminalbench.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from terminalbench.models.access import ModelAccess
@@ -41,6 +43,10 @@ def imported_harness(path: str) -> Harness:
     if not inspect.isclass(kind) or not inspect.iscoroutinefunction(getattr(kind, "run", None)):
         raise UsageError(f"{path}: must be a class with the method `async def run(self, context)`.")
     name = agent_name(kind)
+    if module := sys.modules.get(kind.__module__):
+        for word, line in undefined_names(module):
+            fix = suggest(word, [*vars(module), *dir(builtins)]) or " Define or import it."
+            raise UsageError(f"{module.__file__}:{line}: {word!r} is not defined.{fix}")
 
     def configure(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
         ours = {key: value for key, value in given.items() if key in _Limits.model_fields}

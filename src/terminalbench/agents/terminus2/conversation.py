@@ -93,13 +93,13 @@ class Conversation:
         relayed = Message("user", prompts.ANSWER.format(questions=questions))
         answers = await self._aside([*history, request, Message("assistant", summary), relayed])
         take_over = prompts.TAKE_OVER.format(answers=answers, latest=latest)
-        self._record(f"The context was summarised.\n\n{briefing}\n\n{questions}", take_over)
-        return [
+        messages = [
             # One message, because many chat templates refuse two in a row from the user.
             Message("user", f"{self._opening}\n\n{briefing}"),
             Message("assistant", questions),
             Message("user", take_over),
         ]
+        return self._record(f"The context was summarised.\n\n{briefing}\n\n{questions}", messages)
 
     async def _restart_with_note(self, latest: str) -> list[Message]:
         ends = (text[-_TAIL_CHARACTERS:] for text in (self._history[-1].text, latest))
@@ -112,8 +112,8 @@ class Conversation:
         if self._history:
             state = prompts.RESTART.format(note=note, screen=state)
         opening = prompts.render(self._template, self._trial.instruction, state)
-        self._record("The context was full, so the conversation starts again.", opening)
-        return [Message("user", opening)]
+        what_happened = "The context was full, so the conversation starts again."
+        return self._record(what_happened, [Message("user", opening)])
 
     async def _aside(self, messages: Sequence[Message]) -> str:
         """A call that costs tokens but is not a turn."""
@@ -124,9 +124,12 @@ class Conversation:
     async def _screen(self) -> str:
         return (await self._trial.step([])).screen.rstrip()
 
-    def _record(self, what_happened: str, prompt: str) -> None:
-        self._trial.trajectory.add_system(what_happened)
-        self._trial.trajectory.add_user(prompt)
+    def _record(self, what_happened: str, messages: list[Message]) -> list[Message]:
+        """The new context is kept whole, so that it can be exported as the model saw it."""
+        context = [{"role": message.role, "content": message.text} for message in messages[:-1]]
+        self._trial.trajectory.add_system(what_happened, {"context": context})
+        self._trial.trajectory.add_user(messages[-1].text)
+        return messages
 
 
 def _with_room(history: list[Message]) -> list[Message]:

@@ -31,12 +31,16 @@ def trial_entry(
         "correct": correct,
         "reward": reward,
         "stop_reason": stop_reason,
-        "fault": fault and {"party": fault[0], "message": shorten(fault[1] or "No message", 300)},
+        "fault": fault and fault_entry(*fault),
         "reason": shorten(reason, 300) if reason and not fault else None,
         "flags": [shorten(flag, 300) for flag in flags],
         "cost_usd": cost_usd,
         "seconds": None if seconds is None else round(seconds, 3),
     }
+
+
+def fault_entry(party: str, message: str) -> Json:
+    return {"party": party, "message": shorten(message or "No message", 300)}
 
 
 def missing_trial() -> Json:

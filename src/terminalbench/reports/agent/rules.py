@@ -61,6 +61,12 @@ _TRIAL = {
     "cost_usd": _or_null(_SPENT),
     "seconds": _or_null(_SPENT),
 }
+_TRIAL_NOTES = {
+    "raw_reward": Kind(is_number, "a number"),
+    "limits_hit": _array(is_text, "an array of non-empty strings"),
+    "limits_not_enforced": _array(is_text, "an array of non-empty strings"),
+    "discarded": _array(lambda item: isinstance(item, dict), "an array of objects"),
+}
 _FAULT = {
     "party": one_of("task", "sandbox", "model", "agent", "verifier", "harness"),
     "message": TEXT,
@@ -100,9 +106,12 @@ def _check_object(
     value: object,
     plain: Mapping[str, Kind],
     facts: Mapping[str, Kind] = _NONE,
+    optional: Mapping[str, Kind] = _NONE,
 ) -> Json | None:
-    checked = found.members(at, value, {**plain, **facts} if facts else plain)
+    checked = found.members(at, value, {**plain, **facts} if facts else plain, optional)
     if checked is not None:
+        for name in optional.keys() & checked.keys():
+            found.expect("TBA-TYPE", f"{at}/{name}", checked[name], optional[name])
         for name, kind in plain.items():
             if not kind.accepts(checked.get(name)):
                 found.expect("TBA-TYPE", f"{at}/{name}", checked.get(name), kind)
@@ -129,8 +138,11 @@ def _check_tasks(found: Findings, tasks: object) -> None:
 
 
 def _check_trial(found: Findings, at: str, value: object) -> None:
-    if (trial := _check_object(found, at, value, _TRIAL)) is None:
+    if (trial := _check_object(found, at, value, _TRIAL, optional=_TRIAL_NOTES)) is None:
         return
+    if isinstance(discarded := trial.get("discarded"), list):
+        for number, earlier in enumerate(discarded):
+            _check_object(found, f"{at}/discarded/{number}", earlier, _FAULT)
     correct, fault = trial.get("correct"), trial.get("fault")
     party = None
     if isinstance(fault, dict):

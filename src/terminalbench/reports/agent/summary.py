@@ -29,7 +29,7 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(
         f"These count trials, of {count(len(tasks), 'task')}. An error is a trial with no verdict."
     )
-    yield from _metrics(figures)
+    yield from _metrics(figures, sum(map(_raw_passes, tasks)))
     yield from _findings(tasks)
     if any(entry["category"] for entry in figures["categories"]):
         yield Heading("Categories")
@@ -52,9 +52,15 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(" ".join(result["measurement"]["limitations"]))
 
 
-def _metrics(figures: Json) -> Iterator[Block]:
+def _raw_passes(task: Json) -> int:
+    return sum(bool(trial["correct"]) or trial.get("raw_reward") == 1 for trial in task["trials"])
+
+
+def _metrics(figures: Json, raw_passed: int) -> Iterator[Block]:
     passed, evaluated, total = (figures[name] for name in ("passed", "evaluated", "total"))
     accuracy, accuracy_all = figures["accuracy"], figures["accuracy_all"]
+    raw = share(raw_passed, evaluated)
+    meaning = f"{percent(raw)} of evaluated ({raw_passed}/{evaluated}), as the tests alone had it"
     yield Heading("Metrics")
     yield Table(
         ("Metric", "Value", "Meaning"),
@@ -69,6 +75,7 @@ def _metrics(figures: Json) -> Iterator[Block]:
                 _fraction(accuracy_all),
                 f"{percent(accuracy_all)} of all ({passed}/{total}); errors count as failures",
             ),
+            *([("raw accuracy", _fraction(raw), meaning)] if raw_passed != passed else []),
             (
                 "95% interval across tasks",
                 percent_range(figures["across_tasks"]),
@@ -132,13 +139,23 @@ class _Listing:
 def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
     faults = _Listing("Faults", "Party", "Counted as", "Message")
     flags, failures = _Listing("Flags", "Flag"), _Listing("Failures", "Agent stopped", "Reason")
+    discarded, limits = (
+        _Listing("Discarded tries", "Party", "Message"),
+        _Listing("Limits hit", "Limit"),
+    )
     stops: Counter[str] = Counter()
+    unenforced: Counter[str] = Counter()
     for task in tasks:
         for number, trial in enumerate(task["trials"], 1):
             place, stop = (task["id"], str(number)), trial["stop_reason"]
             stops[stop] += 1
             for flag in trial["flags"]:
                 flags.add(*place, flag)
+            for earlier in trial.get("discarded", ()):
+                discarded.add(*place, earlier["party"], earlier["message"])
+            for limit in trial.get("limits_hit", ()):
+                limits.add(*place, limit)
+            unenforced.update(trial.get("limits_not_enforced", ()))
             if (fault := trial["fault"]) and stop != NOT_RUN:
                 counted = {None: "no verdict", False: "failure", True: "pass"}[trial["correct"]]
                 faults.add(*place, fault["party"], counted, fault["message"])
@@ -152,7 +169,10 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
         if why not in (None, "completed", "error", NOT_RUN)
     ]:
         yield Paragraph(", ".join(early), "Stopped early:")
-    for listing in (faults, flags, failures):
+    if unenforced:
+        named = (f"{name} ({count(n, 'trial')})" for name, n in unenforced.items())
+        yield Paragraph(", ".join(named), "Limits not enforced:")
+    for listing in (faults, discarded, limits, flags, failures):
         yield from listing.blocks()
 
 

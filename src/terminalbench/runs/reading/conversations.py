@@ -22,26 +22,35 @@ def conversations(store: RunStore, min_reward: float, keep_flagged: bool) -> Ite
         about = {"format": FORMAT, "task_id": row.task_id, "attempt": row.attempt}
         about |= {"reward": row.reward, "flags": flag_kinds(row.flags)}
         types = trajectory["agent"]["name"] == "terminus2"
-        for steps in _contexts(trajectory["steps"], types):
-            messages = [message for step in steps for message in _messages(step, types)]
-            while messages and messages[-1]["role"] != "assistant":
+        # Without metrics, no model took part.
+        parts = [p for p in _contexts(trajectory["steps"], types) if any("metrics" in s for s in p)]
+        for number, steps in enumerate(parts, 1):
+            opening = []
+            if types and steps[0]["source"] == "system":
+                if "extra" not in steps[0]:  # The context after this summary was not recorded.
+                    continue
+                opening, steps = steps[0]["extra"]["context"], steps[1:]
+            messages = [*opening, *(message for s in steps for message in _messages(s, types))]
+            while messages[-1]["role"] != "assistant":
                 messages.pop()
-            if any("metrics" in step for step in steps):  # Otherwise no model took part.
-                segments = list(_segments(steps))
-                yield {"messages": messages, **about} | ({"segments": segments} if segments else {})
+            place = {"part": number, "parts": len(parts)} if len(parts) > 1 else {}
+            segments = {"segments": found} if (found := list(_segments(steps))) else {}
+            yield {"messages": messages, **about, **place, **segments}
 
 
 def _contexts(steps: list[Json], types: bool) -> Iterator[list[Json]]:
-    """terminus2 begins anew at each step of a task. What it saw after a summary is not kept."""
+    """terminus2 begins anew at each step of a task, and at each summary, which is a system step."""
     context: list[Json] = []
-    is_summarised = False
     for before, step in zip([None, *steps], steps, strict=False):
-        if types and step["source"] == "user" and not (before and before["source"] == "system"):
+        follows_summary = before and before["source"] == "system"
+        if (
+            types
+            and step["source"] != "agent"
+            and not (step["source"] == "user" and follows_summary)
+        ):
             yield context
-            context, is_summarised = [], False
-        is_summarised |= types and step["source"] == "system"
-        if not is_summarised:
-            context.append(step)
+            context = []
+        context.append(step)
     yield context
 
 

@@ -21,7 +21,9 @@ def reasons(row: Row) -> list[str]:
         parts.append("ran out of memory")
     if row.reason:
         parts.append(f"{row.fault.party} fault: {row.reason}" if row.fault else row.reason)
-    return parts + [f"flagged: {flag.message}" for flag in row.flags[:2]]
+    if row.raw_reward and row.raw_reward != row.reward:
+        parts.append(f"the raw reward was {row.raw_reward:g}")
+    return parts + [f"flagged: {f.message}" for f in row.flags[:2] if f.message != row.reason]
 
 
 def seconds(row: Row) -> float:

@@ -174,8 +174,7 @@ def find_changes(
 
 def stamps(directory: str, paths: Sequence[str], read: bool) -> dict[str, Stamp]:
     """The tests' view is made from this mount later. The agent's was made before, and is left."""
-    if read:
-        linux.record_every_access(f"{directory}/root")
+    linux.record_every_access(f"{directory}/root")
     found = {}
     with _opened(f"{directory}/root") as top:
         for path in paths:

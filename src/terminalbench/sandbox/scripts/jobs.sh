@@ -1,13 +1,11 @@
-# jobs.sh list|kill AGE [JOB...]: print, and perhaps kill, each background job that is work and no
-# service: it began in the last AGE hundredths of a second, has no listening socket, and is
-# runnable at nearly every look. With JOBs, only those are considered.
+# jobs.sh list|kill SPARED [JOB...]: print, and perhaps kill, each background job that is work and no
+# service: it is not in the list SPARED, has no listening socket, and is runnable at nearly every
+# look. With JOBs, only those are considered.
 #
 # A job is a tree of processes, known by its first. A process that has a terminal and a group apart
 # from its parent's begins a job of its own, as in an interactive shell or a pane of tmux.
 mode=$1 looks=10 idle_looks=2
-read -r now _ </proc/uptime
-since=$((10#${now/./} - $2))
-declare -A among idle job_of listening parent group terminal began runnable doomed
+declare -A among idle job_of listening parent group terminal runnable doomed
 for job in "${@:3}"; do among[$job]=1; done
 exec 3<> <(:) 2>&- # Never readable: with `read -t`, a pause that needs no program.
 
@@ -23,7 +21,6 @@ scan() {
         [[ ${fields[0]} == [RD] ]] && busy+=("$pid")
         [[ $path == */task/$pid/stat ]] || continue
         parent[$pid]=${fields[1]} group[$pid]=${fields[2]} terminal[$pid]=${fields[4]}
-        began[$pid]=${fields[19]}
     done
     for pid in "${!parent[@]}"; do
         job=$pid steps=${#parent[@]}
@@ -50,7 +47,7 @@ listens() {
 
 scan
 for job in "${job_of[@]}"; do
-    ((job > 1 && began[$job] >= since)) && [[ $# == 2 || ${among[$job]} ]] && idle[$job]=0
+    [[ " 1 $2 " != *" $job "* && ($# == 2 || ${among[$job]}) ]] && idle[$job]=0
 done
 for ((look = 1; ${#idle[@]}; look++)); do
     for job in "${!idle[@]}"; do

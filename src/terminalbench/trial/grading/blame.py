@@ -23,7 +23,8 @@ async def blame(verdict: Verdict, symptoms: Symptoms, controls: Controls, since:
             await controls.on_same_network(symptoms, since, solved=True),
         )
         # Without a solution, a missing runner may be what the agent was to install.
-        if control is None and symptoms.failed_download and symptoms.missing_runner:
+        has_no_runner = symptoms.missing_runner or symptoms.is_silent
+        if control is None and symptoms.failed_download and has_no_runner:
             what = "the untouched task"
             control = await controls.on_same_network(symptoms, since, solved=False)
         if control and _meets_same(control, symptoms):

@@ -33,6 +33,8 @@ class Symptoms:
     """The last line that tells of one."""
     outside_failures: frozenset[str] = frozenset()
     """The kinds of failure in reaching other machines."""
+    is_silent: bool = False
+    """The tests download something and then run pytest, which printed nothing."""
 
     @classmethod
     def of(cls, verdict: Verdict, verifier: Verifier) -> "Symptoms":
@@ -45,14 +47,15 @@ class Symptoms:
         if verdict.tests or _PYTEST_BEGAN.search(output):
             return cls(outside_failures=frozenset(outside))
         missing = _RUNNER_MISSING.search(output) or (line and _ANY_MISSING.search(output))
+        text = whole_text(verifier)
+        is_silent = bool("pytest" in text and _DOWNLOADS.search(text))
         runner = missing[0] if missing else None
-        if not runner and "pytest" in (text := whole_text(verifier)) and _DOWNLOADS.search(text):
-            runner = "pytest printed nothing"
-        return cls(runner, line and line.strip()[:200], frozenset(outside))
+        return cls(runner, line and line.strip()[:200], frozenset(outside), is_silent)
 
     @property
     def words(self) -> str | None:
-        return self.failed_download or self.missing_runner
+        silence = "pytest printed nothing" if self.is_silent else None
+        return self.failed_download or self.missing_runner or silence
 
     def network_differs(self, other: "Symptoms") -> bool:
         return self.outside_failures != other.outside_failures

@@ -1,0 +1,31 @@
+"""Finding the misspelt names in an agent's module, which Python would find only when it ran."""
+
+import builtins
+import dis
+import inspect
+from collections.abc import Iterator
+from types import CodeType, ModuleType
+
+
+def undefined_names(module: ModuleType) -> Iterator[tuple[str, int | None]]:
+    """Each global name that a function reads and that nothing defines, with its line."""
+    try:
+        blocks = [*_nested(compile(inspect.getsource(module), "", "exec", dont_inherit=True))]
+    except (OSError, TypeError, SyntaxError):  # A notebook has no source.
+        return
+    if any("globals" in block.co_names for block in blocks):
+        return
+    steps = [(block, step) for block in blocks for step in dis.get_instructions(block)]
+    defined = {step.argval for _, step in steps if step.opname == "STORE_GLOBAL"}
+    defined |= {*blocks[0].co_names, *vars(module), *vars(builtins)}
+    for block, step in steps:
+        is_missing = step.opname == "LOAD_GLOBAL" and step.argval not in defined
+        if is_missing and "NameError" not in block.co_names:
+            yield step.argval, step.positions.lineno if step.positions else None
+
+
+def _nested(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _nested(constant)
