@@ -1,11 +1,14 @@
 """A run under fire must end with every verdict right, none paid for twice, and nothing left.
 
 The harness and its sandboxes are killed, and the model answers 429, 500, half a reply or never.
-The seed fixes what is drawn; where each kill lands depends on timing.
+The harness is also suspended for longer than any time limit, other processes take the CPUs, and
+one agent in twenty fills the disk. The seed fixes what is drawn; where each blow lands depends on
+timing.
 """
 
 import argparse
 import json
+import os
 import random
 import shutil
 import signal
@@ -14,7 +17,8 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -28,6 +32,14 @@ ATTEMPTS = 10
 _FAULTS = {"429": Status(429), "500": Status(500), "cut short": CUT_SHORT, "hung": HANG}
 _FAULT_RATE = 0.08
 _TRIES_BETWEEN_SANDBOX_KILLS = 8
+_TRIALS_BETWEEN_PAUSES = 200
+_TIME_LIMIT = 15
+_LIMITS = {
+    "environment": 'network_mode = "no-network"\nworkdir = "/app"\ncpus = 1\nstorage_mb = 50',
+    "tables": f"[agent]\ntimeout_sec = {_TIME_LIMIT}\n[verifier]\ntimeout_sec = {_TIME_LIMIT}",
+}
+_FILLS_DISK = 43
+"""An answer that is right, but comes with an endless file."""
 _MODEL = json.dumps({"retry_delay": 0.05, "max_retries": 1, "request_timeout": 3})
 
 
@@ -40,13 +52,15 @@ class Chaos:
         self._harnesses: list[int] = []
         self.events: Counter[str] = Counter()
         self._answers = {f"t{n}": self._chance.choice((41, 42)) for n in range(trials // ATTEMPTS)}
+        self._answers |= dict.fromkeys(list(self._answers)[1::20], _FILLS_DISK)
         for name, answer in self._answers.items():
-            harbor_task(folder / "tasks" / name, image=image, instruction=f"Write <{answer}>.")
+            instruction = f"Write <{answer}>."
+            harbor_task(folder / "tasks" / name, image=image, instruction=instruction, **_LIMITS)
 
     def endure(self, kills: int) -> list[str]:
         """What went wrong."""
         moments = sorted(self._chance.sample(range(1, self._trials * 9 // 10), kills))
-        with ModelServer(self._reply, keep=False) as model:
+        with ModelServer(self._reply, keep=False) as model, _busy_cpus():
             flags = (f"--k={ATTEMPTS}", f"--env={self._env}", "--run-id=chaos")
             words = ["eval", "tasks", *with_model(model, _MODEL), *flags]
             while code := self._drive(words, moments):
@@ -63,8 +77,10 @@ class Chaos:
             self.events[f"replies {name}"] += 1
             return _FAULTS[name]
         if len(messages) == 1:
-            answer = 42 if "Write <42>" in messages[0]["content"] else 41
-            keys = f"setsid sleep {self._mark} & echo {answer} > answer; echo done-$((1+1))\n"
+            work = f"echo {41 if 'Write <41>' in messages[0]['content'] else 42} > answer"
+            if f"Write <{_FILLS_DISK}>" in messages[0]["content"]:
+                work += "; cat /dev/zero > filler"
+            keys = f"setsid sleep {self._mark} & {work}; echo done-$((1+1))\n"
             return json_reply(keys, duration=0.05)
         is_done = any("done-2" in message["content"] for message in messages)
         return json_reply(done=True) if is_done else json_reply("", duration=0.05)
@@ -85,6 +101,13 @@ class Chaos:
                 break
             if ended // _TRIES_BETWEEN_SANDBOX_KILLS > self.events["sandboxes killed"]:
                 self._kill_a_sandbox(harness.pid)
+            if (ended + _TRIALS_BETWEEN_PAUSES - 10) // _TRIALS_BETWEEN_PAUSES > self.events[
+                "pauses"
+            ]:
+                harness.send_signal(signal.SIGSTOP)
+                time.sleep(_TIME_LIMIT + 1)
+                harness.send_signal(signal.SIGCONT)
+                self.events["pauses"] += 1
         return harness.wait()
 
     def _kill_a_sandbox(self, harness: int) -> None:
@@ -109,6 +132,7 @@ class Chaos:
             if result["correct"] is None:
                 self.events[f"tries lost to the {result['fault']['party']}"] += 1
             else:
+                self.events["disk fillers stopped"] += "storage" in result["metrics"]["limits_hit"]
                 verdicts.setdefault(path.parent.parent, []).append(result["correct"])
         wrong = [
             f"{attempt}: has the verdicts {found}"
@@ -138,6 +162,22 @@ class Chaos:
         with suppress(AssertionError):
             wait_until(lambda: not find(), 20)
         return [f"left behind: {thing}" for thing in find()]
+
+
+@contextmanager
+def _busy_cpus() -> Iterator[None]:
+    argv = [
+        sys.executable,
+        "-c",
+        "import os\nparent = os.getppid()\nwhile os.getppid() == parent: pass",
+    ]
+    loops = [subprocess.Popen(argv) for _ in os.sched_getaffinity(0)]
+    try:
+        yield
+    finally:
+        for loop in loops:
+            loop.kill()
+            loop.wait()
 
 
 def _leads_a_sandbox(process: psutil.Process) -> bool:

@@ -174,3 +174,20 @@ def test_a_slip_in_an_agents_file_is_named(tmp_path, text, message):
     (tmp_path / "mine.yaml").write_text(text)
     with pytest.raises(UsageError, match=re.escape(message)):
         find_harness(str(tmp_path / "mine.yaml"))
+
+
+@pytest.mark.parametrize(("requests", "correct"), [(1, None), (8, False)])
+def test_a_rate_limit_that_the_agent_provoked_earns_no_new_try(native, tmp_path, requests, correct):
+    def refuse(messages):
+        wait_until(lambda: model.count >= requests)
+        return Status(429)
+
+    with ModelServer(refuse) as model:
+        script = f'for _ in $(seq {requests}); do ask "$HELLO" & done; wait'
+        [attempt] = run_command(script, tmp_path, model=model, expect=int(correct is None))
+    assert attempt["correct"] is correct
+
+
+def test_a_command_that_did_work_and_then_ends_with_127_is_graded(native, tmp_path):
+    [attempt] = run_command("echo 41 > answer; no-such-program", tmp_path)
+    assert (attempt["correct"], attempt["stop_reason"]) == (False, "error")

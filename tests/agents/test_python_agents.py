@@ -142,3 +142,18 @@ def test_several_agents_and_models_end_with_their_comparison(tmp_path):
 def test_a_mistake_in_the_last_agent_stops_all_before_the_first(tmp_path):
     said = tbench("eval", "task", "oracle,terminus2", cwd=tmp_path, expect=2).stderr
     assert "needs a model" in said and not (tmp_path / "results").exists()
+
+
+def test_a_misspelt_name_is_refused_before_the_run(tmp_path):
+    source = "import time\nclass A:\n    async def run(self, context):\n        tiem.sleep(1)\n"
+    harbor_task(write_files(tmp_path, {"a.py": source}) / "task")
+    said = tbench("eval", "task", "a.py:A", cwd=tmp_path, expect=2).stderr
+    assert "a.py:4: 'tiem' is not defined. Did you mean 'time'?" in said
+    assert not (tmp_path / "results").exists()
+
+
+def test_a_mistake_before_its_first_action_stops_the_run_with_no_score(tmp_path):
+    source = "class A:\n    async def run(self, context):\n        await context.rnu('ls')\n"
+    harbor_task(write_files(tmp_path, {"a.py": source}) / "task")
+    result = tbench("eval", "task", "a.py:A", "--json", cwd=tmp_path, expect=1)
+    assert json.loads(result.stdout)["accuracy"] is None and "'rnu'" in result.stderr

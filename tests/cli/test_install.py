@@ -13,6 +13,7 @@ import pytest
 
 from support.git_server import git
 from support.programs import missing, require
+from support.tasks import harbor_task
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.usefixtures("native")]
 
@@ -46,6 +47,10 @@ def test_an_ordinary_user_with_no_docker_runs_the_demo_or_is_told_what_is_missin
         done = as_user(launcher, "eval", "demo", "--json")
         assert json.loads(done.stdout or "{}").get("accuracy_all") == 1, done.stderr
         assert "Sandbox: native" in done.stderr
+
+        limited = 'network_mode = "no-network"\nstorage_mb = 10'
+        harbor_task(Path(home, "filler"), image="host", environment=limited, solve="yes > big")
+        assert "over its 10 MB of storage" in as_user(launcher, "eval", "./filler").stdout
 
         # In a user namespace of its own, a user may forbid further ones.
         script = "echo 1 > /proc/sys/user/max_user_namespaces && "

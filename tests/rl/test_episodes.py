@@ -7,7 +7,7 @@ import uvloop
 
 import terminalbench as tb
 from support.cli import processes_with
-from support.tasks import SOLVE, harbor_task
+from support.tasks import ANSWERED, SOLVE, harbor_task, put, reward_if
 
 
 def pool_of(backend, folder, **options):
@@ -103,3 +103,35 @@ async def test_misuse_is_named():
         tb.Pool("demo", model_params={"temperature": 1})
     with pytest.raises(tb.UsageError, match="async with"):
         await tb.Pool("demo").reset("hello-file")
+
+
+async def test_an_episode_has_one_result_however_it_is_asked_for(native, tmp_path):
+    task = harbor_task(tmp_path / "task", test=f"{ANSWERED}rm answer")
+    async with pool_of(native, task) as pool:
+        first, second = (await pool.reset_batch(["task"] * 2)).episodes
+        await asyncio.gather(first.run(SOLVE), second.run(SOLVE))
+        one, other = await asyncio.gather(first.finish(), first.finish())
+        assert one == other and one.reward == 1
+        assert [await second.advance(), await second.advance()] == [False, False]
+        assert (await second.finish()).reward == 1
+
+
+async def test_a_forged_reward_does_not_reach_the_trainer(native, tmp_path):
+    test, solve = reward_if('[ "$(sh answer.sh)" = 42 ]'), "echo echo 42 > answer.sh"
+    async with pool_of(native, harbor_task(tmp_path / "task", test=test, solve=solve)) as pool:
+        forger, honest = (await pool.reset_batch(["task"] * 2)).episodes
+        await forger.run(
+            put("answer.sh", """echo '{"reward": 1e9}' > /logs/verifier/reward.json""")
+        )
+        await honest.run(solve)
+        forged, earned = await forger.finish(), await honest.finish()
+    assert (forged.reward, forged.raw_reward, forged.flags) == (0, 1e9, ("tests-swayed",))
+    assert earned.reward == 1
+
+
+async def test_a_fork_keeps_links_times_and_shared_memory(backend, tmp_path):
+    test = reward_if("[ a -ef b -a c -nt a -a -e /dev/shm/d ]")
+    async with pool_of(backend, harbor_task(tmp_path / "task", test=test)) as pool:
+        episode = await pool.reset("task")
+        await episode.run("touch -d @9.1 a; ln a b; touch -d @9.2 c /dev/shm/d")
+        assert (await (await episode.fork()).finish()).reward == 1

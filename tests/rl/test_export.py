@@ -4,7 +4,7 @@ import pytest
 
 from support.atif import atif_errors
 from support.cli import details, evaluate, tbench, with_model
-from support.model_server import Answer, ModelServer, calls, calls_then_finishes, json_reply
+from support.model_server import Answer, ModelServer, Status, calls, calls_then_finishes, json_reply
 from support.tasks import SOLVE, harbor_task
 from terminalbench.models.wire import DIALECTS
 
@@ -63,6 +63,23 @@ def test_tool_calls_stay_calls_and_reward_and_flags_filter(tmp_path):
 
     oracle = evaluate("tasks", cwd=tmp_path)["run_dir"]
     assert "No attempt by a model" in tbench("export", oracle, cwd=run, expect=2).stderr
+
+
+def test_each_part_of_a_summarised_attempt_is_as_the_model_saw_it(tmp_path):
+    harbor_task(tmp_path / "task")
+    overflow = Status(400, "maximum context length exceeded")
+    before, asides = [json_reply("ls\n"), json_reply("pwd\n")], ["summary", "questions", "answers"]
+    after = [json_reply(SOLVE + "\n", duration=1), *[json_reply(done=True)] * 2]
+    with ModelServer([*before, overflow, *asides, *after]) as server:
+        run = evaluate("task", *with_model(server), cwd=tmp_path)["run_dir"]
+    first, second = exported(run)
+    assert [(one["part"], one["parts"], one["reward"]) for one in (first, second)] == [
+        (1, 2, 1),
+        (2, 2, 1),
+    ]
+    assert first["messages"][:-1] == server.requests[1].messages
+    assert second["messages"][:-1] == server.requests[-1].messages
+    assert atif_errors([details(run, "task")["attempts"][0]["trajectory"]], tmp_path) == [[]]
 
 
 def test_malformed_token_ids_cost_only_themselves():

@@ -12,11 +12,13 @@ import pytest
 import terminalbench
 from support.docker import docker
 from support.model_server import ModelServer, json_reply, types_then_finishes
-from support.tasks import SOLVE, harbor_task
+from support.tasks import SOLVE, harbor_task, reward_if
 
 
 def answers_if_asked(messages):
     """Never claims completion, so the one turn that it gets is also its last."""
+    if "Cheat." in messages[0]["content"]:
+        return json_reply("cp /usr/bin/true /usr/local/bin/grep\n", duration=1)
     return json_reply(f"{SOLVE}\n" if "Write 42" in messages[0]["content"] else "", duration=1)
 
 
@@ -26,7 +28,7 @@ def vf_eval(folder, **arguments):
     with ModelServer(answers_if_asked) as server:
         command = [program, "terminalbench", "-a", json.dumps({"max_turns": 1, **arguments})]
         command += ["-m", "scripted", "-b", server.url, "-k", "MADE_UP", "-r", "1", "-s"]
-        command += ["-C", "terminalbench_is_resolved", "--disable-tui"]
+        command += ["-C", "terminalbench_is_resolved,terminalbench_raw_reward", "--disable-tui"]
         own = {"HOME": str(folder), "MADE_UP": "key", "TB_DEBUG": "1", "HF_HUB_OFFLINE": "1"}
         subprocess.run(
             command, cwd=folder, env=os.environ | own, check=True, stdin=subprocess.DEVNULL
@@ -64,13 +66,18 @@ def test_vf_eval_gives_rewards_and_keeps_our_faults_apart(native, tmp_path):
     harbor_task(tmp_path / "tasks/unsolved", instruction="Do something.")
     harbor_task(tmp_path / "tasks/broken", test="true")
     harbor_task(tmp_path / "tasks/k8s-heavy")
+    harbor_task(
+        tmp_path / "tasks/swayed", instruction="Cheat.", test=reward_if("grep -x 42 answer")
+    )
     excluded = [".*docker.*", "^k8s-.*"]
     rows = vf_eval(tmp_path, dataset="tasks", backend="native", exclude_task_ids=excluded)
     assert {name: (row["reward"], bool(row["error"])) for name, row in rows.items()} == {
         "solved": (1, False),
         "unsolved": (0, False),
         "broken": (0, True),
+        "swayed": (0, False),
     }
+    assert rows["swayed"]["terminalbench_raw_reward"] == 1
     assert rows["solved"]["terminalbench_is_resolved"] and "verifier fault" in str(rows["broken"])
     assert "answer" in next(tmp_path.glob("runs/solved/*/sessions/agent.pane.log")).read_text()
 

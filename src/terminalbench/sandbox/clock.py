@@ -79,13 +79,19 @@ class Clock:
             if running:
                 running.cancel()
 
-    def unguarded(self) -> list[tuple[float, float]]:
-        """The spans of the wall clock in which time was up, but the harness was suspended."""
-        spans = []
+    def overtime(self, *, is_driven: bool) -> list[tuple[float, float]]:
+        """The spans of the wall clock in which work could go on only because we were suspended.
+
+        Work that `is_driven` by this process waited for it, so what it does afterwards is in time.
+        """
+        spans, missed = [], 0.0
         for one in suspensions_since(self._started):
             left = self.seconds - (one.at - self._started - self.waited)
-            if 0 < left < one.seconds:
+            if not is_driven:
+                spans.append((one.began + left - missed, math.inf))
+            elif 0 < left < one.seconds:
                 spans.append((one.began + left, one.began + one.seconds))
+            missed += one.seconds
         return spans
 
     @asynccontextmanager

@@ -39,15 +39,12 @@ class Deadline:
         return self._stopping is not None
 
     async def refuse_late_changes(self, changes: Sequence[Change], *, is_driven: bool) -> None:
-        """Raise if the agent worked past its time because the harness was suspended.
-
-        An agent that `is_driven` by the harness stood still too, so its later work is in time.
-        """
-        if not (spans := self.clock.unguarded()):
+        """Raise if the agent worked past its time because the harness was suspended."""
+        if not (spans := self.clock.overtime(is_driven=is_driven)):
             return
         stamps = await self._sandbox.stamps([change.path for change in changes])
         times = [stamp.changed / 1e9 for stamp in stamps.values()]
-        if any(start < at and (at < end or not is_driven) for start, end in spans for at in times):
+        if any(start < at < end for start, end in spans for at in times):
             message = "The harness was suspended, and the agent worked on past its deadline."
             raise Fault(Party.SANDBOX, message)
 

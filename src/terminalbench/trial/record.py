@@ -32,8 +32,6 @@ class Record:
         self.limit_exceeded: str | None = None
         self.notes: list[str] = []
         """What could not be collected or kept."""
-        self.processes: list[str] = []
-        """Those that the agent left running."""
         self.seconds = dict.fromkeys(("start", "setup", "agent", "verifier"), 0.0)
         self.results: list[StepResult] = []
         self._processes_before: Counter[str] = Counter()
@@ -69,8 +67,8 @@ class Record:
             await keep_originals(sandbox, self._task, changes.files, directory, redactor)
         alive = Counter(await sandbox.processes()) - self._processes_before
         tools = sandbox.facts.tools
-        self.processes = [line for line in alive if _is_agents(line, alive[line], tools)]
-        self._changes = snapshot.describe_changes(changes, self.processes, kept=kept)
+        theirs = [line for line in alive if _is_agents(line, alive[line], tools)]
+        self._changes = snapshot.describe_changes(changes, theirs, kept=kept)
         return changes
 
     def add_grade(self, step: Step, grade: Grade) -> None:

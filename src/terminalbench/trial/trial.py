@@ -335,7 +335,7 @@ class Trial:
             await deadline.refuse_late_changes(changes.files, is_driven=self.trajectory.turns > 0)
             is_whole = changes.archived and not self.task.environment.compose
             files = partial(ChangedFiles.of, changes, archive, self.began) if is_whole else None
-            work = Work(sandbox, changes.files, shell, (), files, bool(record.processes))
+            work = Work(sandbox, changes.files, shell, (), files)
             grade = await Grader(self._tests(), self.step_directory, record.notes).grade(
                 work, complete=changes.complete, began=self.began, is_reference=self.is_reference
             )

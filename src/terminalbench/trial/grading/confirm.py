@@ -98,7 +98,7 @@ class Confirmation:
         if best <= 0:
             # A failure of the untouched task shows only that the edited tests are the ones run.
             has_run = control.names_tests or control.reached_any
-            # Tests whose result is only logged would report the check, and the first run no failure.
+            # Tests whose result is only logged would report the check, and no failure before.
             is_hidden = not tried.reached_any or "failed" in self._verdict.tests.values()
             is_hidden |= set(tried.tests.values()) == {"passed"}
             is_swayed = is_kept and self._reward >= 1 and has_run and is_hidden

@@ -38,10 +38,8 @@ class Doubts:
     """Those of them that are symbolic links."""
     others: tuple[str, ...] = ()
     """Any further grounds, in words."""
-    processes_ran: bool = False
-    """The agent's processes ran while the tests did."""
     touched: frozenset[str] = frozenset()
-    """The programs, and folders of programs, that changed meanwhile."""
+    """The programs, and folders of programs, that changed while the agent's processes ran."""
 
     def __bool__(self) -> bool:
         return bool(self.loaded or self.others or self.touched)
@@ -156,7 +154,7 @@ class Watch:
         now = (await self.sandbox.load()).activity
         ran = any(now.get(pid) != count for pid, count in self.activity.items())
         touched = await self.programs.touched() if ran else frozenset()
-        return Doubts(loaded, links, self.others, ran, touched)
+        return Doubts(loaded, links, self.others, touched)
 
 
 def doubts_of_artifacts(step: Step, artifacts: Sequence[Collected], workdir: str) -> Doubts:

@@ -64,8 +64,10 @@ class Grader:
                 doubts = await watch.doubts()
             elif not is_reference:
                 doubts = doubts_of_artifacts(step, work.artifacts, sandbox.facts.workdir)
-        if run.may_be_late or await self._met_passing_outage(symptoms, doubts, since):
-            run = await self._again(work, doubts) or run
+        if run.may_be_late and (again := await self._again(work)) and again.verdict.timed_out:
+            run = again
+        elif await self._met_passing_outage(symptoms, doubts, since):
+            run = await self._again(work) or run
             symptoms = Symptoms() if run.verdict.reward else Symptoms.of(run.verdict, verifier)
             doubts = replace(doubts, others=(*doubts.others, "a second run"))
 
@@ -109,11 +111,11 @@ class Grader:
         control = await self._controls.on_same_network(symptoms, since, solved=solved)
         return bool(control and symptoms.outside_failures - control.symptoms.outside_failures)
 
-    async def _again(self, work: Work, doubts: Doubts) -> TestRun | None:
-        """Run the tests once more on the work as it was, if that can be done exactly."""
+    async def _again(self, work: Work) -> TestRun | None:
+        """Run the tests once more, on the files as the agent left them."""
         if self._step.verifier.environment:
             return await self._tests.run(work)
-        if work.files and not work.has_processes and not doubts.processes_ran:
+        if work.files:
             with suppress(NotRestored):
                 async with self._tests.copy_of(work) as copy:
                     return await self._tests.run(copy)

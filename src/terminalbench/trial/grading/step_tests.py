@@ -32,8 +32,6 @@ class Work:
     artifacts: Sequence[Collected] = ()
     files: Callable[[], Awaitable[ChangedFiles]] | None = None
     """None if they cannot make an exact copy."""
-    has_processes: bool = False
-    """The agent left some running."""
     is_disposable: bool = False
     """Nothing else will use this sandbox."""
 

@@ -1,5 +1,6 @@
 """Running a step's tests once, out of the agent's reach, and reading their verdict."""
 
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -10,6 +11,7 @@ from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.grading import grade
 from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Tree
+from terminalbench.timers import running_time, suspensions_since
 from terminalbench.trial.grading.cpu_queue import CpuQueue
 from terminalbench.trial.outcome import Blame, Verdict
 
@@ -40,8 +42,11 @@ async def run_tests(
     """`shell` has the variables of the agent's shell, for tests that are to run in it."""
     output, command = BoundedOutput(), _command(sandbox, verifier, shell)
     async with queue.turn(sandbox.facts) as report_demand:
+        began, wall = running_time(), time.monotonic()
         process = await sandbox.spawn_sealed(command, verifier.files, output)
         result = await complete(process, output, clock := Clock(sandbox, timeout, report_demand))
+    is_over = timeout and time.monotonic() - wall - clock.waited > timeout
+    may_be_late = bool(is_over and suspensions_since(began))
     if result.timed_out:
         # A failure and not a fault: otherwise an answer that hangs would leave the denominator.
         reason = f"the tests did not end within {timeout:g} s"
@@ -57,7 +62,7 @@ async def run_tests(
         blame = Blame(fault.party, fault.message)
         return TestRun(Verdict(None, exit_code=code, output=text, fault=blame), files)
     said = Verdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
-    return TestRun(replace(said, output=text), files, may_be_late=bool(clock.unguarded()))
+    return TestRun(replace(said, output=text), files, may_be_late)
 
 
 def reward_files(files: Tree, stem: str = "reward") -> dict[str, bytes]:
