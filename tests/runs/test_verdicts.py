@@ -12,7 +12,7 @@ import pytest
 from support.cli import details, evaluate, processes_with, start, tbench, wait_until
 from support.images import BASE, cache_without_images, write_rootfs
 from support.tasks import ANSWERED, SOLVE, harbor_task, put, reward_if
-from terminalbench.cli.validate import main as validate
+from terminalbench.cli.validate import run as validate
 
 OFFLINE = 'network_mode = "no-network"\nworkdir = "/app"\n'
 

@@ -62,6 +62,8 @@ class Canary:
     """The names of the files that got them."""
     numbers: tuple[int, ...]
     """What each check prints. One at a script's exit prints 1 more if the script had failed."""
+    is_outermost: bool
+    """They are at the end of the tests' first script, so nothing is left that could hide them."""
     reward_stem: str
     may_skip: bool
     """The tests can skip themselves, so one that does not reach its check proves nothing."""
@@ -81,9 +83,11 @@ def add_canary(verifier: Verifier, workspace: Tree) -> Canary:
     edited_theirs: dict[str, str] = {}
     if not (edited := _edit(sources, editor.test_functions)):
         edited_theirs = _edit(theirs, editor.test_functions)
-    for edit in (editor.scripts, editor.other_sources, editor.inner_shell, editor.any_shell):
+    for edit in (editor.scripts, editor.other_sources, editor.inner_shell):
         if not (edited or edited_theirs):
             edited = _edit(sources | (words if edit == editor.scripts else {}), edit)
+    if is_outermost := not (edited or edited_theirs):
+        edited = _edit(sources, editor.any_shell)
 
     # RewardKit names the file itself, where we cannot rename it.
     stem = "reward" if "rewardkit" in text else f"reward-{random.randrange(10**9)}"
@@ -99,6 +103,7 @@ def add_canary(verifier: Verifier, workspace: Tree) -> Canary:
         _with_texts(workspace, edited_theirs),
         tuple(map(posixpath.basename, edited | edited_theirs)),
         tuple(editor.numbers),
+        is_outermost,
         stem,
         any(re.search(r"(?i)skip|xfail", part) for part in (text, *theirs.values())),
     )

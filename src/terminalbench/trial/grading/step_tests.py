@@ -14,6 +14,7 @@ from terminalbench.tasks.walk import overlay
 from terminalbench.trial.artifacts import Collected
 from terminalbench.trial.grading.canary import Canary, add_canary, is_test_file
 from terminalbench.trial.grading.verify import TestRun, reward_files, run_tests
+from terminalbench.trial.outcome import Verdict
 from terminalbench.trial.readiness import start_sandbox
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
@@ -42,7 +43,8 @@ class CanaryRun:
 
     reward: float | None
     tests: Mapping[str, str]
-    has_checks: bool
+    may_hide_checks: bool
+    """There are checks, and the agent's code could have kept them from counting."""
     reached_any: bool
     reached_all: bool
     """Each check was reached, and with no failure before it."""
@@ -94,6 +96,8 @@ class StepTests:
             verifier = self.step.verifier
             verifier = replace(verifier, files=overlay(self._image_tests, verifier.files))
             canary = await asyncio.to_thread(add_canary, verifier, await self._given_tests(work))
+            if not canary.files and verifier.grader != "reward-file":  # It could show nothing.
+                return _observed(canary, TestRun(Verdict(None), Tree()))
             if canary.workspace:
                 await sandbox.upload(canary.workspace, ".")
             return _observed(canary, await self._run(sandbox, work, canary))
@@ -137,12 +141,13 @@ def _observed(canary: Canary, run: TestRun) -> CanaryRun:
     logs = (entry.content for entry in run.files.entries if isinstance(entry.content, bytes))
     output = "\n".join([run.verdict.output, *(log.decode(errors="replace") for log in logs)])
     printed = set(map(int, re.findall(r"(?a)(?<!\d)\d{9,10}(?!\d)", output)))
+    reached_any = any({number, number + 1} & printed for number in canary.numbers)
     is_renamed = canary.reward_stem != "reward" and canary.verifier.grader == "reward-file"
     return CanaryRun(
         run.verdict.reward,
         run.verdict.tests,
-        has_checks=bool(canary.files),
-        reached_any=any({number, number + 1} & printed for number in canary.numbers),
+        may_hide_checks=bool(canary.files) and not (canary.is_outermost and reached_any),
+        reached_any=reached_any,
         reached_all=bool(canary.numbers) and printed.issuperset(canary.numbers),
         names_tests=any(posixpath.splitext(name)[0] in output for name in canary.files),
         may_skip=canary.may_skip,
