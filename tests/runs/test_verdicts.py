@@ -49,7 +49,7 @@ def test_raw_rewards_and_limits_show_in_the_summary_and_the_table(native, tmp_pa
     if "memory" in native.machine.cgroups.parents:
         assert table["hog"]["limits_hit"] == "memory" and "| hog | 1 | memory |" in summary
     assert "the raw reward was 1" in tbench("show", run, "swayed", cwd=tmp_path).stdout
-    assert validate([str(run / "report.json")]) == 0
+    assert validate(["validate", str(run / "report.json")]) == 0
 
 
 @pytest.mark.slow

@@ -129,6 +129,9 @@ class Confirmation:
         reference = await self._controls.plain(solved=True)
         if reference and reference.changed_names & set(map(posixpath.basename, stubs)):
             return None  # To change them is the task.
+        is_named = any(names(self._tests.step.instruction, posixpath.basename(s)) for s in stubs)
+        if is_named and not (reference and reference.reward):
+            return None  # It may be, and no solution shows otherwise.
         async with self._tests.fresh() as sandbox:
             if await self._passes_on_nonsense(sandbox):
                 return None
