@@ -33,7 +33,6 @@ CRUN = Program("crun", ("crun==1.27",), (1, 14))
 RUNC = Program("runc", ("runc==1.4.1",), (1, 1))
 # Here-documents in a Dockerfile need 1.33. Buildah will not start without netavark.
 BUILDAH = Program("buildah", ("buildah==1.43.0", "netavark==1.17.2"), (1, 33))
-SLIRP4NETNS = Program("slirp4netns", ("slirp4netns==1.1.8",), (1, 1))
 TMUX = Program("tmux", ("tmux==3.6a",), (3, 2), "-V")
 BASH = Program("bash", ("bash==5.2.37",), (4, 4))
 TAR = Program("tar", ("tar==1.35",), (1, 28))

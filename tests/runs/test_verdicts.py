@@ -11,6 +11,7 @@ import pytest
 
 from support.cli import details, evaluate, processes_with, start, tbench, wait_until
 from support.images import BASE, cache_without_images, write_rootfs
+from support.model_server import ModelServer
 from support.tasks import ANSWERED, SOLVE, harbor_task, put, reward_if
 from terminalbench.cli.validate import run as validate
 
@@ -144,14 +145,15 @@ def test_regrading_restores_files_exactly(backend, env, tmp_path):
     ("size", "cause"), [(None, "masked in /app/answer"), (0, "is empty"), (100, "damaged")]
 )
 def test_what_cannot_be_restored_is_refused(native, tmp_path, size, cause):
-    own = {"cwd": tmp_path, "env": {"MY_TOKEN": "made-up-1f0c77"}}
-    task = {"solve": "echo $MY_TOKEN > answer" if size is None else "seq 9999 > answer"}
-    task["tables"] = '[environment.env]\nMY_TOKEN = "${MY_TOKEN}"'
-    harbor_task(tmp_path / "task", test=reward_if("[ -s answer ]"), **task)
-    run = evaluate("task", **own)["run_dir"]
+    own, key = {"cwd": tmp_path}, "made-up-1f0c77"
+    harbor_task(tmp_path / "task", test=reward_if("[ -s answer ]"))
+    work = f"echo {key[:9]}''{key[9:]} > answer" if size is None else "seq 9999 > answer"
+    with ModelServer([]) as model:
+        access = ("scripted", "--model-base-url", model.url, "--model-api-key", key)
+        run = evaluate("task", *command(work), *access, **own)["run_dir"]
     if size is not None:
         archive = next(run.rglob("changes.tar.gz"))
         archive.write_bytes(archive.read_bytes()[:size])
-    harbor_task(tmp_path / "task", test=reward_if("grep . answer"), **task)
+    harbor_task(tmp_path / "task", test=reward_if("grep . answer"))
     said = tbench("regrade", run, expect=1, **own).stdout
     assert "cannot be regraded, and stays pass" in said and cause in said

@@ -14,6 +14,7 @@ from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete, run
 from terminalbench.sandbox.inproc import InprocBackend
 from terminalbench.sandbox.protocol import CANNOT_START, Change, Command
+from terminalbench.tasks.network import NO_NETWORK, PUBLIC
 from terminalbench.tasks.task import Build, Environment, Resources
 from terminalbench.tasks.tree import Entry, Link, Tree
 
@@ -29,7 +30,7 @@ def backend(backend, request):
 
 @asynccontextmanager
 async def started(backend, image=None, bundle=None, **settings):
-    environment = Environment(image or backend.test_image, **{"network": False} | settings)
+    environment = Environment(image or backend.test_image, **{"network": NO_NETWORK} | settings)
     sandbox = await backend.start(environment, bundle)
     try:
         yield sandbox
@@ -242,12 +243,12 @@ async def test_the_network_can_be_given_and_taken_away(backend):
 
     async with started(backend) as sandbox:
         assert not await has_route()
-    async with started(backend, network=True, extra_hosts={"db": "127.0.0.9"}) as sandbox:
+    async with started(backend, network=PUBLIC, extra_hosts={"db": "127.0.0.9"}) as sandbox:
         assert await has_route()
         assert "db" in (await sh(sandbox, "grep 127.0.0.9 /etc/hosts")).output
-        await sandbox.set_network(False)
+        await sandbox.set_network(NO_NETWORK)
         assert not await has_route()
-        await sandbox.set_network(True)
+        await sandbox.set_network(PUBLIC)
         assert await has_route()
 
 
@@ -284,7 +285,7 @@ async def test_an_image_is_built_once_and_again_when_a_file_changes(backend, cap
     def environment(text):
         recipe = f"FROM {BASE}\nCOPY note /note\nRUN cat /proc/sys/kernel/random/uuid > /built\n"
         context = Tree((Entry("note", f"{text} {tmp_path}".encode()),))
-        return Environment(Build(context, recipe), network=False)
+        return Environment(Build(context, recipe), network=NO_NETWORK)
 
     caplog.set_level("INFO")
     identities = await asyncio.gather(*(backend.prepare(environment("one")) for _ in range(16)))

@@ -14,6 +14,7 @@ from support.tasks import SOLVE, harbor_task, reward_if
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.endpoint import Endpoint
 from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Tree
 
@@ -67,7 +68,7 @@ def test_the_users_proxy_reaches_the_container_as_with_docker_run(backend, tmp_p
 async def test_a_daemon_that_takes_no_more_requests_is_not_the_agents_fault(
     backend, tmp_path, monkeypatch
 ):
-    sandbox, command = await backend.start(Environment(BASE, network=False)), Command(["true"])
+    sandbox, command = await backend.start(Environment(BASE, network=NO_NETWORK)), Command(["true"])
     with monkeypatch.context() as outage:
         outage.setattr("terminalbench.sandbox.relayed.sandbox._DEATH_PATIENCE", 0.1)
         outage.setattr(backend.daemon.engine, "endpoint", Endpoint(f"unix://{tmp_path}/none"))

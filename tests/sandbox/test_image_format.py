@@ -13,6 +13,7 @@ from support.images import write_rootfs
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Change, Command
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
 
 HERE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
@@ -39,7 +40,7 @@ async def imported(backend, folder, *layers, architecture=HERE, **config):
     (folder / "image.tar").write_bytes(packed(files))
     name = f"terminalbench-test/{architecture}:{folder.name.rstrip('0123456789_')}"
     await backend.images.import_archive(folder / "image.tar", name)
-    return Environment(name, network=False)
+    return Environment(name, network=NO_NETWORK)
 
 
 async def output(backend, environment, script):

@@ -21,6 +21,7 @@ from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.protocol import Command, Limits
 from terminalbench.tasks.load import load_task
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment, Resources
 
 MKNODAT = 259 if platform.machine() == "x86_64" else 33
@@ -50,7 +51,7 @@ def test_doctor_tries_each_thing_and_gives_the_fix(native, tmp_path):
 
 async def test_a_sandbox_sees_its_own_limits_and_cannot_open_the_hosts_disk(native):
     resources = Resources(cpus=0.5, memory_mb=200)
-    sandbox = await native.start(Environment(BASE, network=False, resources=resources))
+    sandbox = await native.start(Environment(BASE, network=NO_NETWORK, resources=resources))
     if sandbox.facts.limits.memory_mb is None:
         missing("this machine grants us no memory controller")
     limits = "cat /sys/fs/cgroup/{memory.max,memory/memory.limit_in_bytes} 2>/dev/null"

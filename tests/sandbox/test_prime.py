@@ -11,6 +11,7 @@ from support.tasks import SOLVE, Typist, attempt_task, harbor_task
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
 
 pytestmark = pytest.mark.parametrize("backend", ["prime"], indirect=True)
@@ -59,7 +60,7 @@ async def test_a_lost_machine_is_blamed_by_its_cause(backend, prime, tmp_path, b
 
 
 async def test_a_command_whose_streams_the_service_loses_is_not_taken_for_killed(backend, prime):
-    sandbox = await backend.start(Environment(prime.base, network=False))
+    sandbox = await backend.start(Environment(prime.base, network=NO_NETWORK))
     for text, said in ((LOSE_OUTPUT, "replay unavailable"), (REFUSE_INPUT, "stdin RPC failed")):
         with pytest.raises(Fault, match=said) as lost:
             await run(sandbox, Command(["cat"]), stdin=text.encode(), timeout=20)

@@ -3,7 +3,6 @@
 Each node has its own cache and processes, and cannot see the folder that is named as hidden.
 """
 
-import asyncio
 import os
 import subprocess
 import sys
@@ -15,7 +14,6 @@ from pathlib import Path
 from support.cli import wait_until
 from support.images import cache_without_images
 from support.programs import missing, require
-from terminalbench import programs
 
 HEAD, OTHER = "10.99.0.1", "10.99.0.2"
 ENVIRON = {
@@ -44,7 +42,6 @@ class Cluster:
 def cluster(hidden):
     if os.geteuid():
         missing("a network namespace for Ray needs root")
-    asyncio.run(programs.locate(programs.SLIRP4NETNS))  # The nodes cannot fetch it.
     with ExitStack() as stack:
         # Short, because the paths of Ray's sockets must fit 108 bytes.
         home = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))

@@ -1,13 +1,15 @@
 """Real trials on the native sandbox."""
 
+import asyncio
+import functools
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 import terminalbench
 from support.programs import missing
 from terminalbench.errors import UsageError
-from terminalbench.sandbox.native import network
 from terminalbench.sandbox.native.backend import NativeBackend
 from terminalbench.tasks.load import load_task
 from terminalbench.trial.trial import AgentInfo, Trial
@@ -25,8 +27,22 @@ async def open_native():
 
 
 def require_network(backend):
-    if backend.name == "native" and (obstacle := network.obstacle()):
+    """A kernel with no modules for filtering has none."""
+    if backend.name == "native" and (obstacle := _network_obstacle()):
         missing(obstacle)
+
+
+@functools.cache
+def _network_obstacle():
+    async def probe():
+        backend = await open_native()
+        try:
+            return await backend.network_obstacle()
+        finally:
+            await backend.close()
+
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(asyncio.run, probe()).result()
 
 
 @asynccontextmanager

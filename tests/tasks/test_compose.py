@@ -5,6 +5,7 @@ import pytest
 from terminalbench.tasks.ignore import dockerignore
 from terminalbench.tasks.interpolation import interpolate, parse_env_file
 from terminalbench.tasks.load import load_task
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Feature, Resources
 from terminalbench.tasks.tree import Tree
 
@@ -67,7 +68,7 @@ x-note: anything
     assert (env.image.args, env.image.target) == ({"A": "1", "FROM_HOST": "host"}, "run")
     assert set(contents(env.image.context)) == {".dockerignore", "My.Dockerfile"}
     assert (env.entrypoint, env.command) == (("/init", "--name", "a b"), ())
-    assert (env.workdir, env.user, env.hostname, env.network) == ("/srv", "1000", "box", False)
+    assert (env.workdir, env.user, env.hostname, env.network) == ("/srv", "1000", "box", NO_NETWORK)
     assert env.env == {"A": "file", "B": "dot", "FLAG": "true", "PRICE": "$5", "FROM_HOST": "host"}
     assert (env.extra_hosts, env.dns) == ({"a.test": "192.0.2.1", "b.test": "::1"}, ("192.0.2.53",))
     assert env.tmpfs == {"/cache": ("size=100M", "mode=755"), "/run": ("size=1048576", "mode=1777")}

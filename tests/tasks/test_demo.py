@@ -7,6 +7,7 @@ import pytest
 
 from terminalbench.tasks.datasets import resolve_tasks
 from terminalbench.tasks.grading import grade
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.tree import Tree
 
 # For each task, edits that turn its solution into a mistake that one could really make.
@@ -42,7 +43,7 @@ def attempt(task, script, folder):
 def test_they_need_nothing(demo):
     assert set(demo) == set(MISTAKES)
     for task in demo.values():
-        assert (task.environment.image, task.environment.network) == ("host", False)
+        assert (task.environment.image, task.environment.network) == ("host", NO_NETWORK)
         assert (task.needs, task.warnings) == ((), ())
 
 

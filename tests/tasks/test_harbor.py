@@ -1,6 +1,8 @@
 import pytest
 
+from terminalbench.tasks.documents import read_document
 from terminalbench.tasks.load import load_task
+from terminalbench.tasks.network import NO_NETWORK, PUBLIC
 from terminalbench.tasks.task import (
     AgentPhase,
     Artifact,
@@ -21,7 +23,7 @@ def test_defaults(write):
     assert task.environment.image == "debian:12"
     assert task.environment.command == ("sh", "-c", "sleep infinity")
     assert task.environment.scratch == ("/logs/agent", "/logs/verifier", "/logs/artifacts")
-    assert (task.environment.network, task.environment.start_timeout) == (True, 600)
+    assert (task.environment.network, task.environment.start_timeout) == (PUBLIC, 600)
     assert step.agent == AgentPhase()
     assert (step.verifier.argv, step.verifier.timeout) == (("/tests/test.sh",), 600)
     assert step.solution.argv == ("/solution/solve.sh",)
@@ -66,14 +68,14 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
     (step,) = task.steps
     assert (task.id, task.name, task.needs, task.warnings) == ("task", "acme/sorter", (), ())
     assert (task.category, task.difficulty, task.tags) == ("files", "hard", ("sort", "text"))
-    assert (task.environment.workdir, task.environment.network) == ("/srv", False)
+    assert (task.environment.workdir, task.environment.network) == ("/srv", NO_NETWORK)
     assert task.environment.resources == Resources(2, 1536, 100)
     assert task.environment.healthcheck == Healthcheck(
         ("bash", "-c", "test -e /ready"), interval=0, retries=9
     )
     assert step.agent == AgentPhase(90, "0", True)
     verifier = step.verifier
-    assert (verifier.timeout, verifier.user, verifier.network) == (30.5, "checker", False)
+    assert (verifier.timeout, verifier.user, verifier.network) == (30.5, "checker", NO_NETWORK)
     assert verifier.env == {"MODE": "fast", "KEY": "made-up", "PLAIN": "a ${JUDGE_KEY}"}
     assert verifier.collect == (Hook("sync", user="root"),)
     assert step.artifacts == (
@@ -89,7 +91,6 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
     [
         ("gpus = 1", Feature.GPU, "gpus = 1"),
         ('tpu = {type = "v4"}', Feature.TPU, 'tpu = {"type": "v4"}'),
-        ('network_mode = "allowlist"', Feature.ALLOWLIST, 'network_mode = "allowlist"'),
         ('skills_dir = "/skills"', Feature.SKILLS, 'skills_dir = "/skills"'),
         ('mcp_servers = [{name = "db", url = "x"}]', Feature.MCP, 'mcp_servers = ["db"]'),
         ('os = "Windows"', Feature.OTHER_OS, 'os = "Windows"'),
@@ -265,3 +266,14 @@ def test_problems_are_reported_together(write, refusal):
     assert 'environment.cpus is "x"' in lines[0]
     assert lines[-1].endswith("tests/test.sh: is missing. Add it.")
     assert len(lines) == 3
+
+
+@pytest.mark.parametrize("shape", ["{} = 1", "[{}]", "x = {{ {} = 1 }}"])
+@pytest.mark.parametrize("part", ["a", ' "a" '])
+def test_a_key_of_thousands_of_parts_is_refused_before_it_is_parsed(
+    tmp_path, monkeypatch, shape, part
+):
+    monkeypatch.delattr("tomllib.loads")
+    (tmp_path / "task.toml").write_text(shape.format(".".join([part] * 20_000)))
+    with pytest.raises(UsageError, match="deeper than the limit"):
+        read_document(tmp_path / "task.toml")

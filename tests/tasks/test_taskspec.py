@@ -6,6 +6,7 @@ from support.git_server import git
 from terminalbench.tasks import taskspec
 from terminalbench.tasks.datasets import resolve_tasks
 from terminalbench.tasks.load import load_task
+from terminalbench.tasks.network import NO_NETWORK
 
 SPEC = {
     "id": "fix-add",
@@ -32,7 +33,7 @@ def test_inline(write, spec, contents):
     (step,) = task.steps
     env = task.environment
     assert (found.single_spec, found.name, task.difficulty) == (True, "fix-add", "trivial")
-    assert (env.image, env.workdir, env.network) == ("host", "/workspace", False)
+    assert (env.image, env.workdir, env.network) == ("host", "/workspace", NO_NETWORK)
     assert contents(env.files["."]) == {"src/util.py": b"def add(a, b):\n    return a - b\n"}
     assert (step.instruction, step.agent.timeout, step.solution) == ("Fix it.", 300, None)
     assert step.verifier.argv == ("sh", "-c", "python3 -m pytest")

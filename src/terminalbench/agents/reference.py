@@ -7,6 +7,7 @@ from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import Keys, Solution
 from terminalbench.trial.grading.controls import solution_argv
 from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.readiness import require_variables
 from terminalbench.trial.trajectory import bash_command
 from terminalbench.trial.trial import Trial
 
@@ -36,6 +37,7 @@ class Oracle:
         if solution is None:
             trial.trajectory.add_system("The task has no solution, so it is graded as it stands.")
             return StopReason.COMPLETED
+        require_variables("The solution", solution.missing_variables)
         if solution.files:
             await trial.sandbox.upload(solution.files, solution.directory)
         if solution.argv:

@@ -79,12 +79,7 @@ class _Check:
 
     async def _offline(self) -> list[Finding]:
         task = self._task
-        is_online = any(
-            (step.verifier.environment or task.environment).network
-            if step.verifier.network is None
-            else step.verifier.network
-            for step in task.steps
-        )
+        is_online = any(not task.verifier_network(step).is_off for step in task.steps)
         if (
             not is_online
             or (ended := await self._attempt(Oracle(), probes.graded_offline(task))).correct

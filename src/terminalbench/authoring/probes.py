@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from terminalbench.authoring.leaks import find_leaks
 from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import REWARD_DIR, Task, Verifier
 from terminalbench.trial.grading.sources import called_programs
 from terminalbench.trial.outcome import StopReason
@@ -73,7 +74,7 @@ def with_forged_reward(task: Task) -> Task:
 
 
 def graded_offline(task: Task) -> Task:
-    return _each_verifier(task, lambda verifier: replace(verifier, network=False))
+    return _each_verifier(task, lambda verifier: replace(verifier, network=NO_NETWORK))
 
 
 def _each_verifier(task: Task, change: Callable[[Verifier], Verifier]) -> Task:

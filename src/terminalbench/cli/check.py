@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from terminalbench.authoring.findings import STATUSES, Finding, summary
 from terminalbench.cli import console
+from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.errors import Fault, UsageError
 from terminalbench.runs.options import Options
@@ -37,8 +38,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
-    from terminalbench.runs.images import on_chosen_images
-    from terminalbench.runs.setup import task_query
+    from terminalbench.runs.consent import agreed_variables, passed_variables
+    from terminalbench.runs.setup import task_query, with_options
     from terminalbench.tasks.datasets import find_tasks
     from terminalbench.tasks.load import load_each, task_set
 
@@ -57,11 +58,13 @@ def main(args: argparse.Namespace) -> int:
         if not args.json:
             _print(result)
 
-    loaded, broken = load_each(found.candidates)
+    loaded, broken = load_each(found.candidates, passed_variables(options.pass_env))
+    if agreed := agreed_variables(loaded, asker(), solves=True):
+        loaded, broken = load_each(found.candidates, passed_variables((*options.pass_env, *agreed)))
     for candidate, problems in broken.items():
         report(summary(candidate.id, [Finding("cannot-load", problems)]))
     if loaded:
-        tasks = on_chosen_images(task_set(found, loaded), options)
+        tasks = with_options(task_set(found, loaded), options)
         run_interruptibly(_check_all(options, tasks, args.repeat, report))
     counts = {status: [one["status"] for one in results].count(status) for status in STATUSES}
     if args.json:

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -68,3 +68,13 @@ def print_columns(header: Sequence[str], rows: Sequence[Sequence[object]]) -> No
     widths = [max(map(len, column)) for column in zip(header, *cells, strict=True)]
     for row in (header, *cells):
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def asker() -> Callable[[str], bool] | None:
+    """A way to put a question to the user, if there is one at a terminal."""
+
+    def ask(question: str) -> bool:
+        print(f"{harmless(question)} [y/N] ", end="", file=sys.stderr, flush=True)
+        return sys.stdin.readline().strip().lower() in ("y", "yes")
+
+    return ask if sys.stdin and sys.stdin.isatty() and sys.stderr.isatty() else None

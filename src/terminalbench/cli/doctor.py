@@ -16,6 +16,7 @@ from terminalbench.errors import Fault, UsageError
 from terminalbench.paths import cache_dir
 from terminalbench.sandbox.backends import open_isolating
 from terminalbench.sandbox.protocol import Backend
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Resources
 
 _LOW_DISK = 5 * 2**30
@@ -60,7 +61,6 @@ async def _native() -> AsyncIterator[Finding]:
     except UsageError as error:
         yield Finding(False, "native", str(error))
         return
-    from terminalbench.sandbox.native import network
     from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 
     try:
@@ -76,7 +76,7 @@ async def _native() -> AsyncIterator[Finding]:
         else:
             yield Finding(True, "users", "sandboxes can have any user")
         yield await _limits(backend)
-        obstacle = network.obstacle() or await _try_start(backend, network=True)
+        obstacle = await _try_start(backend)
         yield Finding(not obstacle, "network", obstacle or "sandboxes can have a private network")
         found = programs.installed(programs.BUILDAH)
         yield Finding(True, "images", f"buildah is {found or 'fetched when first needed'}")
@@ -102,9 +102,9 @@ async def _try_trial(backend: Backend) -> str | None:
             return (await trial.finish(StopReason.COMPLETED)).reason
 
 
-async def _try_start(backend: Backend, *, network: bool) -> str | None:
+async def _try_start(backend: Backend) -> str | None:
     try:
-        await (await backend.start(Environment(HOST_IMAGE, network=network))).close()
+        await (await backend.start(Environment(HOST_IMAGE))).close()
     except (Fault, UsageError) as error:
         return str(error)
     return None
@@ -113,7 +113,7 @@ async def _try_start(backend: Backend, *, network: bool) -> str | None:
 async def _limits(backend: Backend) -> Finding:
     wanted = Resources(cpus=1, memory_mb=256)
     try:
-        sandbox = await backend.start(Environment(HOST_IMAGE, network=False, resources=wanted))
+        sandbox = await backend.start(Environment(HOST_IMAGE, network=NO_NETWORK, resources=wanted))
     except Fault as fault:
         return Finding(False, "limits", fault.message)
     await sandbox.close()

@@ -4,6 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
+from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.errors import UsageError
 from terminalbench.runs import config
@@ -72,7 +73,7 @@ def _evaluate(args: argparse.Namespace) -> int:
     subjects = pair_subjects(args.harness, args.model)
     series = told_apart([_options(args, harness, model) for harness, model in subjects])
     watch = watcher(series[0].progress, as_json=args.json)
-    tasks = load_tasks(series[0])
+    tasks = load_tasks(series[0], asker())
     if args.dry_run:
         from terminalbench.cli.dry_run import describe
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import MISSING
 from typing import Any
 
-from terminalbench.runs.options import SETTABLE, checked, switch, texts
+from terminalbench.runs.options import LISTS, SETTABLE, checked, switch
 
 
 def add_options(
@@ -25,7 +25,7 @@ def add_options(
         how: dict[str, Any] = {"metavar": about["metavar"]}
         if about["check"] is switch:
             how = {"action": "store_true"}
-        elif about["check"] is texts:
+        elif about["check"] in LISTS:
             how["action"] = "append"
         groups[about["group"]].add_argument(
             *about["flags"],

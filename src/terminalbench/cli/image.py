@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from terminalbench.cli import console
+from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.cli.process import run_interruptibly
 from terminalbench.errors import Fault
@@ -15,7 +16,7 @@ from terminalbench.sandbox.needs import environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 
-_PULL_OPTIONS = ("env", "allow_host_access", "task_concurrency")
+_PULL_OPTIONS = ("env", "allow_host_access", "allow_host", "pass_env", "task_concurrency")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -43,8 +44,8 @@ def main(args: argparse.Namespace) -> int:
         return 0
     from terminalbench.runs.setup import load_tasks
 
-    options = Options(args.tasks, **given_options(args))
-    return run_interruptibly(_pull(options, load_tasks(options)))
+    options = Options(args.tasks, "nop", **given_options(args))
+    return run_interruptibly(_pull(options, load_tasks(options, asker())))
 
 
 async def _manage(args: argparse.Namespace) -> None:

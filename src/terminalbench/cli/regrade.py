@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from terminalbench.cli.console import one_line
+from terminalbench.cli.console import asker, one_line
 from terminalbench.cli.flags import add_options
 from terminalbench.cli.resume import add_run_arguments, changed_options
 
-_OPTIONS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_under")
+_OPTIONS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_under", "pass_env")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -30,7 +30,7 @@ def main(args: argparse.Namespace) -> int:
 
     with RunStore.open(args.run, to_write=True) as store:
         options = changed_options(store, args)
-        results = run_interruptibly(regrade(store, options, reload_tasks(options)))
+        results = run_interruptibly(regrade(store, options, reload_tasks(options, asker())))
     lines = sys.stderr if args.json else sys.stdout
     for result in results:
         before = result.before

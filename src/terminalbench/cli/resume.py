@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.runs.options import Options
 
@@ -47,5 +48,7 @@ def main(args: argparse.Namespace) -> int:
     with RunStore.open(args.run, to_write=True) as store:
         options = changed_options(store, args)
         watch = watcher(options.progress, as_json=args.json)
-        ending = run_interruptibly(resume_run(store, options, reload_tasks(options), watch))
+        ending = run_interruptibly(
+            resume_run(store, options, reload_tasks(options, asker()), watch)
+        )
     return conclude(ending, as_json=args.json)

@@ -9,7 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.console import harmless
+from terminalbench.cli.console import asker, harmless
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.errors import UsageError, suggest
 from terminalbench.runs.options import Options
@@ -51,7 +51,7 @@ def main(args: argparse.Namespace) -> int:
     else:
         chosen = (args.task_id,) if args.task_id else ()
         options = Options(args.source, "nop", sample_ids=chosen, **given_options(args))
-        tasks = load_tasks(options)
+        tasks = load_tasks(options, asker())
     if len(tasks.tasks) > 1:
         raise UsageError(
             f"{args.source}: has {len(tasks.tasks)} tasks. Name one after it, as in "
@@ -86,7 +86,7 @@ def _of_attempt(args: argparse.Namespace) -> tuple[Options, "TaskSet", Path]:
         )
     no_agent = replace(changed_options(store, args), harness="nop", harness_params={}, model=None)
     options = replace(no_agent, sample_ids=(glob.escape(slot[0]),))
-    tasks = reload_tasks(options)
+    tasks = reload_tasks(options, asker())
     if plan_task(tasks.tasks[0]).setup_digest != planned[slot[0]].setup_digest:
         log.warning("The task has changed since, so its other files may differ.")
     log.info("The files of attempt %d, without its processes.", slot[1])
@@ -107,7 +107,7 @@ async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
     from terminalbench.trial.snapshot import ChangedFiles
 
     screen = Screen()
-    async with set_up(options, tasks) as setup:
+    async with set_up(options, tasks, run=left and left.parents[3]) as setup:
         columns, lines = os.get_terminal_size(0) if sys.stdin.isatty() else (0, 0)
         size = (columns, lines) if columns and lines else setup.settings.terminal_size
         settings = replace(setup.settings, terminal_size=size, for_person=True)
@@ -117,7 +117,8 @@ async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
                 await trial.reset()
                 trial.hold_clock()
                 if left:
-                    await (await ChangedFiles.stored_in(left)).restore(trial.sandbox, trial.task)
+                    files = await ChangedFiles.stored_in(left, settings.redactor.passed)
+                    await files.restore(trial.sandbox, trial.task)
                 print(f"{harmless(trial.instruction.strip())}\n\n{_HELP}\n", flush=True)
                 trial.cast.tap = screen.show
                 await Shell(trial, await trial.terminal(), screen).attend()

@@ -37,6 +37,11 @@ class EvalOptions(TypedDict, total=False):
     recipe: str
     push_to: str
     allow_host_access: bool
+    pass_env: Sequence[str]
+    allow_host: Sequence[str]
+    allow_environment_host: Sequence[str]
+    allow_agent_host: Sequence[str]
+    allow_verifier_host: Sequence[str]
     harness_params: Mapping[str, Any]
     model_base_url: str
     model_api_key: str

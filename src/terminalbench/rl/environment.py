@@ -30,6 +30,8 @@ def load_environment(
     tb_image_base: str | None = None,
     no_rebuild: bool = False,
     cleanup: bool = False,
+    pass_env: Sequence[str] | None = None,
+    allow_host: Sequence[str] | None = None,
 ) -> Any:
     """A `verifiers.MultiTurnEnv`. docs/training.md explains the arguments."""
     if backend not in _BACKENDS:
@@ -48,6 +50,8 @@ def load_environment(
         "timeout_multiplier": timeout_multiplier,
         "agent_timeout": agent_timeout_sec,
         "verifier_timeout": test_timeout_sec,
+        "pass_env": pass_env,
+        "allow_host": allow_host,
         "env": "prime" if is_hosted else backend,
     }
     if is_hosted and docker_image:

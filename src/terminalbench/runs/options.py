@@ -3,11 +3,13 @@
 import json
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
 from terminalbench.errors import UsageError
+from terminalbench.tasks.network import normalise_host
 
 RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}
 """AgentCompass's sets of prebuilt images."""
@@ -24,6 +26,20 @@ def text(value: Any) -> str:
 
 def texts(value: Any) -> tuple[str, ...]:
     return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+
+
+def hosts(value: Any) -> tuple[str, ...]:
+    return tuple(map(normalise_host, texts(value)))
+
+
+def variable_names(value: Any) -> tuple[str, ...]:
+    if not all(re.fullmatch(r"[^=\s\0]+", name) for name in texts(value)):
+        raise ValueError("a variable's name, with no value")
+    return texts(value)
+
+
+LISTS = (texts, hosts, variable_names)
+"""The checks of the options that may be repeated."""
 
 
 def switch(value: Any) -> bool:
@@ -129,6 +145,16 @@ class Options:
         "for prime: where the images that tasks build are kept")
     allow_host_access: bool = option(False, switch, "sandbox --allow-host-access",
         "let Compose files have privileged mode, the host's network or its paths")
+    pass_env: tuple[str, ...] = option((), variable_names, "sandbox --pass-env NAME",
+        "let tasks read this variable of yours; repeat it for several", on_resume=True)
+    allow_host: tuple[str, ...] = option((), hosts, "sandbox --allow-host HOST",
+        "let sandboxes and builds reach this name, *.suffix, address or range")
+    allow_environment_host: tuple[str, ...] = option((), hosts,
+        "sandbox --allow-environment-host HOST", "the same, but not in a phase with its own policy")
+    allow_agent_host: tuple[str, ...] = option((), hosts, "sandbox --allow-agent-host HOST",
+        "the same, while the agent works")
+    allow_verifier_host: tuple[str, ...] = option((), hosts, "sandbox --allow-verifier-host HOST",
+        "the same, while the tests run")
 
     harness_params: Mapping[str, Any] = option({}, json_object, "agent --harness-params JSON",
         "the harness's own settings")
@@ -187,5 +213,5 @@ def checked(name: str, value: object, where: str) -> Any:
     try:
         return SETTABLE[name].metadata["check"](value)
     except ValueError as error:
-        shown = "that" if name == "model_api_key" else repr(value)[:200]
+        shown = "that" if name in ("model_api_key", "pass_env") else repr(value)[:200]
         raise UsageError(f"{where}: must be {error}, not {shown}.") from None

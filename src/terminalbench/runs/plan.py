@@ -53,6 +53,9 @@ def make_plan(
 ) -> Plan:
     dataset = {name: getattr(tasks, name) for name in ("name", "origin", "commit", "single_spec")}
     planned = tuple(map(plan_task, tasks.tasks))
+    # Also those that were agreed to at a terminal.
+    passed = {*options.pass_env, *(name for task in tasks.tasks for name in task.host_variables)}
+    options = replace(options, pass_env=tuple(sorted(passed)))
     return Plan(now(), __version__, dataset, agent, model, stored_options(options), planned)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 from terminalbench.errors import Party, UsageError
 from terminalbench.publish import publish
 from terminalbench.redaction import Redactor
+from terminalbench.sandbox.protocol import Refusal
 from terminalbench.trial.log import read_events
 from terminalbench.trial.outcome import Attempt, Blame, Flag
 from terminalbench.trial.trial import EVENTS
@@ -52,6 +53,10 @@ class Row:
     @property
     def limits_hit(self) -> list[str]:
         return list(self.metrics.get("limits_hit", ["memory"] if self.metrics["oom_kills"] else []))
+
+    @property
+    def refused(self) -> list[Refusal]:
+        return [Refusal(one["host"], one["port"]) for one in self.metrics.get("refused", ())]
 
     @property
     def limits_not_enforced(self) -> list[str]:

@@ -39,9 +39,8 @@ class _Replay:
 
     async def run(self, trial: Trial) -> StopReason:
         trial.note_action()
-        await (await ChangedFiles.stored_in(self.original.folder)).restore(
-            trial.sandbox, trial.task
-        )
+        files = await ChangedFiles.stored_in(self.original.folder, trial.settings.redactor.passed)
+        await files.restore(trial.sandbox, trial.task)
         return StopReason.COMPLETED
 
 
@@ -63,9 +62,9 @@ async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Reg
 
     no_agent = replace(options, harness="nop", harness_params={}, model=None, agent_timeout=1e9)
     try:
-        async with set_up(no_agent, tasks) as setup:
+        async with set_up(no_agent, tasks, run=store.directory) as setup:
             await ImagePins(setup, store).refuse_changes()
-            store.redactor = setup.settings.redactor
+            store.redactor = setup.settings.redactor.keys_only
             store.save_plan(
                 replace(store.plan, tasks=tuple(planned[t.id] for t in store.plan.tasks))
             )

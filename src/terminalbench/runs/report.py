@@ -8,14 +8,16 @@ from terminalbench.reports.agent import build
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.values import Json, known
+from terminalbench.runs.networks import HOST_OPTIONS
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.reading.overview import seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.spool import Spool
 from terminalbench.runs.store import RunStore
 
+_REFUSALS_LISTED = 5
 _SELECTIONS = ("sample_ids", "exclude", "category", "difficulty")
-_REPLACEMENTS = ("agent_timeout", "verifier_timeout", "image", "recipe")
+_REPLACEMENTS = ("agent_timeout", "verifier_timeout", "image", "recipe", *HOST_OPTIONS)
 _MULTIPLIERS = ("timeout_multiplier", "execute_timeout_multiplier", "verifier_timeout_multiplier")
 
 
@@ -65,7 +67,7 @@ def _subject(store: RunStore) -> Json:
 
 def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
     options = store.plan.options
-    yield from ((name, options[name]) for name in _REPLACEMENTS if options[name])
+    yield from ((name, options[name]) for name in _REPLACEMENTS if options.get(name))
     yield from ((name, options[name]) for name in _MULTIPLIERS if options[name] not in (None, 1))
     if timeout := options["harness_params"].get("timeout"):
         yield "harness_params.timeout", timeout
@@ -98,6 +100,7 @@ def _trial(row: Row) -> Json:
         "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
         "limits_hit": row.limits_hit,
         "limits_not_enforced": row.limits_not_enforced,
+        "refused": [refusal.advice for refusal in row.refused[:_REFUSALS_LISTED]],
         "discarded": [build.fault_entry(one.party.value, one.message) for one in row.discarded],
     }
     entry = build.trial_entry(
@@ -119,7 +122,7 @@ def _controls(row: Row) -> Json:
         "digest": f"sha256:{row.task_digest}",
         "timeouts": {"agent": seen["agent_timeouts"], "verifier": seen["verifier_timeouts"]},
         "resources": seen["enforced"],
-        "network": "public" if seen["network"] else "none",
+        "network": seen.get("network_policy", "public" if seen["network"] else "none"),
         "image": seen["image"],
         "backend": seen["backend"],
         # No flag changes it: the task chooses a sandbox of the verifier's own, or the agent's.

@@ -47,7 +47,7 @@ async def begin_run(setup: Setup, executor: Executor, watch: Watch) -> Ending:
     subject = options.model or setup.agent.name
     results = Path(options.results_dir).expanduser()
     parent = results / folder_label(tasks.name) / folder_label(subject)
-    with RunStore.create(parent, options.run_id, plan, setup.settings.redactor) as store:
+    with RunStore.create(parent, options.run_id, plan, setup.settings.redactor.keys_only) as store:
         return await _execute(setup, executor, store, watch)
 
 
@@ -57,11 +57,11 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
     if plan.model:  # Not whatever this shell's variables would now lead to.
         url = options.model_base_url or plan.model["base_url"]
         options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
-    async with set_up(options, tasks) as setup, AsyncExitStack() as stack:
+    async with set_up(options, tasks, run=store.directory) as setup, AsyncExitStack() as stack:
         _refuse_changed_agent(plan, setup)
         await ImagePins(setup, store).refuse_changes()
         executor = await stack.enter_async_context(open_executor(setup))
-        store.redactor = setup.settings.redactor
+        store.redactor = setup.settings.redactor.keys_only
         selection = ("sample_ids", "exclude", "category", "difficulty")
         kept = {name: plan.options[name] for name in selection}
         store.save_plan(replace(plan, options=stored_options(options) | kept))

@@ -1,7 +1,6 @@
 """From options to all that a run needs. Whatever can be refused is refused here, up front."""
 
 import logging
-import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -13,8 +12,10 @@ from terminalbench.agents.protocol import Agent
 from terminalbench.agents.registry import find_harness
 from terminalbench.errors import UsageError
 from terminalbench.models.meter import Meter
-from terminalbench.redaction import Redactor, is_secret_name
+from terminalbench.redaction import Redactor
+from terminalbench.runs.consent import Ask, agreed_variables, passed_variables
 from terminalbench.runs.images import on_chosen_images
+from terminalbench.runs.networks import with_opened_hosts
 from terminalbench.runs.options import Options
 from terminalbench.sandbox.backends import Choice, choose_backends
 from terminalbench.tasks.datasets import resolve_tasks
@@ -83,9 +84,12 @@ def task_query(options: Options) -> dict[str, Any]:
     }
 
 
-def load_tasks(options: Options) -> TaskSet:
-    """This blocks, so call it before the event loop starts."""
-    tasks = resolve_tasks(options.tasks, **task_query(options))
+def load_tasks(options: Options, ask: Ask | None = None) -> TaskSet:
+    """This blocks, so call it before the event loop starts. `ask` is for a user at a terminal."""
+    query, names = task_query(options), options.pass_env
+    tasks = resolve_tasks(options.tasks, passed_variables(names), **query)
+    if agreed := agreed_variables(tasks.tasks, ask, solves=options.harness == "oracle"):
+        tasks = resolve_tasks(options.tasks, passed_variables((*names, *agreed)), **query)
     warnings = [*tasks.warnings, *(warning for task in tasks.tasks for warning in task.warnings)]
     for warning in warnings[:_MAX_WARNINGS]:
         log.warning("%s", warning)
@@ -93,14 +97,20 @@ def load_tasks(options: Options) -> TaskSet:
         log.warning(
             "%d more warnings about the tasks are not shown.", len(warnings) - _MAX_WARNINGS
         )
-    return on_chosen_images(tasks, options)
+    return with_options(tasks, options)
 
 
-def reload_tasks(options: Options) -> TaskSet:
+def with_options(tasks: TaskSet, options: Options) -> TaskSet:
+    return with_opened_hosts(on_chosen_images(tasks, options), options)
+
+
+def reload_tasks(options: Options, ask: Ask | None = None) -> TaskSet:
     """The tasks of a stored run."""
     try:
-        return load_tasks(options)
+        return load_tasks(options, ask)
     except UsageError as error:
+        if "--pass-env" in str(error):
+            raise
         raise UsageError(
             f"{error}\nIf the run's tasks have moved, name them with --tasks."
         ) from None
@@ -108,16 +118,18 @@ def reload_tasks(options: Options) -> TaskSet:
 
 @asynccontextmanager
 async def set_up(
-    options: Options, tasks: TaskSet, meter: Meter | None = None
+    options: Options, tasks: TaskSet, meter: Meter | None = None, run: Path | None = None
 ) -> AsyncIterator[Setup]:
-    """Runs that are given one `meter` share its cost limit."""
+    """Runs that are given one `meter` share its cost limit. `run` is a stored one's folder."""
     harness = find_harness(options.harness)
     if harness.model == "required" and not options.model:
         raise UsageError(f"{harness.name} needs a model. Name one after it.")
     if harness.model == "none" and options.model:
         raise UsageError(f"{harness.name} uses no model. Remove {options.model!r}.")
     meter = meter or Meter(options.max_cost)
-    secrets = _host_secrets(tasks)
+    secrets = []
+    used = (name for task in tasks.tasks for name in task.host_variables)
+    passed = passed_variables([*options.pass_env, *used])
     async with AsyncExitStack() as stack:
         access = None
         if options.model:
@@ -126,8 +138,12 @@ async def set_up(
             if key := access.settings.api_key:
                 secrets.append(key.get_secret_value())
         configured = harness.configure(options.harness_params, access)
+        folders = (options.tasks, options.results_dir, options.data_dir, run)
         backends = await choose_backends(
-            options.env, tasks.tasks, allow_host_access=options.allow_host_access
+            options.env,
+            tasks.tasks,
+            allow_host_access=options.allow_host_access,
+            private=[Path(folder).expanduser() for folder in folders if folder],
         )
         stack.push_async_callback(backends.close)
         if access and (options.max_cost or options.max_trial_cost):
@@ -143,7 +159,7 @@ async def set_up(
             max_cost=options.max_trial_cost,
             keep_changes_mb=options.keep_changes_mb,
             fail_flagged=options.fail_flagged,
-            redactor=Redactor([*secrets, *configured.secrets]),
+            redactor=Redactor([*secrets, *configured.secrets], passed),
         )
         stack.push_async_callback(settings.controls.cancel)
         yield Setup(options, tasks, backends, settings, configured, meter, access)
@@ -176,9 +192,3 @@ async def _require_price(access: "ModelAccess") -> None:
             f"A cost limit needs a price, and none is known for {access.settings.name}. "
             f"Give it in dollars for a million tokens: {example}"
         )
-
-
-def _host_secrets(tasks: TaskSet) -> list[str]:
-    """The values of this machine's variables that tasks take in, where the name says secret."""
-    names = {name for task in tasks.tasks for name in task.host_variables}
-    return [os.environ.get(name, "") for name in names if is_secret_name(name)]

@@ -5,6 +5,7 @@ import sys
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from terminalbench.errors import UsageError, needs_extra, suggest
@@ -44,12 +45,17 @@ def backend_name(given: str) -> str:
     return name
 
 
-async def open_backend(name: str, *, allow_host_access: bool = False) -> Backend:
-    """Raises UsageError, saying what is missing, if this machine cannot have it."""
+async def open_backend(
+    name: str, *, allow_host_access: bool = False, private: Sequence[Path] = ()
+) -> Backend:
+    """Raises UsageError, saying what is missing, if this machine cannot have it.
+
+    No sandbox sees the paths in `private`, even on the image `host`.
+    """
     if name == "prime":
         return await open_prime()
     if name != "inproc":
-        return await open_isolating(name, allow_host_access=allow_host_access)
+        return await open_isolating(name, allow_host_access=allow_host_access, private=private)
     from terminalbench.sandbox.inproc import InprocBackend
 
     log.warning("inproc isolates nothing: commands run as you, with your files and network.")
@@ -64,7 +70,7 @@ async def open_prime() -> "PrimeBackend":
 
 
 async def open_isolating(
-    name: str, *, allow_host_access: bool = False
+    name: str, *, allow_host_access: bool = False, private: Sequence[Path] = ()
 ) -> "NativeBackend | DockerBackend":
     allow_open_files()
     if name == "docker":
@@ -75,7 +81,7 @@ async def open_isolating(
         raise UsageError("The native sandbox needs Linux.")
     from terminalbench.sandbox.native.backend import NativeBackend
 
-    return await NativeBackend.open()
+    return await NativeBackend.open(private)
 
 
 @asynccontextmanager
@@ -109,13 +115,18 @@ async def remove_docker_builds(tasks: Iterable[Task]) -> None:
 
 
 async def choose_backends(
-    wanted: str, tasks: Sequence[Task], *, allow_host_access: bool = False
+    wanted: str,
+    tasks: Sequence[Task],
+    *,
+    allow_host_access: bool = False,
+    private: Sequence[Path] = (),
 ) -> Choice:
     """`auto` gives each task to the first back end that can run it, native or Docker.
 
     Raises UsageError with each setting that was refused, before anything has run.
     """
     wanted = backend_name(wanted)
+    private = [*private, *(task.path for task in tasks)]
     by_task: dict[str, Backend] = {}
     refusals: dict[str, list[str]] = {task.id: [] for task in tasks}
     unavailable: list[str] = []
@@ -128,7 +139,9 @@ async def choose_backends(
                 break
             why = [*unavailable, *refusals[waiting[0].id]][:1]
             try:
-                opened.append(await open_backend(name, allow_host_access=allow_host_access))
+                opened.append(
+                    await open_backend(name, allow_host_access=allow_host_access, private=private)
+                )
             except UsageError as error:
                 unavailable.append(str(error))
                 continue

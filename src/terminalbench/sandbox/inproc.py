@@ -19,7 +19,7 @@ from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox import changes, files, toolkit
 from terminalbench.sandbox.limits import free_memory_here_mb
-from terminalbench.sandbox.needs import environments, other_users
+from terminalbench.sandbox.needs import allowlists, environments, other_users
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     CANNOT_START,
@@ -30,10 +30,12 @@ from terminalbench.sandbox.protocol import (
     Facts,
     Limits,
     Load,
+    Refusal,
     Sink,
     Stamp,
     Tools,
 )
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import HOST_IMAGE, REWARD_DIR, TESTS_DIR, Environment, Task
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -148,8 +150,11 @@ class InprocSandbox:
                 return files.read_file(file, os.path.basename(path), limit)
         return None
 
-    async def set_network(self, connected: bool) -> None:
+    async def set_network(self, policy: NetworkPolicy) -> None:
         """The machine's network cannot be taken away, and `start` has warned of that."""
+
+    async def refusals(self) -> dict[Refusal, int]:
+        return {}
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
         self._servers.append(await asyncio.get_running_loop().create_server(accept, "127.0.0.1", 0))
@@ -235,6 +240,7 @@ class InprocBackend:
 
     async def refusals(self, task: Task) -> list[str]:
         refused = [f"{need.setting}: inproc has no such thing" for need in task.needs]
+        refused += allowlists(task, self.name)
         if any(environment.image != HOST_IMAGE for environment in environments(task)):
             refused.append("its image: inproc has only this machine's programs")
         for step in task.steps:

@@ -27,8 +27,13 @@ def with_environments(task: Task, others: Iterable[Environment]) -> Task:
 
 
 def uses_network(task: Task) -> bool:
-    phases = [phase.network for step in task.steps for phase in (step.agent, step.verifier)]
-    return any(phases) or any(environment.network for environment in environments(task))
+    return not all(policy.is_off for policy in task.networks)
+
+
+def allowlists(task: Task, backend: str) -> list[str]:
+    """A refusal if it has any, for a back end whose network is only on or off."""
+    has_any = any(policy.mode == "allowlist" for policy in task.networks)
+    return [f"its allow-list: {backend} cannot filter by host"] if has_any else []
 
 
 def other_users(task: Task) -> list[str]:

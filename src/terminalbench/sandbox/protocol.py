@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, Literal, NamedTuple, Protocol
 
 from terminalbench.errors import Fault
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment, Task
 from terminalbench.tasks.tree import Tree
 
@@ -109,6 +110,19 @@ class Stamp(NamedTuple):
     changed: int
 
 
+class Refusal(NamedTuple):
+    """A host that the network policy kept a sandbox from."""
+
+    host: str
+    port: int | None
+    """None for a name that could not be looked up."""
+
+    @property
+    def advice(self) -> str:
+        place = f"{self.host} port {self.port}" if self.port else self.host
+        return f"The network policy refused {place}; --allow-host {self.host} opens it"
+
+
 @dataclass(frozen=True)
 class Change:
     path: str
@@ -191,7 +205,10 @@ class Sandbox(Protocol):
         Links on the way to `path` are followed inside the sandbox; those below it stay links.
         """
 
-    async def set_network(self, connected: bool) -> None: ...
+    async def set_network(self, policy: NetworkPolicy) -> None: ...
+
+    async def refusals(self) -> Mapping[Refusal, int]:
+        """How often its network policies have refused each host so far."""
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
         """Serve a port of the sandbox's own loopback from this process, and return its number.

@@ -17,6 +17,7 @@ from terminalbench.tasks.compose_file import (
     short_or,
 )
 from terminalbench.tasks.fields import Field
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Build, Compose, Environment, Feature, Healthcheck, Resources
 from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
@@ -58,6 +59,13 @@ def apply_compose(
     top = file.directory or "."
     if not all(f"{path}/".startswith(f"{top}/") for path in file.reached):
         top = "."
+    for section in ("secrets", "configs"):
+        for _, resource in file.top[section].items():
+            if (name := resource["environment"].text()) and file.lookup(name) is None:
+                file.lacks(name, "required")
+            elif name:
+                variables = {name: file.lookup(name) or "", **variables}
+    variables = {**file.folder.reading.from_host, **variables}
     project = Compose(file.folder.tree(top), posixpath.relpath(file.path, top), service, variables)
     return replace(environment, compose=replace(project, origin=file.folder.real / top))
 
@@ -115,7 +123,7 @@ class _Translation:
             user=service["user"].scalar(),
             entrypoint=entrypoint,
             command=command,
-            network=self._network() and base.network,
+            network=base.network if self._network() else NO_NETWORK,
             resources=self._resources(base.resources),
             hostname=service["hostname"].text(),
             extra_hosts=self._extra_hosts(),

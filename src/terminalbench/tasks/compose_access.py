@@ -117,6 +117,8 @@ def _resources(file: ComposeFile) -> Iterator[Field]:
                 yield from _outside(file, resource["file"])
                 continue
             yield from (resource[key] for key in ("name", "driver_opts") if resource[key].raw)
+            if resource["enable_ipv6"].flag():  # The daemon's machine has an address there.
+                yield resource["enable_ipv6"]
             if resource["driver"].text() not in (None, "local", "bridge"):
                 yield resource["driver"]
 

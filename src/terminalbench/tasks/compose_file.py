@@ -9,6 +9,7 @@ from terminalbench.errors import UsageError
 from terminalbench.tasks.fields import Field, settings
 from terminalbench.tasks.folder import TaskFolder
 from terminalbench.tasks.interpolation import Lookup, interpolate, parse_env_file
+from terminalbench.tasks.task import Lack
 
 TRIAL_LOGS = "/tbench-trial-logs"
 """Stands for the log folders that a trial gets on the host, which do not exist yet."""
@@ -41,6 +42,7 @@ class ComposeFile:
         self.directory = posixpath.dirname(path) if directory is None else directory
         self.reached: set[str] = set()
         """Every path of the task that it was seen to name."""
+        self.lacks = folder.reading.lacks
         self._outer = outer
         self._defaults: dict[str, str] = {}
         if dotenv is True:
@@ -66,7 +68,7 @@ class ComposeFile:
         text = self.folder.text(path)
         self.folder.reading.record(path, text)
         try:
-            return parse_env_file(text, self.lookup)
+            return parse_env_file(text, self.lookup, self.lacks)
         except ValueError as error:
             raise UsageError(f"{self.folder.root / path}: {error}") from None
 
@@ -78,11 +80,15 @@ class ComposeFile:
         else:
             pairs = [(name, value.scalar()) for name, value in field.items()]
         found = {name: self.lookup(name) if value is None else value for name, value in pairs}
+        for name in (name for name, value in found.items() if value is None):
+            self.lacks(name, "empty")
         return {name: value for name, value in found.items() if value is not None}
 
     def _expand(self, text: str) -> str:
-        def unset(name: str) -> None:
-            self.top.warn(f"uses the variable {name}, which is not set and is read as empty.")
+        def unset(name: str, lack: Lack) -> None:
+            self.lacks(name, lack)
+            if lack == "empty":
+                self.top.warn(f"uses the variable {name}, which is not set and is read as empty.")
 
         return interpolate(text, self.lookup, unset)
 

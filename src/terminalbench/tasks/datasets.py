@@ -50,10 +50,10 @@ def find_tasks(
     return replace(found, candidates=tuple(chosen), warnings=(*found.warnings, *warnings))
 
 
-def resolve_tasks(source: str, environ: Mapping[str, str] = os.environ, **query: Any) -> TaskSet:
-    """Load what `find_tasks` finds. `environ` has the variables that tasks ask of the host."""
+def resolve_tasks(source: str, environ: Mapping[str, str] | None = None, **query: Any) -> TaskSet:
+    """Load what `find_tasks` finds. `environ` has the variables that tasks may read."""
     found = find_tasks(source, **query)
-    return task_set(found, load_all(found.candidates, environ))
+    return task_set(found, load_all(found.candidates, environ or {}))
 
 
 def list_tasks(source: str, **query: Any) -> list[Labels]:

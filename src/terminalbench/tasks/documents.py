@@ -11,6 +11,9 @@ MAX_DEPTH = 64
 MAX_VALUES = 50_000
 BOM = b"\xef\xbb\xbf"
 
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
+_DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:{_KEY_PART}){{{MAX_DEPTH + 1}}}")
+
 
 def read_bytes(path: Path, limit: int) -> bytes:
     try:
@@ -61,6 +64,8 @@ def parse_document(text: str, path: Path, *, last_key_wins: bool = False) -> obj
         elif kind == "TOML":
             import tomllib
 
+            if _DEEP_KEY.search(text):  # The parser's memory grows with the square of its depth.
+                raise RecursionError
             document = tomllib.loads(text)
         else:
             import json

@@ -19,6 +19,7 @@ from terminalbench.tasks.harbor_environment import (
     read_variables,
 )
 from terminalbench.tasks.ignore import HARBORIGNORE, harborignore
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import (
     TESTS_DIR,
@@ -227,15 +228,12 @@ class _Steps:
             return None
         script = self._folder.script(path)
         files = overlay(self._filtered(directory, path), Tree((script,)))
-        if unset:
-            # Only the oracle needs it, so it must not keep another agent from running.
-            table["env"].warn(f"needs {', '.join(unset)}. Export it, or the oracle cannot run.")
-            return None
         return Solution(
             files=files,
             argv=_argv("/solution", script),
             env={"DEBIAN_FRONTEND": "noninteractive", **variables},
             log="/logs/agent/oracle.txt",
+            missing_variables=tuple(unset),
         )
 
     def _filtered(self, directory: str, script: str) -> Tree:
@@ -300,10 +298,10 @@ def _argv(directory: str, script: Entry) -> tuple[str, ...]:
     return (path,) if has_shebang else ("bash", path)
 
 
-def _user_and_network(own: Field, shared: Field) -> tuple[str | None, bool | None]:
+def _user_and_network(own: Field, shared: Field) -> tuple[str | None, NetworkPolicy | None]:
     users = [table["user"].scalar() for table in (own, shared)]
     networks = [read_network(table) for table in (own, shared)]
-    return users[0] or users[1], networks[1] if networks[0] is None else networks[0]
+    return users[0] or users[1], networks[0] or networks[1]
 
 
 def _verifier_mode(table: Field) -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from terminalbench.tasks.fields import Field
 from terminalbench.tasks.folder import TaskFolder
+from terminalbench.tasks.network import NO_NETWORK, PUBLIC, NetworkPolicy, normalise_host
 from terminalbench.tasks.task import Build, Environment, Feature, Healthcheck, Resources
 
 LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
@@ -27,7 +28,7 @@ def read_environment(
         workdir=_workdir(table["workdir"]),
         command=("sh", "-c", "sleep infinity"),
         env=read_variables(table["env"]),
-        network=internet is not False if network is None else network,
+        network=network or (NO_NETWORK if internet is False else PUBLIC),
         resources=Resources(
             cpus=table["cpus"].positive(),
             memory_mb=_megabytes(table["memory_mb"], table["memory"]),
@@ -64,19 +65,23 @@ def is_windows(table: Field) -> bool:
     return name.lower() == "windows"
 
 
-def read_network(table: Field) -> bool | None:
-    """An allowlist is read as no network, so that nothing more is open than the task allows."""
+def read_network(table: Field) -> NetworkPolicy | None:
     mode = table["network_mode"].choice(("public", "no-network", "allowlist"))
-    hosts = table["allowed_hosts"]
-    if mode == "allowlist":
-        table["network_mode"].need(Feature.ALLOWLIST)
+    hosts, listed = table["allowed_hosts"], []
     if hosts.texts() and mode != "allowlist":
         hosts.problem('has no effect alone. Set network_mode = "allowlist" beside it.')
-    return None if mode is None else mode == "public"
+    for host in hosts.texts():
+        try:
+            listed.append(normalise_host(host))
+        except ValueError as forms:
+            hosts.problem(f"has {host[:100]!r}. Write {forms}.")
+    if mode == "allowlist":
+        return NetworkPolicy("allowlist", tuple(dict.fromkeys(listed)))
+    return None if mode is None else PUBLIC if mode == "public" else NO_NETWORK
 
 
-def read_variables(table: Field, unset: list[str] | None = None) -> dict[str, str]:
-    """A variable that the host lacks is a problem, unless there is a list to add it to."""
+def read_variables(table: Field, missing: list[str] | None = None) -> dict[str, str]:
+    """The solution's table has a list for the variables that it lacks, as no agent needs them."""
     variables = {}
     for name, field in table.items():
         if not name or "=" in name or "\0" in name:
@@ -86,13 +91,9 @@ def read_variables(table: Field, unset: list[str] | None = None) -> dict[str, st
             from_host = field.reading.host_variable(template[1])
             value = (template[2] or "") if from_host is None else from_host
             if from_host is None and template[2] is None:
-                if unset is not None:
-                    unset.append(template[1])
-                else:
-                    field.problem(
-                        f"needs the variable {template[1]}, which is not set. "
-                        f"Export it, or give a default: ${{{template[1]}:-value}}."
-                    )
+                field.reading.lacks(template[1], "required" if missing is None else "solution")
+                if missing is not None:
+                    missing.append(template[1])
         variables[name] = value
     return variables
 

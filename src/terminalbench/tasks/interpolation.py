@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Callable
+from typing import Literal
 
 from terminalbench.tasks.documents import MAX_CONFIG_BYTES
 
 Lookup = Callable[[str], str | None]
+
+Unset = Callable[[str, Literal["empty", "required"]], None]
+"""Hears of each variable that has neither a value nor a default."""
 
 _TOKEN = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(:?[-+?]|(?=\}))|\$\{|\}", re.ASCII)
 _BRACE = re.compile(r"\$\$|\$\{|\}")
@@ -21,8 +25,8 @@ _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "$": "$$"}
 _MAX_NESTING = 32
 
 
-def interpolate(text: str, lookup: Lookup, unset: Callable[[str], None], depth: int = 0) -> str:
-    """`unset` hears of each variable that became empty for want of a value. Raises ValueError."""
+def interpolate(text: str, lookup: Lookup, unset: Unset, depth: int = 0) -> str:
+    """Raises ValueError."""
     if depth > _MAX_NESTING:
         raise ValueError(f"nests variables deeper than the limit of {_MAX_NESTING}. Simplify it.")
     pieces: list[str] = []
@@ -42,9 +46,10 @@ def interpolate(text: str, lookup: Lookup, unset: Callable[[str], None], depth: 
             if operator.endswith("+" if is_set else "-"):
                 value = interpolate(argument, lookup, unset, depth + 1)
             elif operator.endswith("?") and not is_set:
-                raise ValueError(f"needs the variable {name}, which is not set. Export it.")
+                unset(name, "required")
+                value = "1"  # The task will not run, and this lets the rest of it be read.
             elif value is None and not operator:
-                unset(name)
+                unset(name, "empty")
             pieces.append(value or "")
         else:
             pieces.append(token[0][0])
@@ -62,7 +67,7 @@ def _closing_brace(text: str, start: int) -> int:
     raise ValueError("has a ${ that is never closed. Add the }.")
 
 
-def parse_env_file(text: str, lookup: Lookup) -> dict[str, str]:
+def parse_env_file(text: str, lookup: Lookup, unset: Unset) -> dict[str, str]:
     """Raises ValueError, naming the line but not its content."""
     values: dict[str, str] = {}
 
@@ -74,7 +79,7 @@ def parse_env_file(text: str, lookup: Lookup) -> dict[str, str]:
         try:
             if not (entry := _ASSIGNMENT.match(text, blank.end())):
                 raise ValueError("is not NAME=value. Correct it.")
-            if (value := _value(entry, known)) is not None:
+            if (value := _value(entry, known, unset)) is not None:
                 values[entry["name"]] = value
                 if (size := size + len(value)) > MAX_CONFIG_BYTES:
                     raise ValueError(f"expands past {MAX_CONFIG_BYTES >> 20} MB. Shorten it.")
@@ -85,7 +90,7 @@ def parse_env_file(text: str, lookup: Lookup) -> dict[str, str]:
     return values
 
 
-def _value(entry: re.Match[str], lookup: Lookup) -> str | None:
+def _value(entry: re.Match[str], lookup: Lookup, unset: Unset) -> str | None:
     if entry["literal"] is not None:
         return entry["literal"].replace("\\'", "'")
     if entry["quoted"] is not None:
@@ -93,5 +98,7 @@ def _value(entry: re.Match[str], lookup: Lookup) -> str | None:
     elif entry["bare"] is not None:
         text = entry["bare"].partition(" #")[0].rstrip()
     else:
-        return lookup(entry["name"])
-    return interpolate(text, lookup, lambda name: None)
+        if (value := lookup(entry["name"])) is None:
+            unset(entry["name"], "empty")
+        return value
+    return interpolate(text, lookup, unset)

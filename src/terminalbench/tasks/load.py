@@ -31,11 +31,12 @@ def task_set(found: Found, tasks: Iterable[Task]) -> TaskSet:
     )
 
 
-def load_task(path: Path, *, environ: Mapping[str, str] = os.environ) -> Task:
+def load_task(path: Path, *, environ: Mapping[str, str] | None = None) -> Task:
+    """`environ` has the variables of this machine that the task may read."""
     candidates = discover(path).candidates
     if len(candidates) > 1:
         raise UsageError(f"{path}: holds {len(candidates)} tasks. Name one of them.")
-    return load_all(candidates, environ)[0]
+    return load_all(candidates, environ or {})[0]
 
 
 def load_all(candidates: Iterable[Candidate], environ: Mapping[str, str]) -> list[Task]:
@@ -47,7 +48,7 @@ def load_all(candidates: Iterable[Candidate], environ: Mapping[str, str]) -> lis
 
 
 def load_each(
-    candidates: Iterable[Candidate], environ: Mapping[str, str] = os.environ
+    candidates: Iterable[Candidate], environ: Mapping[str, str]
 ) -> tuple[list[Task], dict[Candidate, str]]:
     """Those that load, and what is wrong with each of the others."""
     tasks: list[Task] = []
@@ -78,6 +79,11 @@ def _load(candidate: Candidate, environ: Mapping[str, str]) -> Task:
     except OSError as error:
         path = error.filename or candidate.path
         reading.problems.append(f"{path}: cannot be read: {error.strerror}.")
+    if names := [name for name, lack in reading.unpassed.items() if lack in ("empty", "required")]:
+        flags = " ".join(f"--pass-env {name}" for name in names)
+        reading.problems.append(
+            f"{candidate.path}: asks for variables of this machine. Add {flags}."
+        )
     raise UsageError(reading.report())
 
 

@@ -3,11 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, get_args
 
 from terminalbench.errors import UsageError
-from terminalbench.tasks.task import Environment, Feature, Need, Step, Task
+from terminalbench.tasks.task import Environment, Feature, Lack, Need, Step, Task
 
 # Replacing a shorter value, such as `1`, would garble messages and protect nothing.
 _SHORTEST_SECRET = 4
@@ -20,7 +21,8 @@ class Reading:
         self.path = path
         self.problems: list[str] = []
         self._environ = environ
-        self._from_host: dict[str, str] = {}
+        self.from_host: dict[str, str] = {}
+        self.unpassed: dict[str, Lack] = {}
         self._warnings: list[str] = []
         self._needs: list[Need] = []
         self._parts: set[str] = set()
@@ -32,10 +34,20 @@ class Reading:
         self._needs.append(Need(feature, setting))
 
     def host_variable(self, name: str) -> str | None:
+        """None unless the user passes it. The caller then says so, if it has no default."""
+        if (value := self.passed_variable(name)) is None:
+            self.lacks(name, "default")
+        return value
+
+    def passed_variable(self, name: str) -> str | None:
+        """For a variable that the task need not ask for."""
         value = self._environ.get(name)
         if value is not None:
-            self._from_host[name] = value
+            self.from_host[name] = value
         return value
+
+    def lacks(self, name: str, lack: Lack) -> None:
+        self.unpassed[name] = max(lack, self.unpassed.get(name, lack), key=get_args(Lack).index)
 
     def record(self, part: str, content: object) -> None:
         """Add to the digest. Pass what the task's files say, never a value from the host."""
@@ -62,7 +74,7 @@ class Reading:
         reward_strategy: Literal["mean", "final"] = "mean",
     ) -> Task:
         self.check()
-        return Task(
+        task = Task(
             id=task_id,
             digest=hashlib.sha256("".join(sorted(self._parts)).encode()).hexdigest(),
             path=self.path.absolute(),
@@ -75,12 +87,17 @@ class Reading:
             tags=tuple(dict.fromkeys(tags)),
             warnings=self._without_secrets(self._warnings),
             name=name,
-            host_variables=tuple(sorted(self._from_host)),
+            host_variables=tuple(sorted(self.from_host)),
+            unpassed_variables=self.unpassed,
         )
+        if environment.compose and not all(policy.is_public for policy in task.networks):
+            compose = replace(environment.compose, has_raw_sockets=False)
+            return replace(task, environment=replace(environment, compose=compose))
+        return task
 
     def _without_secrets(self, messages: list[str]) -> tuple[str, ...]:
         """Settings are quoted as written, but a path in a message may have been interpolated."""
-        for name, value in sorted(self._from_host.items(), key=lambda item: -len(item[1])):
+        for name, value in sorted(self.from_host.items(), key=lambda item: -len(item[1])):
             if len(value) >= _SHORTEST_SECRET and value not in str(self.path):
                 messages = [message.replace(value, f"${{{name}}}") for message in messages]
         return tuple(dict.fromkeys(messages))

@@ -6,6 +6,7 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Literal
 
+from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.tree import Tree
 
 HOST_IMAGE = "host"
@@ -19,7 +20,6 @@ class Feature(StrEnum):
 
     COMPOSE = "compose"
     """Several services, or a service setting that only Compose itself can apply."""
-    ALLOWLIST = "allowlist"
     GPU = "gpu"
     TPU = "tpu"
     OTHER_OS = "other-os"
@@ -83,6 +83,8 @@ class Compose:
     """What the format defines for interpolation, apart from names and paths of one trial."""
     origin: Path | None = field(default=None, compare=False)
     """Where `files` lie on this machine. Paths that lead out of the task start from here."""
+    has_raw_sockets: bool = True
+    """False if the task closes its network in any phase, since they could get around that."""
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,7 @@ class Environment:
     entrypoint: tuple[str, ...] | None = None
     command: tuple[str, ...] | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    network: bool = True
+    network: NetworkPolicy = PUBLIC
     resources: Resources = Resources()
     gpus: int = 0
     files: Mapping[str, Tree] = field(default_factory=dict)
@@ -144,6 +146,8 @@ class Solution:
     env: Mapping[str, str] = field(default_factory=dict)
     log: str | None = None
     """A file in the sandbox that gets a copy of the process's output."""
+    missing_variables: tuple[str, ...] = ()
+    """Those of this machine's that it needs and was not given."""
 
 
 Grader = Literal[
@@ -179,7 +183,7 @@ class Verifier:
     timeout: float | None = None
     user: str | None = None
     env: Mapping[str, str] = field(default_factory=dict)
-    network: bool | None = None
+    network: NetworkPolicy | None = None
     """None, here and in `AgentPhase`, means the environment's."""
     collect: tuple[Hook, ...] = ()
     environment: Environment | None = None
@@ -190,7 +194,7 @@ class Verifier:
 class AgentPhase:
     timeout: float | None = None
     user: str | None = None
-    network: bool | None = None
+    network: NetworkPolicy | None = None
 
 
 @dataclass(frozen=True)
@@ -212,6 +216,11 @@ class Step:
     """The steps after this one run only if each named reward reaches its value."""
 
 
+Lack = Literal["default", "solution", "empty", "required"]
+"""What comes of lacking a variable, from least to most: a default is taken, the solution cannot
+run, it is read as empty, or the task cannot run."""
+
+
 @dataclass(frozen=True)
 class Task:
     id: str
@@ -230,3 +239,20 @@ class Task:
     """The `org/name` that it is published under. `id` stays its folder's name."""
     host_variables: tuple[str, ...] = ()
     """Names of the variables that it took from this machine. Their values may be secrets."""
+    unpassed_variables: Mapping[str, Lack] = field(default_factory=dict)
+    """Those that it asked for and was not given."""
+
+    def agent_network(self, step: Step) -> NetworkPolicy:
+        return step.agent.network or self.environment.network
+
+    def verifier_network(self, step: Step) -> NetworkPolicy:
+        return step.verifier.network or (step.verifier.environment or self.environment).network
+
+    @property
+    def networks(self) -> list[NetworkPolicy]:
+        """Every policy that one of its sandboxes has at some time."""
+        apart = (step.verifier.environment for step in self.steps)
+        phases = (
+            f(step) for step in self.steps for f in (self.agent_network, self.verifier_network)
+        )
+        return [self.environment.network, *(each.network for each in apart if each), *phases]

@@ -5,6 +5,7 @@ from pathlib import PurePosixPath
 
 from terminalbench.errors import UsageError
 from terminalbench.tasks.fields import Field, settings
+from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import HOST_IMAGE, AgentPhase, Environment, Step, Task, Verifier
 from terminalbench.tasks.tree import Entry, Tree
@@ -39,7 +40,9 @@ def read_task(
         url, revision = _git_source(repo)
         files = _cloned(repo, url, revision) if workspace is None else files
     files = files if workspace is None else workspace
-    environment = Environment(HOST_IMAGE, workdir="/workspace", network=False, files={".": files})
+    environment = Environment(
+        HOST_IMAGE, workdir="/workspace", network=NO_NETWORK, files={".": files}
+    )
     verifier = Verifier(("sh", "-c", command), "exit-code", timeout=timeout)
     step = Step(goal, verifier, AgentPhase(timeout=AGENT_TIMEOUT))
     return reading.task(task_id, environment, [step], difficulty=level)

@@ -118,7 +118,7 @@ def _environment(folder: TaskFolder, task_id: str) -> Environment:
         "T_BENCH_TEST_DIR": TESTS_DIR,
     }
     variables = {
-        name: folder.reading.host_variable(name) or value for name, value in defaults.items()
+        name: folder.reading.passed_variable(name) or value for name, value in defaults.items()
     }
     container = f"{prefix}__trial"
     known = variables | {

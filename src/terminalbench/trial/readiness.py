@@ -1,6 +1,7 @@
 """Starting a sandbox and waiting until it is fit to work in."""
 
 import asyncio
+from collections.abc import Sequence
 from pathlib import Path
 
 from terminalbench import timers
@@ -38,6 +39,13 @@ async def start_sandbox(
             advice = "`tbench image pull` prepares images ahead, with no limit"
             raise Fault(Party.TASK, f"The task was not ready within {limit}; {advice}.") from None
         raise
+
+
+def require_variables(who: str, missing: Sequence[str]) -> None:
+    if missing:
+        flags = " ".join(f"--pass-env {name}" for name in missing)
+        message = f"{who} needs {', '.join(missing)}, which is not set. Export it, and add {flags}."
+        raise Fault(Party.TASK, message)
 
 
 async def prepare_step(sandbox: Sandbox, step: Step) -> None:

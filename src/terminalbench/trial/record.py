@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from terminalbench.sandbox.protocol import Changes, Facts, Sandbox, Tools
+from terminalbench.sandbox.protocol import Changes, Facts, Refusal, Sandbox, Tools
 from terminalbench.tasks.task import Step, Task
 from terminalbench.trial import scoring, snapshot
 from terminalbench.trial.grading import flags
@@ -29,6 +29,7 @@ class Record:
         self.facts: Facts | None = None
         self.stop_reason = StopReason.ERROR
         self.oom_kills = 0
+        self.refused: dict[Refusal, int] = {}
         self.limit_exceeded: str | None = None
         self.notes: list[str] = []
         """What could not be collected or kept."""
@@ -100,6 +101,7 @@ class Record:
                 **asdict(trajectory.usage),
                 "oom_kills": self.oom_kills,
                 "limits_hit": sorted(filter(None, limits_hit)),
+                "refused": [{**one._asdict(), "count": n} for one, n in self.refused.items()],
                 "seconds": {name: round(value, 4) for name, value in self.seconds.items()},
             },
             conditions={
@@ -107,7 +109,8 @@ class Record:
                 "image": facts and facts.image,
                 "declared": asdict(task.environment.resources),
                 "enforced": facts and asdict(facts.limits),
-                "network": task.environment.network,
+                "network": not task.environment.network.is_off,
+                "network_policy": _describe_network(task),
                 "agent_timeouts": list(map(settings.agent_seconds, task.steps)),
                 "verifier_timeouts": list(map(settings.verifier_seconds, task.steps)),
                 "notes": self.notes[:_MAX_NOTES],
@@ -116,6 +119,16 @@ class Record:
             trajectory=trajectory.to_atif(),
             raw_reward=None if fault and raw_reward else raw_reward,
         )
+
+
+def _describe_network(task: Task) -> str | dict[str, object]:
+    if len(set(task.networks)) == 1:
+        return str(task.environment.network)
+    return {
+        "environment": str(task.environment.network),
+        "agent": [str(task.agent_network(step)) for step in task.steps],
+        "verifier": [str(task.verifier_network(step)) for step in task.steps],
+    }
 
 
 def _is_agents(command_line: str, count: int, tools: Tools) -> bool:

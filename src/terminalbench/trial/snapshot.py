@@ -4,13 +4,12 @@ import asyncio
 import gzip
 import json
 import os
-import tarfile
 import zlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from terminalbench.errors import Fault, Party
 from terminalbench.publish import publish
@@ -18,6 +17,7 @@ from terminalbench.redaction import Redactor
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Changes, Command, Sandbox
 from terminalbench.tasks.task import Task
+from terminalbench.trial.masking import ATTRIBUTE, Masker, check, unmask_archive, unmask_text
 from terminalbench.trial.originals import given_files
 
 ARCHIVE = "changes.tar.gz"
@@ -27,7 +27,6 @@ FORMAT = "terminalbench.changes.v1"
 _LISTED_IN_DETAILS = 200
 _RESTORE_TIMEOUT = 600
 _PATHS_AT_ONCE = 200
-_ATTRIBUTE = "SCHILY.xattr."
 
 
 class NotRestored(Fault):
@@ -53,7 +52,8 @@ class ChangedFiles:
         return cls(tuple(c.path for c in changes.files if c.kind == "deleted"), content, began)
 
     @classmethod
-    async def stored_in(cls, directory: Path) -> "ChangedFiles":
+    async def stored_in(cls, directory: Path, passed: Mapping[str, str]) -> "ChangedFiles":
+        """`passed` has the variables that may have been masked in them."""
         name = LISTING
         try:
             listing = json.loads((directory / name).read_bytes())
@@ -67,7 +67,14 @@ class ChangedFiles:
             raise NotRestored(f"{directory / name} is missing or damaged ({error}).") from None
         if masked := listing.get("masked"):
             raise NotRestored(f"a key was masked in {', '.join(masked[:3])}.")
-        return cls(deleted, archive, listing.get("began"))
+        began, checks = listing.get("began"), listing.get("variables", {})
+        for name, expected in checks.items():
+            if check(passed.get(name, ""), repr(began)) != expected:
+                raise NotRestored(f"they held the value of {name}. Export it as it was then.")
+        if checks:
+            deleted = tuple(unmask_text(path, passed) for path in deleted)
+            archive = await asyncio.to_thread(unmask_archive, archive, passed)
+        return cls(deleted, archive, began)
 
     async def restore(self, sandbox: Sandbox, task: Task) -> None:
         """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
@@ -84,7 +91,7 @@ class ChangedFiles:
         if self.archive:
             options = ["-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K"]
             options += ["--warning=no-timestamp", "--warning=no-unknown-keyword"]
-            if _ATTRIBUTE.encode() in self.archive:
+            if ATTRIBUTE.encode() in self.archive:
                 options += ["--xattrs", "--xattrs-include=*"]
             # An attribute that cannot be set is only a warning to tar.
             if warnings := await _run(sandbox, "tar", *options, stdin=self.archive):
@@ -101,14 +108,15 @@ async def keep_changes(
 ) -> bool:
     """Store the list, and the files if they fit `limit`. Says whether the files were stored."""
     fits = not changes.files or os.fstat(archive.fileno()).st_size <= limit
-    files = [[change.kind, change.path] for change in changes.files]
-    masked = [change.path for change in changes.files if redactor.text(change.path) != change.path]
+    masker = Masker(redactor)
+    files = [[change.kind, masker.text(change.path, change.path)] for change in changes.files]
     if changes.archived and fits and files:
-        masked += await asyncio.to_thread(_compress, archive, directory / ARCHIVE, redactor)
+        await asyncio.to_thread(_compress, archive, directory / ARCHIVE, masker)
     else:
         (directory / ARCHIVE).unlink(missing_ok=True)  # An earlier step's.
-    listing = {"format": FORMAT, "complete": changes.complete, "began": began, "masked": masked}
-    publish(directory / LISTING, redactor.json(listing | {"files": files}))
+    listing = {"format": FORMAT, "complete": changes.complete, "began": began, "files": files}
+    listing |= {"masked": [*dict.fromkeys(masker.lost)], "variables": masker.checks(repr(began))}
+    publish(directory / LISTING, json.dumps(listing))
     return changes.archived and fits
 
 
@@ -132,32 +140,7 @@ async def _run(sandbox: Sandbox, program: str, *args: str, stdin: bytes = b"") -
     return result.output.strip()
 
 
-def _compress(archive: IO[bytes], target: Path, redactor: Redactor) -> list[str]:
-    """Member by member, since a header holds a checksum. Returns the paths that held a key."""
-    masked = []
+def _compress(archive: IO[bytes], target: Path, masker: Masker) -> None:
     archive.seek(0)
-    with (
-        tarfile.open(fileobj=archive, mode="r:") as members,
-        gzip.open(target, "wb", compresslevel=1) as compressed,
-    ):
-        for member in members:
-            kept = {
-                name: value
-                for name, value in member.pax_headers.items()
-                if name == "mtime" or name.startswith(_ATTRIBUTE)
-            }
-            header = [member.name, member.linkname, kept]
-            member.name, member.linkname, member.pax_headers = hidden = redactor.data(header)
-            is_masked = hidden != header
-            compressed.write(member.tobuf())
-            if member.isreg() and (content := members.extractfile(member)):
-                held = b""
-                while piece := content.read(2**20):
-                    ready, held = redactor.split(piece := held + piece)
-                    is_masked |= not piece.startswith(ready)
-                    compressed.write(ready)
-                compressed.write(held + bytes(-member.size % tarfile.BLOCKSIZE))
-            if is_masked:
-                masked.append(f"/{member.name}")
-        compressed.write(bytes(2 * tarfile.BLOCKSIZE))
-    return masked
+    with gzip.open(target, "wb", compresslevel=1) as compressed:
+        masker.copy(archive, cast(IO[bytes], compressed))

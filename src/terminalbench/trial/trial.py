@@ -40,7 +40,7 @@ from terminalbench.trial.outcome import (
     StopReason,
     Verdict,
 )
-from terminalbench.trial.readiness import prepare_step, start_sandbox
+from terminalbench.trial.readiness import prepare_step, require_variables, start_sandbox
 from terminalbench.trial.record import Record
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
@@ -133,6 +133,8 @@ class Trial:
             raise RuntimeError("A trial is reset once. Make a new one for another attempt.")
         self.directory.mkdir(parents=True, exist_ok=True)
         refuse_edited_task(self.task)
+        unpassed = self.task.unpassed_variables
+        require_variables("The task", [name for name in unpassed if unpassed[name] == "required"])
         self.began = time.time()
         with self._record.timing("start"):
             environment, bundle = self.task.environment, self.settings.bundle
@@ -341,6 +343,7 @@ class Trial:
             )
         refuse_edited_step(self.current)
         record.oom_kills = await sandbox.oom_kills()
+        record.refused = {**await sandbox.refusals(), **grade.refused}
         if (grade.verdict.reward or 0) < 1 and (cause := await sandbox.cause_of_failure()):
             raise cause
         return grade
@@ -364,8 +367,7 @@ class Trial:
             raise Fault(Party.AGENT, f"The agent's work broke the sandbox. {error}") from None
 
     async def _connect_agent(self) -> None:
-        wanted = self.current.agent.network
-        await self.sandbox.set_network(self.task.environment.network if wanted is None else wanted)
+        await self.sandbox.set_network(self.task.agent_network(self.current))
 
     async def _shell_for_tests(self) -> dict[str, str]:
         terminal = self._terminal if self.current.verifier.shell == "agent" else None

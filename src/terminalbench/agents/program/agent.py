@@ -58,8 +58,7 @@ class ProgramAgent:
 
         from terminalbench.models.gateway.server import Gateway
 
-        phase = trial.current.agent.network
-        online = trial.task.environment.network if phase is None else phase
+        online = trial.task.agent_network(trial.current).is_public
         ledger = TrialLedger(trial, self._params.max_turns)
         gateway = Gateway(await self._access.upstream(), ledger, online=online)
         port = await trial.sandbox.listen(gateway.accept)
@@ -96,7 +95,7 @@ class ProgramAgent:
         if result.timed_out:
             raise Fault(Party.SANDBOX, f"install_command took over {seconds:g} s (setup_timeout).")
         if result.exit_code:
-            offline = "" if trial.task.environment.network else " The task has no network."
+            offline = " The task has no network." if trial.task.environment.network.is_off else ""
             raise Fault(
                 Party.SANDBOX,
                 f"install_command ended with exit code {result.exit_code}.{offline} "

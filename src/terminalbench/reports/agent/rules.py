@@ -65,6 +65,7 @@ _TRIAL_NOTES = {
     "raw_reward": Kind(is_number, "a number"),
     "limits_hit": _array(is_text, "an array of non-empty strings"),
     "limits_not_enforced": _array(is_text, "an array of non-empty strings"),
+    "refused": _array(is_text, "an array of non-empty strings"),
     "discarded": _array(lambda item: isinstance(item, dict), "an array of objects"),
 }
 _FAULT = {

@@ -143,6 +143,7 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
         _Listing("Discarded tries", "Party", "Message"),
         _Listing("Limits hit", "Limit"),
     )
+    refused = _Listing("Refused connections", "Refusal")
     stops: Counter[str] = Counter()
     unenforced: Counter[str] = Counter()
     for task in tasks:
@@ -155,6 +156,8 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
                 discarded.add(*place, earlier["party"], earlier["message"])
             for limit in trial.get("limits_hit", ()):
                 limits.add(*place, limit)
+            for refusal in trial.get("refused", ()):
+                refused.add(*place, refusal)
             unenforced.update(trial.get("limits_not_enforced", ()))
             if (fault := trial["fault"]) and stop != NOT_RUN:
                 counted = {None: "no verdict", False: "failure", True: "pass"}[trial["correct"]]
@@ -172,7 +175,7 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
     if unenforced:
         named = (f"{name} ({count(n, 'trial')})" for name, n in unenforced.items())
         yield Paragraph(", ".join(named), "Limits not enforced:")
-    for listing in (faults, discarded, limits, flags, failures):
+    for listing in (faults, discarded, limits, refused, flags, failures):
         yield from listing.blocks()
 
 

@@ -21,6 +21,8 @@ def reasons(row: Row) -> list[str]:
         parts.append("ran out of memory")
     if row.reason:
         parts.append(f"{row.fault.party} fault: {row.reason}" if row.fault else row.reason)
+    if row.refused and not row.correct:
+        parts.append(row.refused[0].advice.replace("The", "the", 1))
     if row.raw_reward and row.raw_reward != row.reward:
         parts.append(f"the raw reward was {row.raw_reward:g}")
     return parts + [f"flagged: {f.message}" for f in row.flags[:2] if f.message != row.reason]

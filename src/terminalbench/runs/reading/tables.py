@@ -16,7 +16,7 @@ _COUNTS = ("turns", "prompt_tokens", "completion_tokens")
 _COLUMNS = (
     *("run", "agent", "model", "task", "category", "attempt", "outcome", "reward", "stop_reason"),
     *("fault", "reason", "flags", *_COUNTS, "cost_usd", "seconds"),
-    *("raw_reward", "limits_hit", "limits_not_enforced", "discarded_tries"),
+    *("raw_reward", "limits_hit", "limits_not_enforced", "discarded_tries", "refused_hosts"),
 )
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -40,7 +40,10 @@ def as_csv(stores: Sequence[RunStore]) -> str:
                     cells += (row.metrics[name] for name in _COUNTS)
                     cells += (row.spent, round(seconds(row), 3), row.raw_reward)
                     cells += map(" ".join, (row.limits_hit, row.limits_not_enforced))
-                    cells.append(len(row.discarded))
+                    cells += (
+                        len(row.discarded),
+                        " ".join(dict.fromkeys(r.host for r in row.refused)),
+                    )
                 else:
                     cells += ["not run", *[None] * (len(_COLUMNS) - len(cells) - 1)]
                 writer.writerow(map(_inert, cells))

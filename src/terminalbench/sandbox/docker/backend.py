@@ -9,19 +9,21 @@ from typing import TYPE_CHECKING
 
 from terminalbench.aio import Once, uninterrupted
 from terminalbench.errors import UsageError
+from terminalbench.sandbox.docker.builds import Builder
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import find_endpoint, proxy_variables
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
+from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.single import Single
 from terminalbench.sandbox.docker.store import ImageStore
 from terminalbench.sandbox.fleet import Fleet
 from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
 from terminalbench.sandbox.limits import free_memory_here_mb
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
 from terminalbench.sandbox.relayed.stage import Stage
 from terminalbench.sandbox.storage import Disk, StorageGuard
@@ -34,7 +36,6 @@ log = logging.getLogger(__name__)
 
 _DISK_INTERVAL_HERE, _DISK_INTERVAL_REMOTE = 0.02, 0.25
 _NOT_HERE = {
-    Feature.ALLOWLIST: "a container has a network or none, and we cannot filter by host",
     Feature.OTHER_OS: "we run Linux containers only",
     Feature.TPU: "Docker has no TPUs",
     Feature.MCP: "we do not connect agents to MCP servers",
@@ -54,10 +55,12 @@ class DockerBackend:
         allow_host_access: bool,
     ) -> None:
         cli = Cli(engine.endpoint, environ, owner)
-        self.images = ImageStore(engine, cli, owner)
-        parts = (cli, self.images, networks, Shelf(engine, owner))
-        proxies = proxy_variables(engine.endpoint, environ)
-        self.daemon = Daemon(engine, owner, *parts, proxies, allow_host_access)
+        uplink = Uplink.here({**proxy_variables(engine.endpoint, environ), **environ})
+        routing = Routing(engine, owner, shelf := Shelf(engine, owner), uplink)
+        self.images = ImageStore(engine, cli, Builder(cli, routing, allow_host_access))
+        self.daemon = Daemon(
+            engine, owner, cli, self.images, networks, shelf, routing, allow_host_access
+        )
         product = "Podman" if engine.is_podman else "Docker"
         version = engine.version["Version"]
         self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
@@ -100,7 +103,11 @@ class DockerBackend:
         environment = self._runnable(environment)
         if environment.compose:
             return (await self._plan(environment)).identity
-        return str((await self.images.get(environment.image, environment.platform))["Id"])
+        return str(
+            (await self.images.get(environment.image, environment.platform, environment.network))[
+                "Id"
+            ]
+        )
 
     async def start(
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
@@ -141,6 +148,8 @@ class DockerBackend:
             return "the agent's service must have processes of its own"
         match need.feature:
             case Feature.COMPOSE:
+                if daemon.engine.is_podman:
+                    return "Podman cannot hold several services to a network policy"
                 found = await daemon.cli.plugin("compose")
                 return None if found else "it needs Docker Compose 2, which is not installed"
             case Feature.GPU:
@@ -149,11 +158,13 @@ class DockerBackend:
             case Feature.HOST_ACCESS if not daemon.allow_host_access:
                 return "it reaches outside its containers; --allow-host-access allows that"
             case Feature.HOST_ACCESS:
-                phases = [phase for step in task.steps for phase in (step.agent, step.verifier)]
-                wanted = [part.network for part in environments(task)]
-                wanted += [phase.network is not False for phase in phases]
+                is_open = all(policy.is_public for policy in task.networks)
                 shared = ".network_mode" in need.setting or "networks." in need.setting
-                return "that network cannot be turned off" if shared and not all(wanted) else None
+                return (
+                    "that network cannot be turned off or filtered"
+                    if shared and not is_open
+                    else None
+                )
         return _NOT_HERE.get(need.feature, "the Docker back end has no such thing")
 
     def _runnable(self, environment: Environment) -> Environment:

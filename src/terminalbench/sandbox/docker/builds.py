@@ -1,4 +1,7 @@
-"""Building a task's image: with BuildKit if the `docker` command has it, else by the daemon."""
+"""Building a task's image: by the daemon's own builder, or by BuildKit if only that can.
+
+BuildKit runs its steps in no network but the daemon's own, which we cannot hold to a policy.
+"""
 
 import asyncio
 import re
@@ -8,19 +11,29 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
+from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.endpoint import proxy_variables
 from terminalbench.sandbox.docker.engine import UNREACHABLE, Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, logins_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
+from terminalbench.sandbox.docker.routing import Routing
+from terminalbench.sandbox.network.builds import advice, build_policy, refuse_closed_downloads
 from terminalbench.sandbox.relayed import archives
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree
 
 BUILD_LABELS = {LABEL: "build"}
 
 _DOCKERFILE = ".terminalbench.Dockerfile"
+_BUILDKIT_SYNTAX = re.compile(
+    r"^\s*(?:#\s*syntax\s*=(?!\s*docker/dockerfile\b)|RUN\s+--|FROM\s+--platform=\$"
+    r"|(?:COPY|ADD)\s+(?:--(?:chown|from)=\S+\s+)*--(?!chown=|from=)"
+    r"|(?:RUN|COPY|ADD)\b(?:.*\\\n)*.*(?<!<)<<-?[\"']?(\w+)(?s:.*)\n\t*\1$)",
+    re.IGNORECASE | re.MULTILINE,
+)
 _STEERS_DOCKER = re.compile(r"(?:LD|DYLD|DOCKER|BUILDX|BUILDKIT)_")
 
 
@@ -35,14 +48,60 @@ async def written(files: Tree, owner: Owner) -> AsyncIterator[Path]:
         await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
 
-async def build_image(
-    engine: Engine, cli: Cli, owner: Owner, name: str, build: Build, platform: str | None
+class Builder:
+    def __init__(self, cli: Cli, routing: Routing, allow_host_access: bool) -> None:
+        self._cli, self._routing, self._allow_host_access = cli, routing, allow_host_access
+
+    async def build(
+        self, name: str, build: Build, platform: str | None, policy: NetworkPolicy
+    ) -> None:
+        """Raises CliError with the build's output."""
+        engine, cli = self._routing.engine, self._cli
+        async with self.network(build.dockerfile, [*build.args.values()], policy) as network:
+            if network or engine.is_podman or not (buildx := await cli.plugin("buildx")):
+                await _build_by_daemon(engine, cli.environ, name, build, platform, network)
+            else:
+                await _build_by_buildkit(cli, self._routing.owner, buildx[0], name, build, platform)
+
+    @asynccontextmanager
+    async def network(
+        self,
+        dockerfile: str,
+        args: list[str],
+        policy: NetworkPolicy,
+        *,
+        needs_buildkit: bool = False,
+    ) -> AsyncIterator[str | None]:
+        """The network mode for the daemon's own builder. None if it need not or cannot be used."""
+        policy = build_policy(policy)
+        await refuse_closed_downloads(dockerfile, args, policy)
+        cannot = (
+            needs_buildkit or _BUILDKIT_SYNTAX.search(dockerfile) or self._routing.engine.is_podman
+        )
+        # A front end of the task's choosing can run steps that the file does not show.
+        runs_steps = re.search(
+            r"(?im)^\s*(?:RUN\b|#\s*syntax\s*=(?!\s*docker/dockerfile\b))", dockerfile
+        )
+        if cannot and runs_steps and not self._allow_host_access:
+            raise Fault(
+                Party.TASK,
+                "Only BuildKit or Podman can build this image here, and their steps can reach this "
+                "machine's private network. Use `--env native`, or if you trust the task, build it "
+                "with `tbench image pull --env docker --allow-host-access`.",
+            )
+        if cannot:
+            yield None
+            return
+        async with self._routing.for_build(policy) as router:
+            try:
+                yield f"container:{router.name}"
+            except CliError as error:
+                raise CliError(f"{error}{advice([*router.refusals()])}") from None
+
+
+async def _build_by_buildkit(
+    cli: Cli, owner: Owner, program: str, name: str, build: Build, platform: str | None
 ) -> None:
-    """Raises CliError with the build's output."""
-    buildx = () if engine.is_podman else await cli.plugin("buildx")
-    if not buildx:
-        await _build_by_daemon(engine, cli.environ, name, build, platform)
-        return
     environ = {**cli.environ, "DOCKER_BUILDKIT": "1"}
     environ.pop("BUILDX_BUILDER", None)  # Another builder would not hand the image to our daemon.
     options = [f"--tag={name}", *(f"--label={key}={value}" for key, value in BUILD_LABELS.items())]
@@ -56,12 +115,17 @@ async def build_image(
     async with written(build.context, owner) as scratch:
         (scratch / "Dockerfile").write_text(build.dockerfile, encoding="utf-8")
         (scratch / "Dockerfile.dockerignore").write_text("# The context is filtered already.\n")
-        argv = [buildx[0], "build", *options, f"--file={scratch}/Dockerfile", f"{scratch}/files"]
+        argv = [program, "build", *options, f"--file={scratch}/Dockerfile", f"{scratch}/files"]
         await cli.run(argv, environ=environ)
 
 
 async def _build_by_daemon(
-    engine: Engine, environ: Mapping[str, str], name: str, build: Build, platform: str | None
+    engine: Engine,
+    environ: Mapping[str, str],
+    name: str,
+    build: Build,
+    platform: str | None,
+    network: str | None,
 ) -> None:
     ours = (
         Entry(_DOCKERFILE, build.dockerfile.encode()),
@@ -77,7 +141,15 @@ async def _build_by_daemon(
                 *("POST", "build", context, {"X-Registry-Config": as_header(logins)}),
                 t=name,
                 dockerfile=_DOCKERFILE,
-                buildargs={**proxy_variables(engine.endpoint, environ), **build.args},
+                buildargs={
+                    **(
+                        platform_args(engine, platform, build.dockerfile)
+                        if network
+                        else proxy_variables(engine.endpoint, environ)
+                    ),
+                    **build.args,
+                },
+                networkmode=network,
                 labels=BUILD_LABELS,
                 target=build.target,
                 platform=platform,
@@ -87,5 +159,19 @@ async def _build_by_daemon(
         except EngineError as error:
             if error.status == UNREACHABLE:
                 raise
-            advice = "" if engine.is_podman else "\nBuildKit's syntax needs `docker buildx`."
-            raise CliError(f"{said.text()}{error.said}{advice}") from None
+            hint = (
+                "" if engine.is_podman or network else "\nBuildKit's syntax needs `docker buildx`."
+            )
+            raise CliError(f"{said.text()}{error.said}{hint}") from None
+
+
+def platform_args(engine: Engine, platform: str | None, dockerfile: str) -> dict[str, str]:
+    """Those that BuildKit gives a build by itself, if the Dockerfile uses them."""
+    own = f"linux/{engine.version['Arch']}"
+    found: dict[str, str] = {}
+    for prefix, name in (("BUILD", own), ("TARGET", platform or own)):
+        parts = zip(("PLATFORM", "OS", "ARCH", "VARIANT"), (name, *name.split("/")), strict=False)
+        found |= {
+            prefix + suffix: value for suffix, value in parts if prefix + suffix in dockerfile
+        }
+    return found

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
+from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from terminalbench.sandbox.docker.container import Container, attach
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_labelled
+from terminalbench.sandbox.docker.routing import RouterContainer
 from terminalbench.sandbox.docker.shelf import fill
 from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.launch import PINNED_FOLDERS
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.protocol import Refusal
 from terminalbench.sandbox.relayed import archives
 from terminalbench.sandbox.relayed.stage import Opening
+from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Entry
 
@@ -39,7 +44,8 @@ class Project:
         self._daemon, self._engine = daemon, daemon.engine
         self._environment, self._plan = environment, plan
         self._name = daemon.owner.new_name()
-        self._switchable: list[dict[str, Any]] = []
+        self._router = RouterContainer(daemon.routing)
+        self._is_agent_apart = False
         self._members: dict[str, list[str]] = {}
         """The containers of each service."""
         self._up: asyncio.Task[None] | None = None
@@ -51,15 +57,11 @@ class Project:
         rewrite = Rewrite(
             daemon, plan, self._name, await daemon.shelf.volumes(plan.identity, bundle)
         )
-        # `network_mode: none` on the agent's service says nothing of the others.
-        closed = not environment.network and rewrite.agent.get("network_mode") != "none"
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
-        for network in sorted(rewrite.networks, key=lambda network: str(network["IPAM"])):
-            made = await daemon.networks.create(
-                {**network, "Internal": network["Internal"] or closed}
-            )
-            if not network["Internal"]:
-                self._switchable.append(made)
+        wanted_networks = sorted(rewrite.networks, key=lambda network: str(network["IPAM"]))
+        made_networks = [await daemon.networks.create(network) for network in wanted_networks]
+        self._is_agent_apart = rewrite.agent.get("network_mode") == "none"
+        await self._start_router([n for n in made_networks if not n["Internal"]], rewrite)
         await self._compose(rewrite, "create", "--no-build")
         filters = {"label": [f"{TRIAL}={self._name}"]}
         for made in await self._engine.call("GET", "containers/json", all=True, filters=filters):
@@ -111,21 +113,54 @@ class Project:
             others[service] = Container(self._engine, member, env, *place)
         return others
 
-    async def set_network(self, connected: bool) -> None:
-        """The services reach each other either way."""
-        for network in self._switchable:
-            await self._daemon.networks.set_internal(network, not connected)
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        """The services reach each other whatever it is."""
+        self._router.set_policy(self._for_services(policy))
+
+    def refusals(self) -> Mapping[Refusal, int]:
+        return self._router.refusals()
+
+    def has_lost_network(self) -> bool:
+        return self._router.has_ended
 
     async def remove(self) -> None:
         try:
             if self._up:
                 self._up.cancel()
                 await asyncio.gather(self._up, return_exceptions=True)
-            async with self._sidecars.removing() if self._sidecars else nullcontext():
+            await self._router.remove()  # A network cannot go while it has a member.
+            async with self._sidecars.removing(None) if self._sidecars else nullcontext():
                 await remove_labelled(self._engine, f"{TRIAL}={self._name}")
         finally:
             if self._init:
                 self._init.close()
+
+    def _for_services(self, policy: NetworkPolicy) -> NetworkPolicy:
+        """`network_mode: none` on the agent's service says nothing of the others."""
+        return (
+            PUBLIC.opening(policy.opened) if self._is_agent_apart and not policy.listed else policy
+        )
+
+    async def _start_router(self, networks: list[dict[str, Any]], rewrite: Rewrite) -> None:
+        """It takes each network's gateway address, and for its own the last that is free."""
+        places = (
+            p for s in rewrite.model["services"].values() for p in s.get("networks", {}).values()
+        )
+        fixed = {place.get("ipv4_address") for place in places if place}
+        gateways, endpoints = [], {}
+        for network in networks:
+            for pool in network["IPAM"]["Config"]:
+                if (subnet := ip_network(pool["Subnet"], strict=False)).version == 4:
+                    gateways.append(pool["Gateway"])
+                    last = (str(subnet[-n]) for n in range(2, subnet.num_addresses))
+                    own = next(a for a in last if a not in fixed and a != pool["Gateway"])
+                    endpoints[network["Name"]] = {"IPAMConfig": {"IPv4Address": own}}
+        if endpoints:
+            policy, host = (
+                self._for_services(self._environment.network),
+                {"NetworkMode": next(iter(endpoints))},
+            )
+            await self._router.start(policy, netlink.gateway_of_others(gateways), host, endpoints)
 
     async def _compose(self, rewrite: Rewrite, *words: str) -> None:
         try:

@@ -12,6 +12,7 @@ from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.docker.compose_plan import Model, Plan
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
+from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs
 from terminalbench.tasks.task import Resources
@@ -75,6 +76,13 @@ class Rewrite:
             del service["network_mode"]
             service["networks"] = {"default": None}
             self.model.setdefault("networks", {}).setdefault("default", {})
+        if "networks" in service:
+            service["dns"] = service.get("dns") or [netlink.NAMESERVER]
+        if not self._plan.compose.has_raw_sockets:
+            service["cap_drop"] = [*service.get("cap_drop", ()), "NET_RAW"]
+        # Compose would give each service the proxies of the user's settings, with their passwords.
+        unset = dict.fromkeys(self._daemon.proxy_names, "")
+        service["environment"] = unset | service.get("environment", {})
         if fixed := service.pop("container_name", None):
             for network, place in service.get("networks", {}).items():
                 aliases = [*(place or {}).get("aliases", ()), fixed]

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker.builds import BUILD_LABELS, written
+from terminalbench.sandbox.docker.builds import BUILD_LABELS, platform_args, written
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.daemon import Daemon
+from terminalbench.sandbox.docker.endpoint import config_folder
 from terminalbench.sandbox.docker.store import Image
 from terminalbench.sandbox.image_names import BUILT
 from terminalbench.tasks.compose_file import TRIAL_LOGS
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Compose, Environment
 
 Model = dict[str, Any]
@@ -24,6 +26,17 @@ Model = dict[str, Any]
 
 PROJECT = "tbench-project"
 """Stands for a trial's project in the names that Compose makes up."""
+
+# A `network` of its own is for the task to choose, and needs --allow-host-access unless it is none.
+_BUILDKIT_KEYS = {
+    "additional_contexts",
+    "entitlements",
+    "network",
+    "platforms",
+    "privileged",
+    "secrets",
+    "ssh",
+}
 
 
 @dataclass(frozen=True)
@@ -54,9 +67,11 @@ async def make_plan(daemon: Daemon, environment: Environment) -> Plan:
     async def image_of(name: str) -> Image:
         service = services[name]
         if "build" in service:
-            return await _build(daemon, compose, model, name)
+            return await _build(daemon, compose, model, name, environment.network)
         if name == compose.service and environment.image:
-            return await daemon.images.get(environment.image, environment.platform)
+            return await daemon.images.get(
+                environment.image, environment.platform, environment.network
+            )
         if service["image"] in builders:
             return await image_of(builders[service["image"]])
         return await daemon.images.get(service["image"], service.get("platform"))
@@ -65,10 +80,17 @@ async def make_plan(daemon: Daemon, environment: Environment) -> Plan:
     return Plan(environment, compose, compose.origin, model, images)
 
 
-async def run_compose(daemon: Daemon, project: str, model: Model, *words: str) -> bytes:
+async def run_compose(
+    daemon: Daemon, project: str, model: Model, *words: str, buildkit: bool = True
+) -> bytes:
     """The model goes in through a pipe, since it may hold secrets. Raises CliError."""
     argv = [*await _program(daemon), f"--project-name={project}", "--file=-", *words]
-    return await daemon.cli.run(argv, json.dumps(model).replace("$", "$$").encode())
+    resources = (one for kind in ("secrets", "configs") for one in model.get(kind, {}).values())
+    environ = {one["environment"]: one["x-value"] for one in resources if "x-value" in one}
+    environ |= daemon.cli.environ | (
+        {} if buildkit else {"DOCKER_BUILDKIT": "0", "COMPOSE_BAKE": "false"}
+    )
+    return await daemon.cli.run(argv, json.dumps(model).replace("$", "$$").encode(), environ)
 
 
 async def _program(daemon: Daemon) -> tuple[str, ...]:
@@ -80,12 +102,11 @@ async def _program(daemon: Daemon) -> tuple[str, ...]:
 async def _read(daemon: Daemon, environment: Environment, compose: Compose, origin: Path) -> Model:
     file = origin / compose.file
     variables = {**compose.variables, **_trial_variables(compose, file)}
-    # The task's variables go in a file: in Compose's own environment they could steer it.
-    environ = {
-        name: value
-        for name, value in daemon.cli.environ.items()
-        if name.startswith("DOCKER_") or not (name in variables or name.startswith("COMPOSE_"))
-    }
+    # The task's variables go in a file: in Compose's own environment they could steer it. That
+    # holds none of this machine's, which the file could name.
+    environ = {"DOCKER_CONFIG": str(config_folder(daemon.cli.environ))}
+    if daemon.allow_host_access:  # For paths that start with `~`.
+        environ["HOME"] = str(Path.home())
     # Harbor's `main` need not name an image.
     below = {"services": {compose.service: {"image": "main"}}} if environment.image else {}
     with tempfile.TemporaryDirectory(dir=daemon.owner.folder) as scratch:
@@ -104,7 +125,26 @@ async def _read(daemon: Daemon, environment: Environment, compose: Compose, orig
         except CliError as error:
             raise Fault(Party.TASK, f"Compose cannot read {file}:\n{error}") from None
     model: Model = json.loads(printed.replace(b"$$", b"$"))
+    _bind_variables(model, variables)
     return model
+
+
+def _bind_variables(model: Model, variables: Mapping[str, str]) -> None:
+    """Leave nothing in the model that Compose would later fill from its own environment."""
+    for service in model["services"].values():
+        for table, key in ((service, "environment"), (service.get("build", {}), "args")):
+            if key in table:
+                table[key] = {
+                    name: value for name, value in table[key].items() if value is not None
+                }
+    resources = [one for kind in ("secrets", "configs") for one in model.get(kind, {}).values()]
+    for number, resource in enumerate(resources):
+        if name := resource.get("environment"):
+            resource.pop("content", None)
+            resource |= {
+                "environment": f"TBENCH_VALUE_{number}",
+                "x-value": variables.get(name, ""),
+            }
 
 
 def _trial_variables(compose: Compose, file: Path) -> dict[str, str]:
@@ -128,7 +168,9 @@ def _escaped(value: str) -> str:
     return re.sub(r'([\\"$])', r"\\\1", value).replace("\n", "\\n")
 
 
-async def _build(daemon: Daemon, compose: Compose, model: Model, name: str) -> Image:
+async def _build(
+    daemon: Daemon, compose: Compose, model: Model, name: str, policy: NetworkPolicy
+) -> Image:
     service = model["services"][name]
     build = {key: value for key, value in service["build"].items() if key != "tags"}
     build["labels"] = {**build.get("labels", {}), **BUILD_LABELS}
@@ -149,8 +191,38 @@ async def _build(daemon: Daemon, compose: Compose, model: Model, name: str) -> I
     tag = hashlib.sha256(json.dumps(inputs, sort_keys=True).encode()).hexdigest()[:32]
 
     async def make() -> None:
-        async with written(compose.files, daemon.owner) as scratch:
-            alone = {"services": {name: {**recipe, "image": f"{BUILT}:{tag}"}}, "secrets": secrets}
-            await run_compose(daemon, PROJECT, moved(alone, scratch / "files"), "build")
+        text, args = await asyncio.to_thread(_dockerfile, build), build.get("args", {})
+        needs = bool(_BUILDKIT_KEYS & build.keys())
+        guarded = daemon.images.builder.network(
+            text, [*args.values()], policy, needs_buildkit=needs
+        )
+        async with written(compose.files, daemon.owner) as scratch, guarded as network:
+            held = {**build}
+            if network:
+                given = platform_args(daemon.engine, service.get("platform"), text)
+                held |= {
+                    "network": network,
+                    "args": dict.fromkeys(daemon.proxy_names, "") | given | args,
+                }
+                if "dockerfile_inline" in held:  # The daemon's own builder takes only a file.
+                    (scratch / "Dockerfile").write_text(held.pop("dockerfile_inline"), "utf-8")
+                    held["dockerfile"] = str(scratch / "Dockerfile")
+            service_alone = {**recipe, "build": held, "image": f"{BUILT}:{tag}"}
+            alone = moved(
+                {"services": {name: service_alone}, "secrets": secrets}, scratch / "files"
+            )
+            await run_compose(daemon, PROJECT, alone, "build", buildkit=not network)
 
     return await daemon.images.built(f"{BUILT}:{tag}", make)
+
+
+def _dockerfile(build: Mapping[str, Any]) -> str:
+    """For one in a remote context, a text that needs BuildKit, since it cannot be checked."""
+    if "dockerfile_inline" in build:
+        return str(build["dockerfile_inline"])
+    try:
+        return Path(build["context"], build.get("dockerfile", "Dockerfile")).read_text(
+            "utf-8", "replace"
+        )
+    except OSError:
+        return "RUN --unknown"

@@ -83,20 +83,32 @@ async def attach(engine: Engine, container: str) -> Stream:
 
 
 async def run_attached(
-    engine: Engine, name: str, config: Mapping[str, Any], platform: str | None = None
+    engine: Engine,
+    name: str,
+    config: Mapping[str, Any],
+    platform: str | None = None,
+    endpoints: Mapping[str, Any] | None = None,
 ) -> Stream:
-    """Start a container that ends and goes by itself when the stream closes, as when we die."""
+    """Start a container that ends and goes by itself when the stream closes, as when we die.
+
+    `endpoints` has its place in each network that it joins, by the network's name.
+    """
+    places = [*(endpoints or {}).items()]
     config = {
         "Cmd": [],
         "WorkingDir": "/",
         "Healthcheck": {"Test": ["NONE"]},
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin"), True),
         **config,
+        "NetworkingConfig": {"EndpointsConfig": dict(places[:1])},
         "HostConfig": {"AutoRemove": True, "Init": False, "LogConfig": {"Type": "none"}}
         | config["HostConfig"],
     }
     params = {"name": name, "platform": platform}
     await uninterrupted(engine.call("POST", "containers/create", config, **params))
+    for network, place in places[1:]:
+        joining = {"Container": name, "EndpointConfig": place}
+        await engine.call("POST", f"networks/{network}/connect", joining)
     stream = await attach(engine, name)
     try:
         await uninterrupted(engine.call("POST", f"containers/{name}/start"))

@@ -3,14 +3,16 @@
 import json
 import sys
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.docker.cli import Cli
+from terminalbench.sandbox.docker.endpoint import proxy_variables
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
+from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.docker.shelf import Shelf
 from terminalbench.sandbox.docker.store import ImageStore
 from terminalbench.sandbox.launch import Launch, plan_launch
@@ -31,12 +33,16 @@ class Daemon:
     images: ImageStore
     networks: Networks
     shelf: Shelf
-    proxies: Mapping[str, str]
+    routing: Routing
     allow_host_access: bool
 
     def launch(self, environment: Environment, image: Mapping[str, Any]) -> Launch:
-        environment = replace(environment, env={**self.proxies, **environment.env})
         return plan_launch(environment, image.get("Config") or {})
+
+    @property
+    def proxy_names(self) -> list[str]:
+        """The variables that Compose would give containers and builds, from the user's settings."""
+        return list(proxy_variables(self.engine.endpoint, self.cli.environ))
 
     def limits(self, declared: Resources) -> Limits:
         info = self.engine.info

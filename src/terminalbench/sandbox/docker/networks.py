@@ -1,4 +1,4 @@
-"""A small network for each trial.
+"""Small networks for each trial that has several services.
 
 On a shared bridge only the daemon's firewall rules could keep trials apart, and it may have none.
 The daemon's own address pools would run out after 30 networks.
@@ -42,6 +42,7 @@ class Networks:
     async def create(self, config: Mapping[str, Any]) -> dict[str, Any]:
         """Returns `config` with its subnet. One that fixes its own waits until that is free."""
         if config.get("IPAM", {}).get("Config"):
+            config = _with_gateways(config)
             if not await self._try(config):
                 log.info("Waiting for another trial to free the subnet that the task fixes")
                 for _ in range(3600):
@@ -53,7 +54,8 @@ class Networks:
             return dict(config)
         for number in random.sample(range(self._count), min(self._count, _TRIES)):
             subnet = f"{self._pool[number << (32 - _PREFIX)]}/{_PREFIX}"
-            placed = {**config, "IPAM": {"Driver": "default", "Config": [{"Subnet": subnet}]}}
+            pools = {"Driver": "default", "Config": [{"Subnet": subnet}]}
+            placed = _with_gateways({**config, "IPAM": pools})
             if await self._try(placed):
                 return placed
         raise Fault(
@@ -61,31 +63,12 @@ class Networks:
             f"No subnet of {self._pool} is free. Set {POOL_VARIABLE} to another range.",
         )
 
-    async def set_internal(self, config: Mapping[str, Any], internal: bool) -> None:
-        """Make the network anew, closed or open. Its containers keep their names and addresses."""
-        engine, path = self._engine, f"networks/{config['Name']}"
-        members = {}
-        filters = {"network": [config["Name"]]}
-        for listed in await engine.call("GET", "containers/json", all=True, filters=filters):
-            container = await engine.call("GET", f"containers/{listed['Id']}/json")
-            place = container["NetworkSettings"]["Networks"][config["Name"]]
-            members[listed["Id"]] = {
-                "Aliases": place["Aliases"],
-                "Links": place["Links"],
-                "IPAMConfig": place["IPAMConfig"] or {"IPv4Address": place["IPAddress"]},
-            }
-            await engine.call("POST", f"{path}/disconnect", {"Container": listed["Id"]})
-        await engine.remove(path)
-        await self.create({**config, "Internal": internal})
-        for member, place in members.items():
-            joining = {"Container": member, "EndpointConfig": place}
-            await engine.call("POST", f"{path}/connect", joining)
-
     async def _try(self, config: Mapping[str, Any]) -> bool:
-        if config.get("Internal") and not self._engine.is_podman:
-            # Otherwise the daemon's machine has an address there, and its servers can be reached.
-            closed = {"com.docker.network.bridge.inhibit_ipv4": "true"}
-            config = {**config, "Options": {**config["Options"], **closed}}
+        # The daemon's machine gets no address there, so it is no way out. Our router is.
+        closed = {"inhibit_ipv4": "true", "enable_ip_masquerade": "false"}
+        options = {f"com.docker.network.bridge.{name}": value for name, value in closed.items()}
+        if config["Driver"] == "bridge":
+            config = {**config, "Options": {**config["Options"], **options}}
         try:
             await uninterrupted(self._engine.call("POST", "networks/create", config))
         except EngineError as error:
@@ -93,3 +76,12 @@ class Networks:
                 return False
             raise
         return True
+
+
+def _with_gateways(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A newer daemon chooses none for a network where it has no address."""
+    pools = [
+        {"Gateway": str(ipaddress.ip_network(pool["Subnet"], strict=False)[1]), **pool}
+        for pool in config["IPAM"]["Config"]
+    ]
+    return {**config, "IPAM": {**config["IPAM"], "Config": pools}}

@@ -18,6 +18,7 @@ from terminalbench.sandbox.docker.container import Container, run_attached, volu
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
+from terminalbench.sandbox.docker.routing import RouterContainer
 from terminalbench.sandbox.relayed import tunnel
 from terminalbench.sandbox.relayed.stage import Exec
 from terminalbench.sandbox.toolkit import TOOLS
@@ -78,9 +79,10 @@ class Sidecars:
         return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
 
     @asynccontextmanager
-    async def removing(self) -> AsyncIterator[None]:
+    async def removing(self, router: RouterContainer | None) -> AsyncIterator[None]:
         """Remove them while the agent's container is removed within this."""
-        removals = asyncio.gather(*(remove_container(self._engine, name) for name in self._names))
+        ours = (remove_container(self._engine, name) for name in self._names)
+        removals = asyncio.gather(*ours, *([router.remove()] if router else []))
         try:
             if self._engine.is_podman:  # It keeps a container that another depends on.
                 await asyncio.wait([removals])

@@ -11,11 +11,14 @@ from terminalbench.sandbox.docker.container import Container, run_attached, volu
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
+from terminalbench.sandbox.docker.routing import RouterContainer
 from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files
-from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.protocol import Limits, Refusal
 from terminalbench.sandbox.relayed.stage import Opening
 from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment
 
 
@@ -23,21 +26,21 @@ class Single:
     def __init__(self, daemon: Daemon, environment: Environment) -> None:
         self._daemon, self._engine, self._environment = daemon, daemon.engine, environment
         self._name = daemon.owner.new_name()
-        """Of the container and of its network."""
         self._labels = daemon.owner.labels("sandbox")
-        self._has_network = False
-        self._joined: str | None = None
+        self._is_made = False
+        self._router: RouterContainer | None = None
         self._init: Stream | None = None
         self._sidecars: Sidecars | None = None
 
     async def open(self, bundle: Path | None) -> Opening:
         engine, environment = self._engine, self._environment
-        image = await self._daemon.images.get(environment.image, environment.platform)
+        image = await self._daemon.images.get(
+            environment.image, environment.platform, environment.network
+        )
         shelved = await self._daemon.shelf.volumes(image["Id"], bundle)
         launch = self._daemon.launch(environment, image)
         limits = self._daemon.limits(environment.resources)
-        # Podman cannot give a network to a container that began with none.
-        self._joined = await self._network() if environment.network or engine.is_podman else "none"
+        self._is_made = True
         config = self._config(image["Id"], shelved, launch, limits)
         try:
             self._init = await run_attached(engine, self._name, config, environment.platform)
@@ -45,7 +48,6 @@ class Single:
             if "unable to find user" in error.said or "unable to find group" in error.said:
                 raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
             raise
-        await self.set_network(environment.network)
         files = placed_files(environment, launch)
         container = Container(engine, self._name, launch.env, launch.workdir, launch.user)
         folders = (*PINNED_FOLDERS, *environment.scratch)
@@ -59,41 +61,39 @@ class Single:
     async def ready(self) -> Mapping[str, Container]:
         return {}
 
-    async def set_network(self, connected: bool) -> None:
-        if connected == (self._joined == self._name):
-            return
-        member = {"Container": self._name}
-        if self._joined:
-            await self._engine.call("POST", f"networks/{self._joined}/disconnect", member)
-            self._joined = None
-        if connected:
-            await self._engine.call("POST", f"networks/{await self._network()}/connect", member)
-            self._joined = self._name
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        if self._router:
+            self._router.set_policy(policy)
+        elif not policy.is_off:
+            self._router = RouterContainer(self._daemon.routing)
+            host = {"NetworkMode": f"container:{self._name}"}
+            await self._router.start(policy, netlink.own_namespace(), host)
+
+    def refusals(self) -> Mapping[Refusal, int]:
+        return self._router.refusals() if self._router else {}
+
+    def has_lost_network(self) -> bool:
+        return bool(self._router and self._router.has_ended)
 
     async def remove(self) -> None:
         try:
-            if self._joined or self._has_network:
-                async with self._sidecars.removing() if self._sidecars else nullcontext():
+            if self._is_made:
+                async with (
+                    self._sidecars.removing(self._router) if self._sidecars else nullcontext()
+                ):
                     await remove_container(self._engine, self._name)
-            if self._has_network:
-                await self._engine.remove(f"networks/{self._name}")
         finally:
             if self._init:
                 self._init.close()
-
-    async def _network(self) -> str:
-        if not self._has_network:
-            self._has_network = True
-            await self._daemon.networks.create({"Name": self._name, "Labels": self._labels})
-        return self._name
 
     def _config(
         self, image: str, shelved: Mapping[str, str], launch: Launch, limits: Limits
     ) -> dict[str, Any]:
         environment = self._environment
         hosts = dict(environment.extra_hosts)
-        if not environment.network:
-            hosts.setdefault(launch.hostname, "127.0.1.1")
+        hosts.setdefault(
+            launch.hostname, "127.0.1.1" if environment.network.is_off else netlink.ADDRESS
+        )
         pinned = [
             {"Type": "volume", "Target": path, "VolumeOptions": {"Labels": self._labels}}
             for path in PINNED_FOLDERS
@@ -103,9 +103,9 @@ class Single:
         host = {
             "Mounts": [*volume_mounts(shelved), *pinned],
             "Tmpfs": {path: ",".join(options) for path, options in environment.tmpfs.items()},
-            "NetworkMode": self._joined,
+            "NetworkMode": "none",
             "ExtraHosts": [f"{name}:{address}" for name, address in hosts.items()],
-            "Dns": list(environment.dns),
+            "Dns": list(environment.dns or [netlink.NAMESERVER]),
             "SecurityOpt": self._daemon.security_options(),
             "NanoCpus": int((limits.cpus or 0) * 1e9),
             "Memory": memory,

@@ -18,13 +18,14 @@ from typing import Any
 from terminalbench.aio import Once, locked
 from terminalbench.errors import Fault, Party, UsageError
 from terminalbench.paths import cache_dir
-from terminalbench.sandbox.docker.builds import build_image
+from terminalbench.sandbox.docker.builds import Builder
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
-from terminalbench.sandbox.docker.owner import LABEL, SHELVED, Owner
+from terminalbench.sandbox.docker.owner import LABEL, SHELVED
 from terminalbench.sandbox.image_names import BUILT, full_name
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
+from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
@@ -38,11 +39,13 @@ _RATE_LIMITED = re.compile(r"too ?many ?requests|(?:status|code|HTTP)\D{0,12}429
 
 
 class ImageStore:
-    def __init__(self, engine: Engine, cli: Cli, owner: Owner) -> None:
-        self._engine, self._cli, self._owner = engine, cli, owner
+    def __init__(self, engine: Engine, cli: Cli, builder: Builder) -> None:
+        self._engine, self._cli, self.builder = engine, cli, builder
         self._ready: Once[Image] = Once()
 
-    async def get(self, source: str | Build, platform: str | None = None) -> Image:
+    async def get(
+        self, source: str | Build, platform: str | None = None, policy: NetworkPolicy = PUBLIC
+    ) -> Image:
         try:
             name = full_name(source)
         except ValueError as error:
@@ -50,8 +53,7 @@ class ImageStore:
         if isinstance(source, str):
             return await self._obtain(name, platform, lambda: self._pull(name, platform))
         name += "-" + re.sub(r"\W", "-", platform) if platform else ""
-        parts = (self._engine, self._cli, self._owner, name, source, platform)
-        return await self.built(name, lambda: build_image(*parts))
+        return await self.built(name, lambda: self.builder.build(name, source, platform, policy))
 
     async def built(self, name: str, build: Callable[[], Awaitable[object]]) -> Image:
         """`build` makes the image `name`, or raises CliError."""
@@ -92,7 +94,7 @@ class ImageStore:
         return image["Id"] if image else None
 
     async def export(self, environment: Environment, archive: Path) -> None:
-        image = await self.get(environment.image, environment.platform)
+        image = await self.get(environment.image, environment.platform, environment.network)
         with archive.open("wb") as file:
             await self._engine.save(f"images/{image['Id']}/get", file)
 

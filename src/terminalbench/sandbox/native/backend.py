@@ -2,13 +2,13 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
 from terminalbench import programs
 from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import UsageError
+from terminalbench.errors import Fault, UsageError
 from terminalbench.sandbox import toolkit
 from terminalbench.sandbox.fleet import Fleet
 from terminalbench.sandbox.limits import free_memory_here_mb, grant_limits
@@ -22,14 +22,16 @@ from terminalbench.sandbox.native.oci import Machine
 from terminalbench.sandbox.native.sandbox import NativeSandbox
 from terminalbench.sandbox.native.store import ImageStore
 from terminalbench.sandbox.needs import foreign_platforms, other_users, uses_network
+from terminalbench.sandbox.network.builds import advice
+from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.storage import Disk, StorageGuard
+from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
 
 _DISK_INTERVAL = 0.02
 _NOT_HERE = {
     Feature.COMPOSE: "it needs Compose, which only `--env docker` runs",
     Feature.HOST_ACCESS: "the native sandbox gives no access to the host",
-    Feature.ALLOWLIST: "the native sandbox has a network or none, and cannot filter by host",
     Feature.OTHER_OS: "the native sandbox runs Linux only",
 }
 _NAMESPACE_FIX = (
@@ -42,8 +44,8 @@ _NAMESPACE_FIX = (
 class NativeBackend:
     name = "native"
 
-    def __init__(self, keeper: Keeper, machine: Machine) -> None:
-        self.machine = machine
+    def __init__(self, keeper: Keeper, machine: Machine, private: Sequence[Path]) -> None:
+        self.machine, self._private = machine, private
         who = "an ordinary user" if machine.identity.rootless else "root"
         self.description = f"{machine.crun}, as {who}"
         self.images = ImageStore(self._live_keeper, machine, self._build_network)
@@ -52,13 +54,14 @@ class NativeBackend:
         self._keeper = keeper
         self._reviving = asyncio.Lock()
         self._numbers = itertools.count(1)
-        self._located: Once[Path] = Once()
+        self._probes: Once[str | None] = Once()
+        self._uplink = Uplink.here()
         self._host: Image | None = None
         self._fleet = Fleet()
         self._guard = StorageGuard(self._disk, _DISK_INTERVAL)
 
     @classmethod
-    async def open(cls) -> "NativeBackend":
+    async def open(cls, private: Sequence[Path] = ()) -> "NativeBackend":
         """Raises UsageError, naming what is missing, if this machine cannot have one."""
         identity = Identity.discover()
         keeper = Keeper(identity)
@@ -72,7 +75,7 @@ class NativeBackend:
         except BaseException:
             await keeper.close()
             raise
-        return cls(keeper, Machine(identity, Cgroups.discover(), crun, kit))
+        return cls(keeper, Machine(identity, Cgroups.discover(), crun, kit), private)
 
     async def refusals(self, task: Task) -> list[str]:
         refused = [
@@ -82,9 +85,17 @@ class NativeBackend:
         refused += foreign_platforms(task)
         if self.machine.identity.one_user:
             refused += (f"the user {user}: {ONE_USER_FIX}" for user in other_users(task))
-        if uses_network(task) and (obstacle := network.obstacle()):
+        if uses_network(task) and (obstacle := await self.network_obstacle()):
             refused.append(f"the task needs a network, and {obstacle}")
         return refused
+
+    async def network_obstacle(self) -> str | None:
+        """Why no sandbox can have a network here, with the fix."""
+
+        async def probe() -> str | None:
+            return await (await self._live_keeper()).call(network.probe)
+
+        return await self._probes.get("network", probe)
 
     def free_memory_mb(self) -> int | None:
         return free_memory_here_mb()
@@ -99,13 +110,13 @@ class NativeBackend:
         keeper = await self._live_keeper()
         name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))
         limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
-        parts = (keeper, self.machine, self._located, name, image, environment, limits, bundle)
+        parts = (keeper, self.machine, self._uplink, name, image, environment, limits, bundle)
         sandbox = NativeSandbox(*parts, self._guard, self.images.damage)
         await self._fleet.admit(sandbox, uninterrupted(sandbox.start()))
         return sandbox
 
     async def close(self) -> None:
-        await self._located.cancel()
+        await self._probes.cancel()
         await self.images.close()
         await self._fleet.close()
         await asyncio.wait([self.swept])
@@ -116,8 +127,8 @@ class NativeBackend:
 
     async def _image(self, environment: Environment) -> Image:
         if environment.image != HOST_IMAGE:
-            return await self.images.get(environment.image)
-        self._host = self._host or host_image()
+            return await self.images.get(environment.image, environment.network)
+        self._host = self._host or host_image(self._private)
         return self._host
 
     async def _live_keeper(self) -> Keeper:
@@ -130,10 +141,17 @@ class NativeBackend:
         return self._keeper
 
     @asynccontextmanager
-    async def _build_network(self) -> AsyncIterator[str]:
+    async def _build_network(self, policy: NetworkPolicy) -> AsyncIterator[str]:
         """A private network for a build's commands: that of an otherwise idle sandbox."""
-        sandbox = await self.start(Environment(HOST_IMAGE, network=network.obstacle() is None))
+        obstacle = await self.network_obstacle()
+        sandbox = await self.start(
+            Environment(HOST_IMAGE, network=NO_NETWORK if obstacle else policy)
+        )
         try:
             yield sandbox.network_namespace
+        except Fault as fault:
+            why = f"\nIt had no network, because {obstacle}." if obstacle else ""
+            why += advice([*await sandbox.refusals()])
+            raise Fault(fault.party, fault.message + why, stops_run=fault.stops_run) from None
         finally:
             await sandbox.close()

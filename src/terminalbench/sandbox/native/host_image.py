@@ -1,6 +1,7 @@
 """The image `host`: this machine's programs, without its homes, secrets or working files.
 
-It borrows /usr read-only. Its /etc is made anew, from a list of what programs need to run.
+It borrows /usr read-only (see `views`). Its /etc is made anew, from a list of what programs
+need to run.
 """
 
 import glob
@@ -10,6 +11,7 @@ import platform
 import shutil
 import stat
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 import terminalbench
@@ -42,7 +44,8 @@ _FOLDERS = {
 }
 
 
-def host_image() -> Image:
+def host_image(private: Sequence[Path] = ()) -> Image:
+    """It hides the paths in `private`."""
     sources = sorted(path for name in _FROM_ETC.split() for path in glob.glob(f"/etc/{name}"))
     versions = [(path, os.lstat(path).st_mtime_ns) for path in sources]
     digest = hashlib.sha256(repr((versions, _WRITTEN, _FOLDERS)).encode()).hexdigest()
@@ -56,9 +59,12 @@ def host_image() -> Image:
     ours = (Path.home(), Path.cwd(), cache_dir(), Path(terminalbench.__file__).parent)
     hidden = {
         path
-        for path in [os.path.realpath(str(path)) for path in (*_PRIVATE_FOLDERS, *ours)]
-        if path.startswith("/usr/") and os.path.isdir(path) and not _holds_programs(path)
+        for path in [os.path.realpath(str(path)) for path in (*_PRIVATE_FOLDERS, *ours, *private)]
+        if path.startswith(tuple(f"{folder}/" for folder in borrowed))
+        and os.path.exists(path)
+        and not _holds_programs(path)
     }
+    hidden = {path for path in hidden if hidden.isdisjoint(map(str, Path(path).parents))}
     return Image(
         identity=f"host:{platform.machine()}:{digest}",
         layers=(str(skeleton),),
@@ -69,7 +75,8 @@ def host_image() -> Image:
 
 
 def _holds_programs(path: str) -> bool:
-    return Path(path).name in ("bin", "sbin", "lib", "lib64", "local", "share")
+    is_near_top = Path(path).parent in (Path("/usr"), Path("/usr/local"))
+    return is_near_top and Path(path).name in ("bin", "sbin", "lib", "lib64", "local", "share")
 
 
 def _assemble(skeleton: Path, sources: list[str]) -> None:

@@ -2,16 +2,17 @@
 
 import ctypes
 import os
-import socket
 import struct
 
 CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
-MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 2, 4, 8, 0x4000, 0x80000
+CLONE_NEWNET = 0x40000000
+MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 1, 2, 4, 8, 0x4000, 0x80000
 
 _MNT_DETACH, _MS_BIND, _MS_REMOUNT, _MS_STRICTATIME = 2, 0x1000, 0x20, 0x1000000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _ATTR_RDONLY, _ATTR_NOSUID = 1, 2
 _PR_SET_PDEATHSIG = 1
+_SYS_SETGROUPS = {"x86_64": 116, "aarch64": 159}
 _SYS_OPENAT2, _SYS_MOUNT_SETATTR = 437, 442
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
@@ -22,18 +23,21 @@ def unshare(flags: int) -> None:
     _checked(_libc.unshare(flags), "unshare")
 
 
-def listen_in(namespace: str, sink: int) -> None:
-    """Send to `sink` a listening socket on the loopback of another network namespace.
-
-    The calling thread stays in that namespace, so it must be one that then ends.
-    """
+def enter_network(namespace: str) -> None:
+    """The calling thread stays in that namespace, so it must be one that then ends."""
     with open(namespace, "rb") as file:
         _checked(_libc.setns(file.fileno(), 0), f"setns {namespace}")
-    with (
-        socket.create_server(("127.0.0.1", 0)) as server,
-        socket.socket(fileno=os.dup(sink)) as out,
-    ):
-        socket.send_fds(out, [b"."], [server.fileno()])
+
+
+def access_files_as(number: int) -> None:
+    """Give the calling thread alone that user's and that group's rights to files, and no more."""
+    # The C library's own `setgroups` would change every thread.
+    call = _SYS_SETGROUPS.get(os.uname().machine, -1)
+    _checked(_libc.syscall(ctypes.c_long(call), ctypes.c_size_t(0), None), "setgroups")
+    for change in (_libc.setfsgid, _libc.setfsuid):
+        change(number)
+        if change(-1) != number:
+            raise PermissionError(f"There is no user or group {number} here")
 
 
 def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:

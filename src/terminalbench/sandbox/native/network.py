@@ -1,70 +1,118 @@
-"""A sandbox's way out: slirp4netns, which needs no privileges and changes nothing on the host."""
+"""A native sandbox's network. Runs in the keeper, which goes on while the harness is suspended.
 
-import asyncio
+Only `open_namespace` is needed before a sandbox starts. The router, with asyncio, is loaded later.
+"""
+
 import os
 import socket
-from pathlib import Path
+import threading
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
-from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.native import children, linux
-from terminalbench.sandbox.native.children import Child
-from terminalbench.sandbox.native.keeper import Keeper
-from terminalbench.sandbox.pipes import Pipes
+from terminalbench.sandbox.native import linux
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Refusal
+from terminalbench.tasks.network import NetworkPolicy
 
-ADDRESS = "10.0.2.100"
-NAMESERVER = "10.0.2.3"
+NEEDS = "nf_tables with its NAT, redirect and reject modules, nfnetlink_queue and veth"
 
-_TUN = "/dev/net/tun"
-_OPTIONS = (
-    "--configure",
-    "--mtu=65520",
-    "--disable-host-loopback",
-    "--enable-sandbox",
-    "--enable-seccomp",
-    "--netns-type=path",
-    "--ready-fd=3",
-)
+_BUFFER = 2**22
 
 
-def obstacle() -> str | None:
-    """Why no sandbox can have a network here, with the fix."""
-    if not os.path.exists(_TUN):
-        return f"this machine has no {_TUN} (as root: modprobe tun)"
-    if not os.access(_TUN, os.R_OK | os.W_OK):
-        return f"your user cannot open {_TUN} (most distributions give it mode 666)"
+class Sockets(NamedTuple):
+    """Each belongs to the namespace that it was made in, whichever thread uses it."""
+
+    queue: socket.socket
+    injector: socket.socket
+    listener: socket.socket
+
+
+_opened: dict[str, Sockets] = {}
+_lock = threading.Lock()
+
+
+def probe() -> str | None:
+    """Why no sandbox can have a network here, if none can."""
+    try:
+        linux.unshare(linux.CLONE_NEWNET)
+        for each in _set_up():
+            each.close()
+    except OSError as error:
+        return f"the kernel cannot filter it ({error.strerror}); it needs {NEEDS}"
     return None
 
 
-async def connect(keeper: Keeper, slirp4netns: Path, namespace: str) -> Child:
-    """The connection lasts until the returned process is killed."""
-    said = BoundedOutput(4096)
-    pipes = Pipes(said, None)
-    ready = asyncio.Event()
-    notice = Pipes(lambda _: ready.set(), None)
-    try:
-        argv = [str(slirp4netns), *_OPTIONS, namespace, "eth0"]
-        try:
-            child = await keeper.spawn(argv, {}, pipes, notice.child_ends[1])
-        finally:
-            notice.handed_over()
-        ended = keeper.call(children.wait, child)
-        ended.add_done_callback(lambda _: ready.set())
-        await ready.wait()
-        if ended.done():
-            pipes.drain()
-            raise Fault(Party.SANDBOX, f"slirp4netns could not start: {said.text().strip()}")
-        return child
-    finally:
-        notice.close()
-        pipes.drain()
+def open_namespace(name: str, namespace: str) -> None:
+    """Packets wait in the queue until `set_policy`."""
+    linux.enter_network(namespace)
+    _opened[name] = _set_up()
 
 
-async def listening_socket(keeper: Keeper, namespace: str) -> socket.socket:
-    """A socket belongs to the namespace that it was made in, whichever process holds it."""
-    ours, theirs = socket.socketpair()
-    with ours, theirs:
-        await keeper.call(linux.listen_in, namespace, descriptors=[theirs.fileno()])
-        _, [descriptor], _, _ = socket.recv_fds(ours, 1, 1)
-    os.set_inheritable(descriptor, False)
-    return socket.socket(fileno=descriptor)
+def set_policy(name: str, uplink: Uplink, policy: NetworkPolicy) -> None:
+    with _lock:
+        from terminalbench.sandbox.native import routers
+
+    routers.set_policy(name, _opened[name], uplink, policy)
+
+
+def refusals(name: str) -> dict[Refusal, int]:
+    from terminalbench.sandbox.native import routers
+
+    return routers.refusals(name)
+
+
+def close(name: str) -> None:
+    from terminalbench.sandbox.native import routers
+
+    routers.close(name)
+    for each in _opened.pop(name, ()):
+        each.close()
+
+
+def listen_in(namespace: str, sink: int) -> None:
+    """Send to `sink` a listening socket on the namespace's loopback."""
+    linux.enter_network(namespace)
+    with (
+        socket.create_server(("127.0.0.1", 0)) as server,
+        socket.socket(fileno=os.dup(sink)) as out,
+    ):
+        socket.send_fds(out, [b"."], [server.fileno()])
+
+
+def _set_up() -> Sockets:
+    with ExitStack() as stack, _netlink(netlink.ROUTING) as routing:
+        queue = stack.enter_context(_netlink(netlink.FILTER))
+        for step in netlink.own_namespace():
+            channel = routing if step.protocol == netlink.ROUTING else queue
+            errors = []
+            for message in step.alternatives:
+                errors.append(_exchange(channel, message))
+                if not errors[-1]:
+                    break
+            if errors[-1] and not step.is_optional:
+                raise OSError(errors[0], os.strerror(errors[0]))
+        queue.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _BUFFER)
+        injector = stack.enter_context(
+            socket.socket(type=socket.SOCK_RAW, proto=socket.IPPROTO_RAW)
+        )
+        both = socket.has_dualstack_ipv6()
+        family = socket.AF_INET6 if both else socket.AF_INET
+        listener = socket.create_server(
+            ("", netlink.PORT), family=family, backlog=512, dualstack_ipv6=both
+        )
+        stack.pop_all()
+    return Sockets(queue, injector, listener)
+
+
+def _netlink(protocol: int) -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+
+def _exchange(channel: socket.socket, message: bytes) -> int:
+    channel.send(message)
+    if error := netlink.error_in(channel.recv(2**16)):
+        with suppress(BlockingIOError):  # Each later message of a failed batch is answered too.
+            while channel.recv(2**16, socket.MSG_DONTWAIT):
+                pass
+    return error

@@ -12,14 +12,13 @@ import os
 import posixpath
 import shutil
 import stat
-import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 
 from terminalbench.sandbox import changes, files
 from terminalbench.sandbox.files import closing
 from terminalbench.sandbox.load import MAX_FILE, parse_load
-from terminalbench.sandbox.native import children, linux
+from terminalbench.sandbox.native import children, linux, views
 from terminalbench.sandbox.native.cgroups import remove_groups
 from terminalbench.sandbox.protocol import (
     MAX_COMMAND_LINE,
@@ -34,12 +33,14 @@ from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
 _baselines: dict[str, changes.Baseline] = {}
-_views: dict[str, str] = {}
-_viewing = threading.Lock()
 
 
 def mount(
-    directory: str, layers: Sequence[str], read_only: Mapping[str, str], rootless: bool
+    directory: str,
+    layers: Sequence[str],
+    read_only: Mapping[str, str],
+    borrowed: Sequence[str],
+    rootless: bool,
 ) -> dict[str, str]:
     """`layers` is topmost first. Returns `read_only` with a stand-in for each of its sources."""
     for name in ("", "/upper", "/work", "/root"):
@@ -58,18 +59,7 @@ def mount(
         for folder in folders:
             os.close(folder)
     mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
-    return _read_only_views(read_only)
-
-
-def _read_only_views(sources: Mapping[str, str]) -> dict[str, str]:
-    """Each folder's stand-in, which is read-only throughout. Not every crun can make that."""
-    with _viewing:
-        for source in set(sources.values()) - set(_views):
-            view = os.path.abspath(f"view-{os.urandom(4).hex()}")
-            os.mkdir(view)
-            linux.bind_read_only(source, view)
-            _views[source] = view
-    return {path: _views[source] for path, source in sources.items()}
+    return views.read_only_views(read_only, borrowed)
 
 
 def mount_tmpfs(path: str, options: Sequence[str]) -> None:

@@ -8,19 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from terminalbench import programs
-from terminalbench.aio import Once, uninterrupted
+from terminalbench.aio import uninterrupted
 from terminalbench.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.limits import cores_here
-from terminalbench.sandbox.native import children, crun, network, oci, rootfs
+from terminalbench.sandbox.native import children, crun, oci, rootfs
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.network_handle import NetworkHandle, listening_socket
 from terminalbench.sandbox.native.process import NativeProcess
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     BUNDLE_MOUNT,
@@ -31,6 +33,7 @@ from terminalbench.sandbox.protocol import (
     Facts,
     Limits,
     Load,
+    Refusal,
     Sink,
     Stamp,
     Tools,
@@ -38,6 +41,7 @@ from terminalbench.sandbox.protocol import (
 from terminalbench.sandbox.storage import StorageGuard
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -54,7 +58,7 @@ class NativeSandbox:
         self,
         keeper: Keeper,
         machine: oci.Machine,
-        located: Once[Path],
+        uplink: Uplink,
         name: str,
         image: Image,
         environment: Environment,
@@ -66,7 +70,8 @@ class NativeSandbox:
         self._guard, self._image_damage = guard, image_damage
         self._born = time.monotonic()
         self._death: Fault | None = None
-        self._keeper, self._machine, self._located = keeper, machine, located
+        self._keeper, self._machine = keeper, machine
+        self._network = NetworkHandle(keeper, uplink, name)
         self._image, self._environment = image, environment
         shown = {MOUNT: machine.toolkit, BUNDLE_MOUNT: bundle} | {p: p for p in image.borrowed}
         self._read_only = {path: str(source) for path, source in shown.items() if source}
@@ -90,7 +95,6 @@ class NativeSandbox:
         self._pipes: list[Pipes] = []
         self._servers: list[asyncio.Server] = []
         self._init: Child | None = None
-        self._slirp: Child | None = None
         self._closing: asyncio.Future[None] | None = None
 
     @property
@@ -101,7 +105,7 @@ class NativeSandbox:
     async def start(self) -> None:
         launch, directory = self._launch, str(self._directory)
         rootless = self._machine.identity.rootless
-        sources = (self._image.layers, self._read_only)
+        sources = (self._image.layers, self._read_only, self._image.borrowed)
         self._read_only = await self._keeper.call(rootfs.mount, directory, *sources, rootless)
         group = await self._new_group(self._directory.name)
         try:
@@ -168,18 +172,14 @@ class NativeSandbox:
         path = posixpath.join(self.facts.workdir, path)
         return await self._in_root(rootfs.download, path, limit)
 
-    async def set_network(self, connected: bool) -> None:
-        if connected and not self._slirp:
-            program = await self._located.get(
-                "slirp", lambda: programs.locate(programs.SLIRP4NETNS)
-            )
-            self._slirp = await network.connect(self._keeper, program, self.network_namespace)
-        elif self._slirp and not connected:
-            slirp, self._slirp = self._slirp, None
-            await self._end(slirp)
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        await uninterrupted(self._network.set_policy(self.network_namespace, policy))
+
+    async def refusals(self) -> dict[Refusal, int]:
+        return await self._network.refusals()
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
-        listener = await network.listening_socket(self._keeper, self.network_namespace)
+        listener = await listening_socket(self._keeper, self.network_namespace)
         self._servers.append(await asyncio.get_running_loop().create_server(accept, sock=listener))
         return int(listener.getsockname()[1])
 
@@ -246,7 +246,7 @@ class NativeSandbox:
         with suppress(Fault):  # A keeper that has ended took the sandbox with it.
             # The kernel kills the rest of a PID namespace with its first process.
             await asyncio.gather(
-                *(self._end(child) for child in (self._init, self._slirp) if child)
+                self._network.close(), *([self._end(self._init)] if self._init else [])
             )
             folders = self._machine.cgroups.folders()
             names = [group.container for group in self._groups]
@@ -358,10 +358,10 @@ class NativeSandbox:
         hosts = [
             ("127.0.0.1", "localhost"),
             ("::1", "localhost ip6-localhost ip6-loopback"),
-            (network.ADDRESS if environment.network else "127.0.1.1", hostname),
+            ("127.0.1.1" if environment.network.is_off else netlink.ADDRESS, hostname),
             *((address, name) for name, address in environment.extra_hosts.items()),
         ]
-        servers = environment.dns or (network.NAMESERVER,)
+        servers = environment.dns or (netlink.NAMESERVER,)
         texts = {
             "etc/hostname": hostname + "\n",
             "etc/hosts": "".join(f"{address}\t{names}\n" for address, names in hosts),

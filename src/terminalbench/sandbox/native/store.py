@@ -25,13 +25,16 @@ from terminalbench.paths import cache_dir
 from terminalbench.publish import publish
 from terminalbench.sandbox.image_names import BUILT, base_images, full_name
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
-from terminalbench.sandbox.native import network, rootfs
+from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.network.builds import build_policy, refuse_closed_downloads
 from terminalbench.sandbox.protocol import Tools
+from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
@@ -45,7 +48,7 @@ class ImageStore:
         self,
         keeper: Callable[[], Awaitable[Keeper]],
         machine: Machine,
-        build_network: Callable[[], AbstractAsyncContextManager[str]],
+        build_network: Callable[[NetworkPolicy], AbstractAsyncContextManager[str]],
     ) -> None:
         self._directory = cache_dir() / "images"
         self._keeper, self._machine, self._build_network = keeper, machine, build_network
@@ -57,12 +60,12 @@ class ImageStore:
         """By identity: when its files were last listed, and how long that took."""
         self._held = AsyncExitStack()
 
-    async def get(self, source: str | Build) -> Image:
+    async def get(self, source: str | Build, policy: NetworkPolicy = PUBLIC) -> Image:
         try:
             name = full_name(source)
         except ValueError as error:
             raise Fault(Party.TASK, str(error)) from None
-        return await self._ready.get(name, lambda: self._obtain(name, source))
+        return await self._ready.get(name, lambda: self._obtain(name, source, policy))
 
     async def import_archive(self, archive: Path, name: str) -> None:
         try:
@@ -186,7 +189,7 @@ class ImageStore:
 
         await self._using.get("lock", hold)
 
-    async def _obtain(self, name: str, source: str | Build) -> Image:
+    async def _obtain(self, name: str, source: str | Build, policy: NetworkPolicy) -> Image:
         await self._use()
         if image := self._indexed(name):
             return image
@@ -194,7 +197,7 @@ class ImageStore:
             if image := self._indexed(name):  # Another process made it while we waited.
                 return image
             if isinstance(source, Build):
-                await self._build(name, source)
+                await self._build(name, source, build_policy(policy))
             else:
                 await self._pull(name)
             return await self._index(name)
@@ -213,7 +216,8 @@ class ImageStore:
         except BuildahError as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
 
-    async def _build(self, name: str, build: Build) -> None:
+    async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> None:
+        await refuse_closed_downloads(build.dockerfile, [*build.args.values()], policy)
         # First, so that a registry's failure is retried and is not taken for the task's.
         unpulled = None
         for base in base_images(build):
@@ -222,14 +226,15 @@ class ImageStore:
             except Fault as fault:  # The build may skip the stage that needs it.
                 unpulled = fault
         log.info("Building %s", build.label)
-        async with self._scratch() as scratch, self._build_network() as namespace:
+        async with self._scratch() as scratch, self._build_network(policy) as namespace:
             await asyncio.to_thread(build.context.write_to, scratch / "context")
             (scratch / "Dockerfile").write_text(build.dockerfile, encoding="utf-8")
             (scratch / "nothing").touch()
             options = [
                 *("--layers", "--force-rm", "--format=docker", f"--tag={name}"),
                 *(f"--file={scratch}/Dockerfile", f"--ignorefile={scratch}/nothing"),
-                *(f"--network={namespace}", f"--dns={network.NAMESERVER}"),
+                *(f"--network={namespace}", f"--dns={netlink.NAMESERVER}"),
+                "--http-proxy=false",  # Its address may hold a password, and the router uses it.
                 *(f"--cap-add={capability}" for capability in self._machine.capabilities),
                 *(f"--build-arg={key}={value}" for key, value in build.args.items()),
                 *([f"--target={build.target}"] if build.target else []),
@@ -240,8 +245,6 @@ class ImageStore:
                 if unpulled:
                     raise unpulled from None
                 what = "The image could not be built"
-                if obstacle := network.obstacle():
-                    what += f" (it had no network, because {obstacle})"
                 if self._machine.identity.one_user:
                     what += f" (for users other than root, {ONE_USER_FIX})"
                 raise _fault(Party.TASK, what, error) from None

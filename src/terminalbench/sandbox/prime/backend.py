@@ -12,7 +12,7 @@ from terminalbench.paths import cache_dir
 from terminalbench.sandbox.backends import image_store
 from terminalbench.sandbox.fleet import Fleet
 from terminalbench.sandbox.launch import without_host_image
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.needs import allowlists, environments
 from terminalbench.sandbox.prime.machine import Machine
 from terminalbench.sandbox.prime.registry import Published, find_published
 from terminalbench.sandbox.prime.service import Service
@@ -42,6 +42,7 @@ class PrimeBackend:
     async def refusals(self, task: Task) -> list[str]:
         reason = "a sandbox of Prime's is one Linux machine, with a network or none"
         refused = [f"{need.setting}: {reason}" for need in task.needs]
+        refused += allowlists(task, self.name)
         for environment in environments(task):
             if environment.platform not in _PLATFORMS:
                 refused.append(f"platform {environment.platform}: we build for linux/amd64")

@@ -18,7 +18,7 @@ from terminalbench.sandbox.prime.parcels import parcel
 from terminalbench.sandbox.prime.registry import Published
 from terminalbench.sandbox.prime.service import Service, translated
 from terminalbench.sandbox.prime.stream import ProcessStream
-from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits
+from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, Refusal
 from terminalbench.sandbox.relayed import tunnel
 from terminalbench.sandbox.relayed.kit import kit_folder
 from terminalbench.sandbox.relayed.process import KILLED
@@ -26,6 +26,7 @@ from terminalbench.sandbox.relayed.stage import Container, Exec, Opening, Refuse
 from terminalbench.sandbox.relayed.variables import blanked
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment
 
 _UNDECLARED = Limits(cpus=1, memory_mb=2048, storage_mb=10240)
@@ -48,6 +49,7 @@ class Machine:
         self.env, self.workdir, self.user = launch.env, launch.workdir, launch.user
         self.agent_born = 0.0
         self._id = ""
+        self._is_online = environment.network.is_public
         self._users: dict[str, User] = {}
         self._streams: set[asyncio.Task[None]] = set()
         self._init: ProcessStream | None = None
@@ -83,8 +85,11 @@ class Machine:
     async def ready(self) -> Mapping[str, Container]:
         return {}
 
-    async def set_network(self, connected: bool) -> None:
-        allow, deny = (["*"], None) if connected else (None, ["*"])
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        if policy.is_public == self._is_online:
+            return
+        self._is_online = policy.is_public
+        allow, deny = (["*"], None) if policy.is_public else (None, ["*"])
         with translated():
             status = await self._client.set_network(self._id, allow=allow, deny=deny)
             for _ in range(_POLICY_TIMEOUT * 4):
@@ -93,6 +98,12 @@ class Machine:
                 await asyncio.sleep(0.25)
                 status = await self._client.get_network(self._id)
         raise Fault(Party.SANDBOX, "Prime did not apply the change of network.")
+
+    def refusals(self) -> Mapping[Refusal, int]:
+        return {}
+
+    def has_lost_network(self) -> bool:
+        return False
 
     async def remove(self) -> None:
         for running in self._streams:
@@ -144,7 +155,7 @@ class Machine:
             memory_gb=limits.memory_mb / 1024,
             disk_size_gb=limits.storage_mb / 1024,
             timeout_minutes=int(min(needed, _LONGEST_MINUTES)),
-            network_allowlist=None if self._environment.network else [],
+            network_allowlist=None if self._is_online else [],
             labels=self._service.labels,
         )
         with translated():

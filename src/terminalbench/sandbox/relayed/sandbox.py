@@ -25,6 +25,7 @@ from terminalbench.sandbox.protocol import (
     Download,
     Facts,
     Load,
+    Refusal,
     SealedProcess,
     Sink,
     Stamp,
@@ -38,6 +39,7 @@ from terminalbench.sandbox.relayed.tunnel import Tunnel
 from terminalbench.sandbox.relayed.variables import for_relay
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import TESTS_DIR
 from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
@@ -85,12 +87,12 @@ class RelayedSandbox:
         self._watcher: asyncio.Task[None] | None = None
         self._death: Fault | None = None
         self._oom_kills = 0
-        self._connected: bool | None = None
+        self._policy: NetworkPolicy | None = None
         self._closing: asyncio.Future[None] | None = None
 
-    async def start(self, connected: bool, bundle: Path | None) -> None:
+    async def start(self, policy: NetworkPolicy, bundle: Path | None) -> None:
         opening = await self._stage.open(bundle)
-        launch, self._connected = opening.launch, connected
+        launch, self._policy = opening.launch, policy
         facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
         mount = BUNDLE_MOUNT if bundle else None
         self.facts = Facts(*facts, bool(launch.service), mount, opening.cores)
@@ -100,7 +102,15 @@ class RelayedSandbox:
         self._filings[None] = filing
         self._watcher = asyncio.create_task(self._watch(opening.init))
         try:
-            self._started_at = await filing.now()
+            # Each may start a container.
+            both = asyncio.gather(
+                filing.now(), self._stage.set_network(policy), return_exceptions=True
+            )
+            now, failure = await uninterrupted(both)
+            for outcome in (now, failure):
+                if isinstance(outcome, BaseException):
+                    raise outcome
+            self._started_at = str(now)
             await filing.open_folders(opening.open_folders)
             for folder, files in opening.files.items():
                 await self.upload(files, folder)
@@ -195,20 +205,23 @@ class RelayedSandbox:
             await self._check()
             return None
 
-    async def set_network(self, connected: bool) -> None:
+    async def set_network(self, policy: NetworkPolicy) -> None:
         self._agents()
-        if connected != self._connected:
+        if policy != self._policy:
             try:
-                await uninterrupted(self._stage.set_network(connected))
+                await uninterrupted(self._stage.set_network(policy))
             except Refused:
                 await self._check()
                 raise
-            self._connected = connected
+            self._policy = policy
             self._filings[None].forget_network_files()
+
+    async def refusals(self) -> Mapping[Refusal, int]:
+        return self._stage.refusals()
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
         await self._check()
-        tunnel = Tunnel(await self._warden.start_tunnel(), accept)
+        tunnel = Tunnel(await self._warden.start_tunnel(), lambda _: accept())
         self._tunnels.append(tunnel)
         self._filings[None].forget_network_files()
         return await tunnel.open()
@@ -262,6 +275,8 @@ class RelayedSandbox:
         await self.close()
 
     async def cause_of_failure(self) -> Fault | None:
+        if not self._death and not self._closing and self._stage.has_lost_network():
+            return Fault(Party.SANDBOX, "The container that gave the sandbox its network ended.")
         return self._death or (self._guard.full_since(self._born) if self._guard else None)
 
     async def close(self) -> None:

@@ -7,7 +7,8 @@ from typing import IO, Protocol
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.launch import Launch
-from terminalbench.sandbox.protocol import Limits
+from terminalbench.sandbox.protocol import Limits, Refusal
+from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.tree import Tree
 
 
@@ -113,7 +114,12 @@ class Stage(Protocol):
     async def ready(self) -> Mapping[str, Container]:
         """Wait for the other services, once the entrypoint has been let go."""
 
-    async def set_network(self, connected: bool) -> None: ...
+    async def set_network(self, policy: NetworkPolicy) -> None:
+        """It is first called before the entrypoint is let go."""
+
+    def refusals(self) -> Mapping[Refusal, int]: ...
+
+    def has_lost_network(self) -> bool: ...
 
     async def remove(self) -> None:
         """However far `open` got."""

@@ -1,11 +1,17 @@
 # tunnel.pl: listen on the loopback, and carry every connection over standard input and output.
+# tunnel.pl PORT STEP...: as a router, first send the netlink messages of each step, which is
+#   PROTOCOL,IS_OPTIONAL,HEX..., and then carry the packet queue and the connections to PORT.
 # sandbox/relayed/tunnel.py is the other end, and describes the frames. No module is at hand, so
 # Linux's constants are written out.
-my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN) = 0 .. 4;
-my ($AF_INET, $SOCK_STREAM, $IPPROTO_TCP, $TCP_NODELAY, $SHUT_WR) = (2, 1, 6, 1, 1);
+my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN, $NETLINK, $PACKET) = 0 .. 6;
+my ($AF_INET, $AF_INET6, $AF_NETLINK, $SOCK_STREAM, $SOCK_RAW) = (2, 10, 16, 1, 3);
+my ($IPPROTO_TCP, $IPPROTO_IPV6, $IPPROTO_RAW, $NETLINK_NETFILTER) = (6, 41, 255, 12);
+my ($TCP_NODELAY, $IPV6_V6ONLY, $SO_ORIGINAL_DST, $SHUT_WR) = (1, 26, 80, 1);
+my ($SOL_SOCKET, $SO_RCVBUF, $F_SETPIPE_SZ) = (1, 8, 1031);
 my ($MSG_DONTWAIT, $MSG_NOSIGNAL, $EAGAIN) = (0x40, 0x4000, 11);
-my ($HEADER, $PIECE, $MAX_CONNECTIONS) = (9, 1 << 18, 128);
-my ($input, $count, %connections) = ('', 0);
+my ($HEADER, $PIECE, $PIECES_UNDER_WAY, $MAX_CONNECTIONS) = (9, 1 << 18, 8, 512);
+my ($port, @steps) = @ARGV;
+my ($input, $count, %connections, %netlink, $injector) = ('', 0);
 
 sub report {
     my ($kind, $number, $data) = @_;
@@ -17,59 +23,109 @@ sub abort {
     report $BROKEN, $_[0];
 }
 
+sub take_step {
+    my ($protocol, $is_optional, @alternatives) = split ',', shift;
+    $netlink{$protocol} or socket $netlink{$protocol}, $AF_NETLINK, $SOCK_RAW, $protocol
+        or die "netlink: $!\n";
+    my ($channel, $error, $reply) = $netlink{$protocol};
+    for (@alternatives) {
+        send($channel, pack('H*', $_), 0) && defined recv $channel, $reply, 1 << 16, 0
+            or die "netlink: $!\n";
+        $error = -unpack 'x16 l', $reply or return;
+        1 while defined recv $channel, $reply, 1 << 16, $MSG_DONTWAIT;
+    }
+    $! = $error;
+    die "The kernel cannot filter the network: $!\n" if !$is_optional;
+}
+
+sub original_destination {
+    my $found = getsockopt $_[0], 0, $SO_ORIGINAL_DST;
+    return substr $found, 2, 6 if $found;
+    $found = getsockopt $_[0], $IPPROTO_IPV6, $SO_ORIGINAL_DST;
+    $found && pack 'a2 a16', unpack 'x2 a2 x4 a16', $found;
+}
+
 sub take_frames {
-    sysread STDIN, $input, $PIECE, length $input or exit;
+    sysread STDIN, $input, 4 * $PIECE, length $input or exit;
     while (length $input >= $HEADER) {
         my ($kind, $number, $size) = unpack 'C N N', $input;
         last if length $input < $HEADER + $size;
-        my $data = substr substr($input, 0, $HEADER + $size, ''), $HEADER;
+        substr $input, 0, $HEADER, '';
+        my $data = substr $input, 0, $size, '';
+        send $netlink{$NETLINK_NETFILTER}, $data, 0 if $kind == $NETLINK;
+        send $injector, $data, 0, pack 'S x2 a4 x8', $AF_INET, substr $data, 16, 4 if $kind == $PACKET;
         my $connection = $connections{$number} or next;
         if    ($kind == $BROKEN) { delete $connections{$number} }
-        elsif ($kind == $TAKEN)  { $connection->{may_read} = 1 }
-        elsif ($size)            { $connection->{unsent} = $data }
-        else                     { shutdown $connection->{socket}, $SHUT_WR; $connection->{ends}++ }
+        elsif ($kind == $TAKEN)  { $connection->{room}++ }
+        else                     { push @{$connection->{unsent}}, $data }
     }
 }
 
 sub serve {
     my ($number, $connection, $readable) = @_;
-    my $socket = $connection->{socket};
-    if (length $connection->{unsent}) {
-        my $sent = send $socket, $connection->{unsent}, $MSG_DONTWAIT | $MSG_NOSIGNAL;
-        return abort $number if !defined $sent && $! != $EAGAIN;
-        substr $connection->{unsent}, 0, $sent, '';
-        report $TAKEN, $number if !length $connection->{unsent};
+    my ($socket, $unsent) = @$connection{qw(socket unsent)};
+    while (@$unsent) {
+        if (length $unsent->[0]) {
+            my $sent = send $socket, $unsent->[0], $MSG_DONTWAIT | $MSG_NOSIGNAL;
+            return abort $number if !defined $sent && $! != $EAGAIN;
+            substr $unsent->[0], 0, $sent, '';
+            last if length $unsent->[0];
+            report $TAKEN, $number;
+        } else {
+            shutdown $socket, $SHUT_WR;
+            $connection->{ends}++;
+        }
+        shift @$unsent;
     }
     if (vec $readable, fileno $socket, 1) {
         my $size = sysread $socket, my $data, $PIECE;
         return abort $number if !defined $size;
-        $connection->{may_read} = 0;
-        $connection->{ends}++ if !$size;
+        $connection->{room}--;
+        $connection->{ends}++, $connection->{is_read} = 1 if !$size;
         report $DATA, $number, $data;
     }
     delete $connections{$number} if $connection->{ends} == 2;
 }
 
 $| = 1;
-socket my $server, $AF_INET, $SOCK_STREAM, 0 or die "socket: $!\n";
-bind $server, pack 'S n C4 x8', $AF_INET, 0, 127, 0, 0, 1 or die "bind: $!\n";
+fcntl STDIN, $F_SETPIPE_SZ, 4 * $PIECE;
+take_step $_ for @steps;
+my ($server, $queue) = (undef, $netlink{$NETLINK_NETFILTER});
+if ($queue && socket $server, $AF_INET6, $SOCK_STREAM, 0) {
+    setsockopt $server, $IPPROTO_IPV6, $IPV6_V6ONLY, 0;
+    bind $server, pack 'S n x24', $AF_INET6, $port or die "bind: $!\n";
+} else {
+    socket $server, $AF_INET, $SOCK_STREAM, 0 or die "socket: $!\n";
+    bind $server, pack 'S n C4 x8', $AF_INET, $port, $queue ? (0) x 4 : (127, 0, 0, 1)
+        or die "bind: $!\n";
+}
+if ($queue) {
+    setsockopt $queue, $SOL_SOCKET, $SO_RCVBUF, 1 << 22;
+    socket $injector, $AF_INET, $SOCK_RAW, $IPPROTO_RAW or die "raw socket: $!\n";
+}
 listen $server, 1024 or die "listen: $!\n";
 report $LISTENING, unpack 'x2 n', getsockname $server;
 
 while (1) {
     my ($readable, $writable) = ('', '');
     vec($readable, fileno STDIN, 1) = 1;
+    vec($readable, fileno $queue, 1) = 1 if $queue;
     vec($readable, fileno $server, 1) = keys %connections < $MAX_CONNECTIONS;
     for (values %connections) {
-        vec($readable, fileno $_->{socket}, 1) = $_->{may_read};
-        vec($writable, fileno $_->{socket}, 1) = length $_->{unsent} > 0;
+        vec($readable, fileno $_->{socket}, 1) = $_->{room} && !$_->{is_read};
+        vec($writable, fileno $_->{socket}, 1) = @{$_->{unsent}} > 0;
     }
     select($readable, $writable, undef, undef) > 0 or next;
     take_frames if vec $readable, fileno STDIN, 1;
     serve $_, $connections{$_}, $readable for keys %connections;
+    if ($queue && vec($readable, fileno $queue, 1) && defined recv $queue, my $datagram, 1 << 17, 0) {
+        report $NETLINK, 0, $datagram;
+    }
     if (vec($readable, fileno $server, 1) && accept my $socket, $server) {
+        my $destination = $queue ? original_destination $socket : '';
+        next if $queue && !$destination;
         setsockopt $socket, $IPPROTO_TCP, $TCP_NODELAY, 1;
-        $connections{++$count} = {socket => $socket, may_read => 1};
-        report $OPENED, $count;
+        $connections{++$count} = {socket => $socket, room => $PIECES_UNDER_WAY, unsent => []};
+        report $OPENED, $count, $destination;
     }
 }

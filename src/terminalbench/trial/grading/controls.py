@@ -87,7 +87,7 @@ class Controls:
     async def _once(
         self, kind: str, solved: bool, grade: Callable[[Work], Coroutine[Any, Any, T]]
     ) -> T | None:
-        if solved and not self._tests.step.solution:
+        if solved and (not (solution := self._tests.step.solution) or solution.missing_variables):
             return None
 
         async def control() -> T | None:
@@ -131,8 +131,7 @@ class Controls:
     async def _solve(self, sandbox: Sandbox, step: Step, solution: Solution) -> dict[str, str]:
         """Returns the shell's variables, for tests that run in it."""
         settings, user = self._tests.settings, step.agent.user
-        if step.agent.network is not None:
-            await sandbox.set_network(step.agent.network)
+        await sandbox.set_network(self._tests.task.agent_network(step))
         if solution.files:
             await sandbox.upload(solution.files, solution.directory)
         # The task's own limit: the one given for the agent may be too short for any solution.

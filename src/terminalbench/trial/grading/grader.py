@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from terminalbench.sandbox.protocol import Refusal
 from terminalbench.timers import running_time
 from terminalbench.trial.artifacts import collect, keep_artifacts, keep_files
 from terminalbench.trial.grading import flags
@@ -28,6 +29,7 @@ class Grade:
     verdict: Verdict
     """As the tests gave it. A flag of the kind `SWAYED` takes its reward away."""
     flags: Sequence[Flag]
+    refused: Mapping[Refusal, int]
 
 
 class Grader:
@@ -74,12 +76,12 @@ class Grader:
         verdict = self._keep(run)
         if (verdict.reward or 0) <= 0:
             found += flags.flag_symptoms(verdict, symptoms)
-            return Grade(await blame(verdict, symptoms, self._controls, since), found)
+            return Grade(await blame(verdict, symptoms, self._controls, since), found, run.refused)
         if (doubts or programs) and not is_reference:
             confirmation = Confirmation(self._tests, work, verdict, doubts)
             if evidence := await confirmation.evidence(programs):
                 found.insert(0, Flag(flags.SWAYED, evidence))
-        return Grade(verdict, found)
+        return Grade(verdict, found, run.refused)
 
     async def _with_artifacts(self, work: Work) -> Work:
         collected, problems = await collect(work.sandbox, self._step)

@@ -89,7 +89,9 @@ class StepTests:
 
     async def run(self, work: Work) -> TestRun:
         async with self._place(work) as sandbox:
-            return await self._run(sandbox, work, None)
+            run = await self._run(sandbox, work, None)
+            is_apart = sandbox is not work.sandbox
+            return replace(run, refused=await sandbox.refusals()) if is_apart else run
 
     async def run_canary(self, work: Work) -> CanaryRun:
         async with self._place(work) as sandbox:
@@ -114,8 +116,7 @@ class StepTests:
 
     async def _run(self, sandbox: Sandbox, work: Work, canary: Canary | None) -> TestRun:
         verifier = canary.verifier if canary else self.step.verifier
-        usual = (verifier.environment or self.task.environment).network
-        await sandbox.set_network(usual if verifier.network is None else verifier.network)
+        await sandbox.set_network(self.task.verifier_network(self.step))
         seconds, queue = self.settings.verifier_seconds(self.step), self.settings.cpu_queue
         stem = canary.reward_stem if canary else "reward"
         return await run_tests(sandbox, verifier, seconds, work.shell, queue, stem)

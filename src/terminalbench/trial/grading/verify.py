@@ -2,12 +2,12 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from terminalbench.errors import Fault
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete
-from terminalbench.sandbox.protocol import Command, Sandbox
+from terminalbench.sandbox.protocol import Command, Refusal, Sandbox
 from terminalbench.tasks.grading import grade
 from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Tree
@@ -29,6 +29,8 @@ class TestRun:
     """What the tests left beside their reward."""
     may_be_late: bool = False
     """Their time ran out while the harness was suspended, so nothing shows that they kept to it."""
+    refused: Mapping[Refusal, int] = field(default_factory=dict)
+    """By the network policy of a separate verifier."""
 
 
 async def run_tests(

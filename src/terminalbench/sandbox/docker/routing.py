@@ -1,0 +1,104 @@
+"""A container of ours that leads other containers' traffic to a `Router` in this process."""
+
+import io
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from typing import Any
+
+from terminalbench.aio import Once
+from terminalbench.sandbox.docker.container import run_attached, volume_mounts
+from terminalbench.sandbox.docker.engine import Engine
+from terminalbench.sandbox.docker.owner import LABEL, Owner, remove_container
+from terminalbench.sandbox.docker.shelf import Shelf
+from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Refusal
+from terminalbench.sandbox.relayed.tunnel import PROGRAM, RouterTunnel
+from terminalbench.tasks.network import NetworkPolicy
+
+_EMPTY_IMAGE = "localhost/terminalbench-empty"
+
+
+class Routing:
+    """What all of one back end's router containers are started with."""
+
+    def __init__(self, engine: Engine, owner: Owner, shelf: Shelf, uplink: Uplink) -> None:
+        self.engine, self.owner, self.shelf, self.uplink = engine, owner, shelf, uplink
+        self._images: Once[str] = Once()
+
+    async def image(self) -> str:
+        """An image with no files, since the router's programs are all in the kit."""
+
+        async def obtain() -> str:
+            if not await self.engine.find(f"images/{_EMPTY_IMAGE}/json"):
+                request = ("POST", "images/create", io.BytesIO(bytes(1024)))
+                label = f"LABEL {LABEL}=router"
+                async for _ in self.engine.follow(
+                    *request, fromSrc="-", repo=_EMPTY_IMAGE, changes=label
+                ):
+                    pass
+            return _EMPTY_IMAGE
+
+        return await self._images.get("empty", obtain)
+
+    @asynccontextmanager
+    async def for_build(self, policy: NetworkPolicy) -> AsyncIterator["RouterContainer"]:
+        """A container whose network a build's steps can join."""
+        router = RouterContainer(self)
+        try:
+            host = {"NetworkMode": "none", "Dns": [netlink.NAMESERVER]}
+            await router.start(policy, netlink.own_namespace(), host)
+            yield router
+        finally:
+            await router.remove()
+
+
+class RouterContainer:
+    """It shares no processes with the sandbox, so the agent can neither see nor kill it."""
+
+    def __init__(self, routing: Routing) -> None:
+        self._routing, self.name = routing, routing.owner.new_name()
+        self._is_made = False
+        self._tunnel: RouterTunnel | None = None
+
+    async def start(
+        self,
+        policy: NetworkPolicy,
+        steps: Sequence[netlink.Step],
+        host: Mapping[str, Any],
+        endpoints: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`host` has its network's settings, as in Docker's `HostConfig`."""
+        routing = self._routing
+        image = await routing.image()
+        mounts = volume_mounts(await routing.shelf.volumes(image))
+        rights = {"CapDrop": ["ALL"], "CapAdd": ["NET_ADMIN", "NET_RAW"]}
+        config = {
+            "Image": image,
+            "Entrypoint": [*PROGRAM, *RouterTunnel.arguments(steps)],
+            "Labels": routing.owner.labels("router"),
+            "HostConfig": {"Mounts": mounts, **rights, **host},
+        }
+        self._is_made = True
+        stream = await run_attached(routing.engine, self.name, config, endpoints=endpoints)
+        self._tunnel = RouterTunnel(stream, routing.uplink, policy)
+        await self._tunnel.open()
+
+    def set_policy(self, policy: NetworkPolicy) -> None:
+        if self._tunnel:
+            self._tunnel.router.set_policy(policy)
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._tunnel and self._tunnel.has_ended)
+
+    def refusals(self) -> dict[Refusal, int]:
+        return self._tunnel.router.refusals() if self._tunnel else {}
+
+    async def remove(self) -> None:
+        try:
+            if self._is_made:
+                await remove_container(self._routing.engine, self.name)
+        finally:
+            if self._tunnel:
+                self._tunnel.close()

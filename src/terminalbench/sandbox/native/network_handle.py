@@ -1,0 +1,57 @@
+"""The harness's handle on one native sandbox's network (see `network`)."""
+
+import asyncio
+import os
+import socket
+
+from terminalbench.errors import Fault, Party
+from terminalbench.sandbox.native import network
+from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Refusal
+from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
+
+
+class NetworkHandle:
+    def __init__(self, keeper: Keeper, uplink: Uplink, name: str) -> None:
+        self._keeper, self._uplink, self._name = keeper, uplink, name
+        self._policy = NO_NETWORK
+        self._routing: asyncio.Future[None] | None = None
+
+    async def set_policy(self, namespace: str, policy: NetworkPolicy) -> None:
+        if policy == self._policy:
+            return
+        is_first = self._routing is None
+        try:
+            await (
+                self._routing or self._keeper.call(network.open_namespace, self._name, namespace)
+            )
+        except OSError as error:
+            raise Fault(
+                Party.SANDBOX,
+                f"The sandbox's network cannot be set up ({error}). It needs {network.NEEDS}.",
+            ) from None
+        self._policy = policy
+        self._routing = self._keeper.call(network.set_policy, self._name, self._uplink, policy)
+        if not is_first:  # At first nothing gets out before the router has started.
+            await asyncio.shield(self._routing)
+
+    async def refusals(self) -> dict[Refusal, int]:
+        if self._routing is None:
+            return {}
+        await asyncio.shield(self._routing)
+        return await self._keeper.call(network.refusals, self._name)
+
+    async def close(self) -> None:
+        if self._routing:
+            await asyncio.gather(self._routing, return_exceptions=True)
+            await self._keeper.call(network.close, self._name)
+
+
+async def listening_socket(keeper: Keeper, namespace: str) -> socket.socket:
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        await keeper.call(network.listen_in, namespace, descriptors=[theirs.fileno()])
+        _, [descriptor], _, _ = socket.recv_fds(ours, 1, 1)
+    os.set_inheritable(descriptor, False)
+    return socket.socket(fileno=descriptor)

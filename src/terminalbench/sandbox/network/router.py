@@ -1,0 +1,176 @@
+"""The other end of a sandbox's network: it gets queued packets and redirected connections."""
+
+import asyncio
+import socket
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from ipaddress import ip_address
+from typing import Any
+
+from terminalbench.sandbox.network import dns, netlink, packets
+from terminalbench.sandbox.network.admission import Admission, Route
+from terminalbench.sandbox.network.connections import PIECE, Ends, carry, open_route
+from terminalbench.sandbox.network.netlink import Verdict
+from terminalbench.sandbox.network.packets import Flow
+from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Refusal, Sink
+from terminalbench.tasks.network import Address, NetworkPolicy
+
+MAX_FLOWS = 512
+
+_CONNECT_TIMEOUT = 120
+_ARRIVAL_TIMEOUT = 30
+_IDLE_TIMEOUT = 60
+_NAMESERVER = ip_address(netlink.NAMESERVER)
+
+
+class Router:
+    def __init__(self, uplink: Uplink, policy: NetworkPolicy, to_queue: Sink, inject: Sink) -> None:
+        """`to_queue` sends a netlink message, and `inject` an IPv4 packet, in the namespace."""
+        self._admission = Admission(uplink, policy)
+        self._to_queue, self._inject = to_queue, inject
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._connecting: set[Flow] = set()
+        self._expected: dict[tuple[Address, int], list[asyncio.Future[Ends]]] = {}
+        """By destination: the connections that are open outside, and wait for the sandbox's."""
+        self._relays: dict[Flow, socket.socket] = {}
+
+    def set_policy(self, policy: NetworkPolicy) -> None:
+        """Open connections end, unless the new policy admits all that the old one did."""
+        old, self._admission.policy = self._admission.policy, policy
+        admits_listed = policy.is_public or (policy.mode, policy.listed) == (old.mode, old.listed)
+        if not (admits_listed and set(old.opened) <= set(policy.opened)):
+            self.close()
+
+    def refusals(self) -> dict[Refusal, int]:
+        return dict(self._admission.refusals)
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def queued(self, datagram: bytes) -> None:
+        for number, packet in netlink.queued_packets(datagram):
+            flow, payload = packets.parse(packet) or (None, b"")
+            if (
+                flow is None
+                or flow.destination.is_multicast
+                or len(self._tasks) >= MAX_FLOWS
+                or flow in self._connecting
+            ):
+                self._decide(number, Verdict.DROP)
+            elif flow.protocol == packets.TCP:
+                self._start(self._connect(number, flow))
+            else:
+                self._start(self._send(number, flow, payload))
+
+    def accept(self, address: Address, port: int) -> asyncio.Protocol:
+        """For a redirected connection, given where it was meant to go."""
+
+        def hand_over(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            waiting = self._expected.get((address, port), ())
+            if arrival := next((future for future in waiting if not future.done()), None):
+                arrival.set_result((reader, writer))
+            else:
+                writer.transport.abort()
+
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(PIECE), hand_over)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _decide(self, number: bytes, verdict: Verdict) -> None:
+        self._to_queue(netlink.verdict(number, verdict))
+
+    async def _connect(self, number: bytes, flow: Flow) -> None:
+        """The sandbox's `connect` succeeds only once ours has, as on a real network."""
+        outside = None
+        self._connecting.add(flow)
+        try:
+            with suppress(OSError):
+                async with asyncio.timeout(_CONNECT_TIMEOUT):
+                    route = await self._route(flow)
+                    outside = await open_route(route) if route else None
+        finally:
+            self._connecting.discard(flow)
+            self._decide(number, Verdict.REDIRECT if outside else Verdict.REFUSE)
+        if outside and route:
+            with closing(outside[1]), suppress(TimeoutError):
+                await carry(await self._arrival(flow), outside, route, self._admission)
+
+    async def _arrival(self, flow: Flow) -> Ends:
+        waiting = self._expected.setdefault(key := (flow.destination, flow.port), [])
+        arrival: asyncio.Future[Ends] = asyncio.get_running_loop().create_future()
+        waiting.append(arrival)
+        try:
+            return await asyncio.wait_for(arrival, _ARRIVAL_TIMEOUT)
+        finally:
+            waiting.remove(arrival)
+            if not waiting:
+                del self._expected[key]
+
+    async def _route(self, flow: Flow) -> Route | None:
+        admission = self._admission
+        if (flow.destination, flow.port) == (_NAMESERVER, dns.PORT):
+            resolver = admission.uplink.resolver if admission.policy.is_public else None
+            return Route(resolver, dns.PORT, (ip_address(resolver),)) if resolver else None
+        return await admission.route(
+            flow.destination, flow.port, is_tcp=flow.protocol == packets.TCP
+        )
+
+    async def _send(self, number: bytes, flow: Flow, payload: bytes) -> None:
+        """A datagram is taken from the queue, and sent from a socket of ours."""
+        verdict = Verdict.REFUSE
+        try:
+            if flow.source.version != 4:
+                return
+            if flow.port == dns.PORT and (answer := await self._answer(flow, payload)):
+                self._inject(packets.reply(flow, answer))
+            elif flow not in self._relays and not await self._open_relay(flow):
+                return
+            else:
+                self._relays[flow].send(payload)
+            verdict = Verdict.DROP
+        except OSError:
+            pass
+        finally:
+            self._decide(number, verdict)
+
+    async def _answer(self, flow: Flow, query: bytes) -> bytes | None:
+        """None for a query that a real server is to answer."""
+        admission, question = self._admission, dns.question_in(query)
+        is_public = admission.policy.is_public
+        if not question or (is_public and flow.destination != _NAMESERVER):
+            return None
+        if not admission.may_look_up(question.name):
+            if question.kind == dns.A:
+                admission.refuse(question.name, None)
+            return question.answer(error=dns.NO_SUCH_NAME)
+        if question.kind != dns.A:  # A name of version 6 alone is reached through a placeholder.
+            return None if is_public and question.kind != dns.AAAA else question.answer()
+        try:
+            return question.answer(await admission.look_up(question.name))
+        except (socket.gaierror, UnicodeError) as error:
+            may_pass = isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN
+            return question.answer(error=dns.SERVER_FAILED if may_pass else dns.NO_SUCH_NAME)
+
+    async def _open_relay(self, flow: Flow) -> bool:
+        route = await self._route(flow)
+        if route and route.addresses and flow not in self._relays:
+            address = route.addresses[0]
+            family = socket.AF_INET if address.version == 4 else socket.AF_INET6
+            self._relays[flow] = relay = socket.socket(family, socket.SOCK_DGRAM, flow.protocol)
+            ending = self._start(self._relay_replies(flow, relay))
+            ending.add_done_callback(lambda _: self._relays.pop(flow).close())
+            relay.setblocking(False)
+            relay.connect((str(address), route.port))
+        return flow in self._relays
+
+    async def _relay_replies(self, flow: Flow, relay: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        with suppress(OSError):
+            while True:
+                async with asyncio.timeout(_IDLE_TIMEOUT):
+                    self._inject(packets.reply(flow, await loop.sock_recv(relay, 65000)))
