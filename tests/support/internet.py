@@ -35,6 +35,8 @@ class Internet:
     before: list[str]
     """Put before a command, it runs that on the machine."""
     log: Path
+    outside: list[str]
+    """The same, for the world."""
 
     def seen(self):
         """What has reached any server since the last call."""
@@ -89,7 +91,9 @@ def internet(folder):
             started(*inside(place), sys.executable, __file__, folder, "world" * (place is world))
         script = f'mount --bind {folder}/resolv.conf /etc/resolv.conf && exec "$@"'
         yield Internet(
-            [*inside(machine), "unshare", "--mount", "sh", "-c", script, "sh"], folder / "log"
+            [*inside(machine), "unshare", "--mount", "sh", "-c", script, "sh"],
+            folder / "log",
+            inside(world),
         )
 
 

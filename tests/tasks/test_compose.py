@@ -229,9 +229,7 @@ def test_interpolation(text, expected):
     assert interpolate(text, {"A": "a", "E": ""}.get, pytest.fail) == expected
 
 
-@pytest.mark.parametrize(
-    "text", ["${U:?set it}", "${A:-x", "${}", "${A" * 9999, "${U:-" * 99 + "}" * 99]
-)
+@pytest.mark.parametrize("text", ["${A:-x", "${}", "${A" * 9999, "${U:-" * 99 + "}" * 99])
 def test_bad_interpolation(text):
     with pytest.raises(ValueError, match=r"\. [A-Z]"):
         interpolate(text, {"A": "a"}.get, pytest.fail)
@@ -239,7 +237,7 @@ def test_bad_interpolation(text):
 
 def test_env_file():
     text = "# note\nexport A=1 # c\nB='$A #'\n\nC=\"$A\\n\\$A\nx\"\nD=\nHOST\nE=a#b"
-    assert parse_env_file(text, {"HOST": "h"}.get) == {
+    assert parse_env_file(text, {"HOST": "h"}.get, pytest.fail) == {
         "A": "1",
         "B": "$A #",
         "C": "1\n$A\nx",
@@ -248,7 +246,7 @@ def test_env_file():
         "E": "a#b",
     }
     with pytest.raises(ValueError, match="line 2 is not NAME=value"):
-        parse_env_file("A=1\nB='open", {}.get)
+        parse_env_file("A=1\nB='open", {}.get, pytest.fail)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import pytest
 
+from terminalbench.errors import UsageError
 from terminalbench.tasks.documents import read_document
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK, PUBLIC
@@ -73,7 +74,7 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
     assert task.environment.healthcheck == Healthcheck(
         ("bash", "-c", "test -e /ready"), interval=0, retries=9
     )
-    assert step.agent == AgentPhase(90, "0", True)
+    assert step.agent == AgentPhase(90, "0", PUBLIC)
     verifier = step.verifier
     assert (verifier.timeout, verifier.user, verifier.network) == (30.5, "checker", NO_NETWORK)
     assert verifier.env == {"MODE": "fast", "KEY": "made-up", "PLAIN": "a ${JUDGE_KEY}"}
@@ -101,17 +102,17 @@ def test_needs_are_named(write, line, feature, setting):
     assert task.needs == (Need(feature, f"task.toml: environment.{setting}"),)
 
 
-def test_host_values_stay_out_of_the_digest(write, refusal):
+def test_host_values_stay_out_of_the_digest(write):
     folder = write("harbor", {"task.toml": IMAGE + 'env = {KEY = "${KEY}"}'})
     assert len({load_task(folder, environ={"KEY": key}).digest for key in ("one", "two")}) == 1
-    assert "environment.env.KEY needs the variable KEY, which is not set" in refusal(folder)
+    assert load_task(folder).unpassed_variables == {"KEY": "required"}
 
 
 def test_a_variable_of_the_solution_stops_only_the_oracle(write):
     folder = write("harbor", {"task.toml": IMAGE + '[solution.env]\nA = "${TOKEN}"'})
     without, given = load_task(folder, environ={}), load_task(folder, environ={"TOKEN": "t"})
-    assert without.steps[0].solution is None
-    assert "solution.env needs TOKEN" in without.warnings[0]
+    assert without.steps[0].solution.missing_variables == ("TOKEN",)
+    assert without.unpassed_variables == {"TOKEN": "solution"}
     assert given.steps[0].solution.env["A"] == "t"
     assert given.digest == without.digest
 
