@@ -62,9 +62,7 @@ async def downloads(backend: Backend, link: str) -> None:
             values.append(ended - began)
     direct = statistics.median(times["no sandbox"])
     for name, seconds in ((name, statistics.median(values)) for name, values in times.items()):
-        print(
-            f"Download, {link}, {name}: {MEGABYTES / seconds:.0f} MB/s ({seconds / direct - 1:+.1%})"
-        )
+        print(f"{link}, {name}: {MEGABYTES / seconds:.0f} MB/s ({seconds / direct - 1:+.1%})")
 
 
 async def measure(env: str, link: str) -> None:

@@ -12,8 +12,9 @@ from pathlib import Path
 import pytest
 
 from support.git_server import git
+from support.internet import internet
 from support.programs import missing, require
-from support.tasks import harbor_task
+from support.tasks import harbor_task, reward_if
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(600), pytest.mark.usefixtures("native")]
 
@@ -51,6 +52,26 @@ def test_an_ordinary_user_with_no_docker_runs_the_demo_or_is_told_what_is_missin
         limited = 'network_mode = "no-network"\nstorage_mb = 10'
         harbor_task(Path(home, "filler"), image="host", environment=limited, solve="yes > big")
         assert "over its 10 MB of storage" in as_user(launcher, "eval", "./filler").stdout
+
+        listed = 'network_mode = "allowlist"\nallowed_hosts = ["a.test"]'
+        solve = "for host in a.test c.test; do echo $host; : </dev/tcp/$host/80; done >answer 2>&1"
+        test = reward_if(
+            "[ $(grep -c 'dev/tcp/c' answer) = 1 -a $(grep -c 'dev/tcp/a' answer) = 0 ]"
+        )
+        harbor_task(Path(home, "listed"), image="host", environment=listed, solve=solve, test=test)
+        (Path(home) / "world").mkdir()
+        with internet(Path(home, "world")) as world:
+            ids = (f"--reuid={user.pw_uid}", f"--regid={user.pw_gid}", "--clear-groups")
+            argv = [
+                *world.before,
+                require("setpriv"),
+                *ids,
+                launcher,
+                "eval",
+                "./listed",
+                "--fail-under=1",
+            ]
+            subprocess.run(argv, cwd=home, env={"HOME": home, "PATH": os.defpath}, check=True)
 
         # In a user namespace of its own, a user may forbid further ones.
         script = "echo 1 > /proc/sys/user/max_user_namespaces && "

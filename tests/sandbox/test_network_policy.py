@@ -21,6 +21,15 @@ def ask(how, host, name=None):
             channel.connect((host, 7))
             channel.send(b"hello")
             return channel.recv(99)
+    if how == "ping":
+        with socket.socket(type=socket.SOCK_RAW, proto=1) as channel:
+            channel.settimeout(2)
+            request = bytes.fromhex("0800000012340001") + b"hello!"
+            total = (-int.from_bytes(request, "big") % 0xFFFF).to_bytes(2, "big")
+            channel.sendto(request[:2] + total + request[4:], (host, 0))
+            reply = channel.recv(99)[20:]
+            is_sound = reply[4:] == request[4:] and not int.from_bytes(reply, "big") % 0xFFFF
+            return reply if is_sound and not reply[0] else b""
     if how == "raw":
         with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as channel:
             own = socket.gethostbyname(socket.gethostname())
@@ -104,7 +113,7 @@ def reached(attempt, phase="agent"):
 
 def test_public_is_the_internet_and_the_machines_mirror(backend, run, internet, tmp_path):
     open_ = ["http a.test", "tls c.test", f"http {world.OTHER}", "udp a.test", "http mirror.test"]
-    open_ += ["http six.test"]
+    open_ += ["http six.test", "ping a.test"]
     if backend.name == "native":  # Docker turns IPv6 off in the container.
         open_.append(f"http {world.PUBLIC_6}")
     places = (world.PRIVATE, world.LINK_LOCAL, world.OWN, world.PRIVATE_6, "2001:db8::1")
@@ -112,6 +121,7 @@ def test_public_is_the_internet_and_the_machines_mirror(backend, run, internet, 
     closed += [
         f"udp {world.PRIVATE}",
         f"raw {world.PRIVATE}",
+        f"ping {world.PRIVATE}",
         "closed a.test",
         "closed mirror.test",
     ]
@@ -136,7 +146,13 @@ def test_an_allowlist_lets_only_its_hosts_through(run, internet, tmp_path):
         f"tls {world.OTHER} a.test",
         f"http {world.OTHER} a.test",
     ]
-    closed += ["udp a.test", f"raw {world.SHARED}", "http secret.c.test", "http secret.a.test"]
+    closed += [
+        "udp a.test",
+        "ping a.test",
+        f"raw {world.SHARED}",
+        "http secret.c.test",
+        "http secret.a.test",
+    ]
     closed += [f"{how} a.test shared.test" for how in ("tls", "http", "second")]
     closed += ["http intranet.test", f"http {world.LINK_LOCAL}"]
     listed = ALLOWLIST.format(', "intranet.test", "169.254.0.0/16"')

@@ -87,6 +87,8 @@ def internet(folder):
             *(f"address add {one} dev wire" + " nodad" * (":" in one) for one in _ADDRESSES),
             *(f"route add {OWN} dev wire", "route add 2001:db8::1 dev wire"),
         )
+        allow_ping = "echo 0 0 > /proc/sys/net/ipv4/ping_group_range"  # Of that namespace alone.
+        subprocess.run([*inside(machine), "sh", "-c", allow_ping], check=True)
         for place in (machine, world):
             started(*inside(place), sys.executable, __file__, folder, "world" * (place is world))
         script = f'mount --bind {folder}/resolv.conf /etc/resolv.conf && exec "$@"'

@@ -59,7 +59,7 @@ def mount(
         for folder in folders:
             os.close(folder)
     mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
-    return views.read_only_views(read_only, borrowed)
+    return views.read_only_views(read_only, borrowed, rootless)
 
 
 def mount_tmpfs(path: str, options: Sequence[str]) -> None:

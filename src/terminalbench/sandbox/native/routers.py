@@ -3,6 +3,7 @@
 import asyncio
 import socket
 import struct
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -21,6 +22,7 @@ T = TypeVar("T")
 _ORIGINAL_DESTINATION = 80
 _LOOKUPS_AT_ONCE = 64
 
+sys.setswitchinterval(0.0005)  # Or a flood of packets would hold up the keeper's other threads.
 _loop = asyncio.new_event_loop()
 _loop.set_default_executor(ThreadPoolExecutor(_LOOKUPS_AT_ONCE))
 threading.Thread(target=_loop.run_forever, daemon=True).start()

@@ -1,6 +1,7 @@
 """Read-only stand-ins for the folders of this machine that sandboxes see. Runs in the keeper."""
 
 import os
+import re
 import stat
 import threading
 from collections.abc import Collection, Mapping
@@ -13,7 +14,9 @@ _views: dict[str, str] = {}
 _lock = threading.Lock()
 
 
-def read_only_views(sources: Mapping[str, str], public: Collection[str]) -> dict[str, str]:
+def read_only_views(
+    sources: Mapping[str, str], public: Collection[str], rootless: bool
+) -> dict[str, str]:
     """Each folder's stand-in, which is read-only throughout. Not every crun can make that.
 
     Of the folders in `public`, it shows only what any user of the machine may read.
@@ -22,27 +25,46 @@ def read_only_views(sources: Mapping[str, str], public: Collection[str]) -> dict
         for source in set(sources.values()) - set(_views):
             view = _new_folder()
             if source in public:
-                _mount_public(source, view)
+                _mount_public(source, view, rootless)
             else:
                 linux.bind_read_only(source, view)
             _views[source] = view
     return {path: _views[source] for path, source in sources.items()}
 
 
-def _mount_public(source: str, view: str) -> None:
+def _mount_public(source: str, view: str, rootless: bool) -> None:
     """An overlay reads its layers with the rights of whoever mounted it, so nobody does."""
-    with open("/proc/self/mounts") as table:
-        has_mounts = any(line.split()[1].startswith(f"{source}/") for line in table)
-    if not has_mounts:  # An overlay would leave them out.
-        try:
-            with ThreadPoolExecutor(1) as thread:
-                thread.submit(_mount_as_nobody, source, _new_folder(), view).result()
-        except OSError:  # This namespace has no other user, or the file system takes no overlay.
-            pass
-        else:
-            return
-    linux.bind_read_only(source, view)
-    _cover_private(view, _new_folder())
+    try:
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(_mount_as_nobody, source, _new_folder(), view).result()
+    except OSError:  # This namespace has no other user, or can have no overlay there.
+        linux.bind_read_only(source, view)
+        # The kernel keeps an ordinary user from others' files, and their own are under `local`.
+        is_others = rootless and os.stat(source).st_uid != 0
+        _cover_private(f"{view}/local" if is_others else view, _new_folder())
+        return
+    for inner in _mounts_in(source):  # An overlay leaves them out.
+        target = view + inner.removeprefix(source)
+        if os.path.exists(target) and _is_public(mode := os.stat(inner).st_mode):
+            if stat.S_ISDIR(mode):
+                _mount_public(inner, target, rootless)
+            else:
+                linux.bind_read_only(inner, target)
+
+
+def _mounts_in(folder: str) -> list[str]:
+    """The outermost of them."""
+    with open("/proc/self/mounts", "rb") as table:
+        escaped = [line.split()[1] for line in table]
+    points = {
+        os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), p)) for p in escaped
+    }
+    inside = {point for point in points if point.startswith(f"{folder}/")}
+    return [point for point in inside if not any(point.startswith(f"{o}/") for o in inside)]
+
+
+def _is_public(mode: int) -> bool:
+    return bool(mode & stat.S_IROTH and (mode & stat.S_IXOTH or not stat.S_ISDIR(mode)))
 
 
 def _mount_as_nobody(source: str, empty: str, view: str) -> None:
@@ -60,7 +82,6 @@ def _mount_as_nobody(source: str, empty: str, view: str) -> None:
 
 
 def _cover_private(folder: str, empty: str) -> None:
-    """This reads the whole tree, which takes a second or so."""
     try:
         entries = list(os.scandir(folder))
     except OSError:
@@ -70,8 +91,7 @@ def _cover_private(folder: str, empty: str) -> None:
             mode = entry.stat(follow_symlinks=False).st_mode
         except OSError:
             continue
-        needed = stat.S_IROTH | (stat.S_IXOTH if stat.S_ISDIR(mode) else 0)
-        if mode & needed != needed:
+        if not _is_public(mode):
             linux.bind_read_only(empty if stat.S_ISDIR(mode) else os.devnull, entry.path)
         elif stat.S_ISDIR(mode):
             _cover_private(entry.path, empty)

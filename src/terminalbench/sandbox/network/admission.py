@@ -23,6 +23,7 @@ _GLOBAL_6, _TRANSLATED_6 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 _PLACEHOLDERS = ip_network("240.0.0.0/8")
 """Addresses that stand for a name whose own the sandbox could not use."""
 _MAX_REMEMBERED = 4096
+_LOOKUPS_AT_ONCE = 8  # The threads that make them serve every sandbox.
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class Admission:
         """The names that each address was given out for, the latest last."""
         self._placeholders: dict[str, Address] = {}
         self._servers: dict[str, list[Address]] = {}
+        self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     def refuse(self, host: str, port: int | None) -> None:
         if (refusal := Refusal(host, port)) in self.refusals or len(self.refusals) < MAX_REFUSALS:
@@ -65,7 +67,7 @@ class Admission:
         """The addresses of version 4 to give the sandbox. Raises `socket.gaierror`."""
         is_server = any(name == host for host, _ in self.uplink.proxy_servers)
         is_proxied = any(self.uplink.proxy_for(name, port) for port in (80, 443)) and not is_server
-        found = [] if is_proxied else await resolve(name)
+        found = [] if is_proxied else await self._resolve(name)
         usable: list[Address] = [
             a for a in found if a.version == 4 and not (a.is_loopback and self.policy.opens(name))
         ]
@@ -95,7 +97,7 @@ class Admission:
             return await self._decide([], [literal], port, is_tcp, name)
         addresses: list[Address] = []
         with suppress(OSError, UnicodeError):  # Behind a proxy, only the proxy may know it.
-            addresses = await resolve(name) if self.allows(name) else []
+            addresses = await self._resolve(name) if self.allows(name) else []
         return await self._decide([name], addresses, port, is_tcp, name)
 
     async def _decide(
@@ -123,13 +125,14 @@ class Admission:
     async def _addresses_of(self, host: str) -> list[Address]:
         if host not in self._servers:
             with suppress(OSError, UnicodeError):
-                self._servers[host] = await resolve(host)
+                self._servers[host] = await self._resolve(host)
         return self._servers.get(host, [])
 
-
-async def resolve(name: str) -> list[Address]:
-    found = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
-    return list(dict.fromkeys(ip_address(str(place[0]).partition("%")[0]) for *_, place in found))
+    async def _resolve(self, name: str) -> list[Address]:
+        async with self._lookups:
+            found = await asyncio.to_thread(socket.getaddrinfo, name, None, type=socket.SOCK_STREAM)
+        texts = (str(place[0]).partition("%")[0] for *_, place in found)
+        return list(dict.fromkeys(map(ip_address, texts)))
 
 
 def is_closed(address: Address) -> bool:
