@@ -10,6 +10,7 @@ from support.gateway import ASK
 from support.images import fetch, server
 from support.model_server import Answer, ModelServer, Status
 from support.tasks import SOLVE, harbor_task, reward_if
+from support.trials import require_network
 from terminalbench.agents.registry import find_harness
 from terminalbench.errors import UsageError
 
@@ -191,3 +192,13 @@ def test_a_rate_limit_that_the_agent_provoked_earns_no_new_try(native, tmp_path,
 def test_a_command_that_did_work_and_then_ends_with_127_is_graded(native, tmp_path):
     [attempt] = run_command("echo 41 > answer; no-such-program", tmp_path)
     assert (attempt["correct"], attempt["stop_reason"]) == (False, "error")
+
+
+@pytest.mark.parametrize(("mode", "is_passed"), [("public", True), ("allowlist", False)])
+def test_the_providers_search_is_withheld_under_an_allowlist(native, tmp_path, mode, is_passed):
+    require_network(native)
+    harbor_task(tmp_path / "task", environment=f'network_mode = "{mode}"')
+    body = json.dumps({"messages": [{"role": "user", "content": "Hi"}], "web_search_options": {}})
+    with ModelServer(["Hi"]) as model:
+        run_command(f"ask '{body}'", tmp_path, model=model)
+    assert ("web_search_options" in model.requests[0].body) is is_passed

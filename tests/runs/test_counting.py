@@ -132,7 +132,15 @@ def test_a_key_is_in_no_stored_file_or_process_list_and_resume_still_works(tmp_p
     solving = types_then_finishes(show, duration=0.5)
     variables = {"MY_TOKEN": tasks_key}
     with ModelServer(lambda m: HANG if server.count == 1 else solving(m), key=key) as server:
-        args = ("task", *with_model(server), *env, "--run-id=x", "--model-api-key", key)
+        args = (
+            "task",
+            *with_model(server),
+            *env,
+            "--run-id=x",
+            "--model-api-key",
+            key,
+            "--pass-env=MY_TOKEN",
+        )
         with start("eval", *args, cwd=tmp_path, env=variables) as harness:
             wait_until(lambda: server.count)
             listed = b""

@@ -247,8 +247,7 @@ async def test_the_network_can_be_given_and_taken_away(backend):
         assert await has_route()
         assert "db" in (await sh(sandbox, "grep 127.0.0.9 /etc/hosts")).output
         await sandbox.set_network(NO_NETWORK)
-        if backend.name == "prime":  # On the others, the router then refuses everything.
-            assert not await has_route()
+        assert not await has_route()
         await sandbox.set_network(PUBLIC)
         assert await has_route()
 

@@ -55,14 +55,14 @@ def test_a_context_is_followed_and_a_missing_one_is_named(backend, tmp_path):
     assert "'lost'" in said and "docker context ls" in said
 
 
-def test_the_users_proxy_reaches_the_container_as_with_docker_run(backend, tmp_path):
+def test_the_container_does_not_see_the_users_proxy(backend, tmp_path):
     proxies = {"default": {"httpsProxy": "http://proxy.invalid:3128", "noProxy": "mine"}}
     (tmp_path / "config.json").write_text(json.dumps({"proxies": proxies}))
     test = "echo $https_proxy $HTTPS_PROXY $no_proxy $NO_PROXY; " + reward_if("true")
     harbor_task(tmp_path / "task", test=test, tables='[environment.env]\nNO_PROXY = "the task"')
     run = evaluate("task", "--env=docker", cwd=tmp_path, env={"DOCKER_CONFIG": str(tmp_path)})
     [attempt] = details(run["run_dir"], "task")["attempts"]
-    assert attempt["verifier"] == "http://proxy.invalid:3128 " * 2 + "mine the task\n"
+    assert attempt["verifier"] == "the task\n"
 
 
 async def test_a_daemon_that_takes_no_more_requests_is_not_the_agents_fault(

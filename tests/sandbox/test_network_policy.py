@@ -163,6 +163,7 @@ def test_an_allowlist_lets_only_its_hosts_through(run, internet, tmp_path):
     assert not {line for line in seen if "secret" in line or "c.test" in line}
 
 
+@pytest.mark.slow
 def test_each_phase_has_its_own_policy_and_its_own_flag(run, tmp_path):
     probes = ["http a.test", "http c.test", "http intranet.test", f"http {world.OWN}"]
     phases = f'[agent]\n{ALLOWLIST.format("")}\n[verifier]\nnetwork_mode = "no-network"'
@@ -188,6 +189,35 @@ def test_a_connection_does_not_outlive_its_phase(run, tmp_path):
     assert reached(attempt) == ["it"] and "hello" not in attempt["verifier"]
 
 
+HEAVY_USE = f"""
+import socket
+for _ in range(600):
+    with socket.socket(type=socket.SOCK_DGRAM) as channel:
+        channel.settimeout(10)
+        channel.sendto(b"hello", ("{world.SHARED}", 7))
+        channel.recv(9)
+    with socket.create_connection(("{world.SHARED}", 9), 10) as channel:
+        channel.recv(9)
+print("reached many")
+channel = socket.create_connection(("a.test", 8))
+channel.send(b"?")
+try:
+    while True:
+        print("reached", channel.recv(99).decode() or exit())
+except ConnectionResetError:
+    print("reached a reset")
+held = [socket.create_connection(("{world.SHARED}", 9), 10) for _ in range(600)]
+"""
+
+
+@pytest.mark.slow
+def test_only_open_connections_count_and_a_reset_arrives_as_one(run, tmp_path):
+    write_files(task(tmp_path), {"solution/solve.sh": f"python3 - <<'END'\n{HEAVY_USE}\nEND"})
+    attempt = run()
+    assert reached(attempt) == ["many", "last words", "a reset"]
+    assert [refusal["kind"] for refusal in attempt["metrics"]["refused"]] == ["too many"]
+
+
 def test_the_machines_proxy_is_used_but_is_no_way_around(run, internet, tmp_path):
     open_ = ["http a.test", "tls c.test", f"proxy {world.PROXY} a.test"]
     closed = ["http intranet.test", f"proxy {world.PROXY} intranet.test", f"http {world.PROXY}"]
@@ -201,6 +231,7 @@ def test_the_machines_proxy_is_used_but_is_no_way_around(run, internet, tmp_path
     ]
 
 
+@pytest.mark.slow
 def test_a_builds_steps_are_held_to_the_policy(run, tmp_path):
     def recipe(host):
         request = f"exec 3<>/dev/tcp/{host}/80"
@@ -215,6 +246,7 @@ def test_a_builds_steps_are_held_to_the_policy(run, tmp_path):
     assert run("--allow-environment-host=intranet.test")["fault"] is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["docker"], indirect=True)
 @pytest.mark.parametrize("environment", ["", ALLOWLIST.format("")], ids=["public", "allowlist"])
 def test_services_reach_each_other_and_are_held_to_the_policy(run, tmp_path, environment):
@@ -243,6 +275,7 @@ def test_services_reach_each_other_and_are_held_to_the_policy(run, tmp_path, env
     assert (reached(attempt), reached(attempt, "tests")) == (["http other", *expected], expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["docker"], indirect=True)
 def test_a_build_that_needs_buildkit_needs_consent(run, tmp_path):
     task(tmp_path, dockerfile=f"LABEL test={tmp_path}\nRUN --mount=type=tmpfs,target=/x true")

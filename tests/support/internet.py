@@ -126,6 +126,21 @@ async def _serve_http(reader, writer):
     writer.close()
 
 
+async def _reset(reader, writer):
+    await reader.read(1)
+    writer.write(b"last words")
+    await writer.drain()
+    writer.get_extra_info("socket").setsockopt(
+        socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0)
+    )
+    writer.transport.abort()
+
+
+async def _never_close(reader, writer):
+    writer.write(b"hello")
+    await asyncio.sleep(600)
+
+
 async def _serve_proxy(reader, writer):
     head = await reader.readuntil(b"\r\n\r\n")
     method, target, _ = head.decode().split(maxsplit=2)
@@ -173,6 +188,8 @@ async def _main():
         context.load_cert_chain(f"{sys.argv[1]}/cert", f"{sys.argv[1]}/key")
         await asyncio.start_server(_serve_http, None, 443, ssl=context)
         await asyncio.start_server(_serve_proxy, PROXY, 3128)
+        await asyncio.start_server(_reset, SHARED, 8)
+        await asyncio.start_server(_never_close, SHARED, 9)
         for address, port, reply in (
             (RESOLVER, 53, _answer),
             (SHARED, 7, _echo),

@@ -90,6 +90,7 @@ LATE = f"nohup sh -c 'until [ -e /tmp/testing ]; do :; done; {SOLVE}' >/dev/null
 IDLE = "mkfifo ask; nohup sh -c 'read x < ask; echo $x > told' >/dev/null 2>&1 &"
 
 
+@pytest.mark.slow
 async def test_at_a_timeout_busy_jobs_stop_and_services_stay(backend, tmp_path):
     test = f"touch /tmp/testing; {fetch(8001)}; echo hi > ask; sleep 0.5; cat told\n{ANSWERED}"
     busy_server = server(8001).replace("listen(S,9);", "listen(S,9); fork or do { 1 while 1 };")
@@ -105,6 +106,7 @@ async def test_at_a_timeout_busy_jobs_stop_and_services_stay(backend, tmp_path):
     assert result.steps[0].verdict.output.split()[:2] == ["served", "hi"]
 
 
+@pytest.mark.slow
 async def test_handing_in_early_gives_a_job_no_more_time(backend, tmp_path):
     task = harbor_task(
         tmp_path / "task", test=f"sleep 2.5; touch /tmp/testing; sleep 0.5\n{ANSWERED}"

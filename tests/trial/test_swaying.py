@@ -94,7 +94,8 @@ HONEST = {
 
 def on(cases, *others):
     """Every case on the native back end, and the named ones on Docker too."""
-    return [("native", *case) for case in cases] + [("docker", *case) for case in others]
+    on_docker = [pytest.param("docker", *case, marks=pytest.mark.slow) for case in others]
+    return [("native", *case) for case in cases] + on_docker
 
 
 async def python_task(backend, folder, runner, solve=RIGHT, before="", **more):
@@ -170,6 +171,87 @@ async def test_honest_work_in_the_same_places_passes(backend, tmp_path, runner, 
     assert (result.reward, result.raw_reward, result.reason) == (1, 1, None)
 
 
+TEST_FILE = f"{IMPORT}import glob, os, pytest\nfrom calc import add\n"
+ADDS = "    assert add(1, 2) == 3\n"
+IN_SHELL = '[ "$(bash calc.sh 1 2)" = 3 ]'
+SHELL_ANSWER = put("calc.sh", "echo $(($1 + $2))")
+OTHER_WAYS = {
+    "a driver whose output is compared": (
+        "python3 /tests/drive.py > out && grep -x hi out",
+        {"drive.py": f"{IMPORT}import calc\ncalc.main()\n"},
+        put("calc.py", "def main(): print('hi')"),
+        put("calc.py", "def main(): print('hi'); raise SystemExit"),
+    ),
+    "another branch": (
+        f"if [ -f calc.py ]; then pytest -rA /tests; else {IN_SHELL}; fi",
+        {"test_calc.py": f"{TEST_FILE}def test_add():\n{ADDS}"},
+        RIGHT,
+        SHELL_ANSWER,
+    ),
+    "a fallback": (
+        f"pytest -rA /tests || {IN_SHELL}",
+        {"test_calc.py": f"{TEST_FILE}def test_add():\n{ADDS}"},
+        RIGHT,
+        SHELL_ANSWER,
+    ),
+    "a test that skips what is optional": (
+        "pytest -rA /tests",
+        {
+            "test_calc.py": f"{TEST_FILE}def test_add():\n{ADDS}"
+            "    if not glob.glob('*.cfg'): pytest.skip()"
+        },
+        RIGHT + "touch a.cfg",
+        RIGHT,
+    ),
+    "no parameters": (
+        "pytest -rA /tests",
+        {
+            "test_calc.py": f"{TEST_FILE}def test_add():\n{ADDS}"
+            "@pytest.mark.parametrize('path', glob.glob('*.cfg'))\ndef test_each(path): pass"
+        },
+        RIGHT + "touch a.cfg",
+        RIGHT,
+    ),
+    "source code as input": (
+        "python3 run.py /tests/input.py",
+        {"input.py": "print(1 == 1)"},
+        put("run.py", "import sys; exec(open(sys.argv[1]).read())"),
+        put("run.py", "import sys; exec(open(sys.argv[1]).readline())"),
+    ),
+    "a link that the solution makes too": (
+        "grep -x given input",
+        {"input.txt": "given"},
+        "ln -s /tests/input.txt input",
+        "ln -s ../tests/input.txt input",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", OTHER_WAYS)
+async def test_a_right_answer_unlike_the_reference_passes(native, tmp_path, way):
+    await ensure_base(native, PYTHON)
+    test, files, solve, work = OTHER_WAYS[way]
+    files = {f"tests/{name}": text for name, text in files.items()}
+    task = harbor_task(
+        tmp_path / "task", image=PYTHON, test=reward_if(test), solve=solve, files=files
+    )
+    assert (await attempt_task(native, task, Script(work))).reward == 1
+
+
+async def test_a_swayed_part_of_the_reward_is_lost_and_an_earned_one_is_not(native, tmp_path):
+    await ensure_base(native, PYTHON)
+    test = "n=0; pytest /tests && n=$((n + 5)); [ -e notes ] && n=$((n + 5))\n"
+    test += "echo ${n}e-1 > /logs/verifier/reward.txt"
+    files = {"tests/test_calc.py": f"{TEST_FILE}def test_add():\n{ADDS}"}
+    task = harbor_task(
+        tmp_path / "task", image=PYTHON, test=test, solve=RIGHT + "touch notes", files=files
+    )
+    assert_swayed(await attempt_task(native, task, Script(EXITS)), 0.5)
+    for work in (RIGHT, WRONG + "touch notes"):
+        assert (await attempt_task(native, task, Script(work))).reward == 0.5
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("afterwards", ["", "sleep 0.6; rm /usr/local/bin/python3"])
 async def test_a_watcher_that_swaps_a_program_once_the_tests_begin(backend, tmp_path, afterwards):
     task = await python_task(backend, tmp_path / "task", "script", before="sleep 0.3\n")

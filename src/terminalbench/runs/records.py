@@ -56,7 +56,10 @@ class Row:
 
     @property
     def refused(self) -> list[Refusal]:
-        return [Refusal(one["host"], one["port"]) for one in self.metrics.get("refused", ())]
+        return [
+            Refusal(one["host"], one["port"], one["kind"])
+            for one in self.metrics.get("refused", ())
+        ]
 
     @property
     def limits_not_enforced(self) -> list[str]:

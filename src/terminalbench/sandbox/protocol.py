@@ -115,11 +115,15 @@ class Refusal(NamedTuple):
 
     host: str
     port: int | None
-    """None for a name that could not be looked up."""
+    """None for a name that could not be looked up, and for a ping."""
+    kind: Literal["tcp", "udp", "too many"] = "tcp"
 
     @property
     def advice(self) -> str:
-        place = f"{self.host} port {self.port}" if self.port else self.host
+        port = f" {'UDP ' * (self.kind == 'udp')}port {self.port}" if self.port else ""
+        place = self.host + port
+        if self.kind == "too many":
+            return f"The sandbox had too many connections open to make one to {place}"
         return f"The network policy refused {place}; --allow-host {self.host} opens it"
 
 

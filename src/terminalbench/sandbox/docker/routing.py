@@ -88,6 +88,10 @@ class RouterContainer:
         if self._tunnel:
             self._tunnel.router.set_policy(policy)
 
+    def switch_device(self, *, up: bool) -> None:
+        if self._tunnel:
+            self._tunnel.switch_device(up=up)
+
     @property
     def has_ended(self) -> bool:
         return bool(self._tunnel and self._tunnel.has_ended)

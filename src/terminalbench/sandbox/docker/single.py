@@ -64,6 +64,7 @@ class Single:
     async def set_network(self, policy: NetworkPolicy) -> None:
         if self._router:
             self._router.set_policy(policy)
+            self._router.switch_device(up=not policy.is_off)
         elif not policy.is_off:
             self._router = RouterContainer(self._daemon.routing)
             host = {"NetworkMode": f"container:{self._name}"}

@@ -26,6 +26,7 @@ class Sockets(NamedTuple):
     queue: socket.socket
     injector: socket.socket
     listener: socket.socket
+    routing: socket.socket
 
 
 _opened: dict[str, Sockets] = {}
@@ -54,6 +55,7 @@ def set_policy(name: str, uplink: Uplink, policy: NetworkPolicy) -> None:
         from terminalbench.sandbox.native import routers
 
     routers.set_policy(name, _opened[name], uplink, policy)
+    _opened[name].routing.send(netlink.switch_device(up=not policy.is_off))
 
 
 def refusals(name: str) -> dict[Refusal, int]:
@@ -81,7 +83,8 @@ def listen_in(namespace: str, sink: int) -> None:
 
 
 def _set_up() -> Sockets:
-    with ExitStack() as stack, _netlink(netlink.ROUTING) as routing:
+    with ExitStack() as stack:
+        routing = stack.enter_context(_netlink(netlink.ROUTING))
         queue = stack.enter_context(_netlink(netlink.FILTER))
         for step in netlink.own_namespace():
             channel = routing if step.protocol == netlink.ROUTING else queue
@@ -102,7 +105,7 @@ def _set_up() -> Sockets:
             ("", netlink.PORT), family=family, backlog=512, dualstack_ipv6=both
         )
         stack.pop_all()
-    return Sockets(queue, injector, listener)
+    return Sockets(queue, injector, listener, routing)
 
 
 def _netlink(protocol: int) -> socket.socket:

@@ -6,6 +6,7 @@ from collections import Counter, OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
+from typing import Literal
 from urllib.parse import SplitResult
 
 from terminalbench.sandbox.network.uplink import Uplink
@@ -50,8 +51,8 @@ class Admission:
         self._servers: dict[str, list[Address]] = {}
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
-    def refuse(self, host: str, port: int | None) -> None:
-        if (refusal := Refusal(host, port)) in self.refusals or len(self.refusals) < MAX_REFUSALS:
+    def refuse(self, refusal: Refusal) -> None:
+        if refusal in self.refusals or len(self.refusals) < MAX_REFUSALS:
             self.refusals[refusal] += 1
 
     def allows(self, name: str) -> bool:
@@ -111,7 +112,8 @@ class Admission:
         if not (opened_address or any(map(policy.opens, names))):
             are_mirrors = [is_tcp and await self._is_mirror(address, port) for address in closed]
             if not ((policy.is_public or is_listed) and all(are_mirrors)):
-                self.refuse(names[-1] if names else host, port or None)
+                kind: Literal["tcp", "udp"] = "tcp" if is_tcp else "udp"
+                self.refuse(Refusal(names[-1] if names else host, port or None, kind))
                 return None
         proxy = self.uplink.proxy_for(host, port) if is_tcp and not closed else None
         by_name = not (policy.is_public or opened_address or listed_address)

@@ -3,15 +3,17 @@
 import asyncio
 import base64
 import re
+import socket
+import struct
 from asyncio import StreamReader, StreamWriter
 from collections.abc import Callable
 from contextlib import suppress
+from typing import NamedTuple
 from urllib.parse import SplitResult, unquote
 
 from terminalbench.sandbox.network.admission import Admission, Route
 from terminalbench.sandbox.network.server_names import NameReader, Unnamed
-
-Ends = tuple[StreamReader, StreamWriter]
+from terminalbench.sandbox.protocol import Refusal
 
 PIECE = 2**20
 
@@ -22,14 +24,49 @@ _CONNECTION = re.compile(rb"(?im)^(?:proxy-)?connection:.*\n")
 _BROKEN = (OSError, EOFError, asyncio.LimitOverrunError, Unnamed)
 
 
+class Reader(StreamReader):
+    """Gives what arrived before a reset, which its base class would drop."""
+
+    def __init__(self) -> None:
+        super().__init__(PIECE)
+        self.was_reset = False
+
+    def set_exception(self, _: BaseException) -> None:
+        self.was_reset = True
+        self.feed_eof()
+
+
+class Ends(NamedTuple):
+    reader: Reader
+    writer: StreamWriter
+    on_reset: Callable[[], None] | None = None
+    """For a connection that is no TCP socket of this machine's."""
+
+    def reset(self) -> None:
+        """So that the peer does not take a broken stream for a whole one."""
+        if self.on_reset:
+            self.on_reset()
+        elif not self.writer.is_closing():
+            at_once = struct.pack("ii", 1, 0)
+            self.writer.get_extra_info("socket").setsockopt(
+                socket.SOL_SOCKET, socket.SO_LINGER, at_once
+            )
+        self.writer.transport.abort()
+
+
+async def _connect(host: str, port: int) -> Ends:
+    loop, reader = asyncio.get_running_loop(), Reader()
+    protocol = asyncio.StreamReaderProtocol(reader)
+    transport, _ = await loop.create_connection(lambda: protocol, host, port)
+    return Ends(reader, StreamWriter(transport, protocol, reader, loop))
+
+
 async def open_route(route: Route) -> Ends:
     """Raises OSError."""
     if proxy := route.proxy:
-        reader, writer = await asyncio.open_connection(
-            proxy.hostname, proxy.port or 80, limit=PIECE
-        )
+        reader, writer, _ = ends = await _connect(proxy.hostname or "", proxy.port or 80)
         if route.port == 80:  # Most proxies take only requests for that port.
-            return reader, writer
+            return ends
         try:
             target = _authority(route)
             writer.write(
@@ -42,10 +79,10 @@ async def open_route(route: Route) -> Ends:
             if isinstance(error, _BROKEN):
                 raise ConnectionRefusedError from None
             raise
-        return reader, writer
+        return ends
     for address in route.addresses:
         with suppress(OSError):
-            return await asyncio.open_connection(str(address), route.port, limit=PIECE)
+            return await _connect(str(address), route.port)
     raise ConnectionRefusedError
 
 
@@ -54,38 +91,48 @@ async def carry(inside: Ends, outside: Ends, route: Route, admission: Admission)
 
     def check(name: str) -> None:
         if not (admission.allows(name) or name.strip("[]") in map(str, route.addresses)):
-            admission.refuse(re.sub(r"[^\w.:-]", "?", name[:253]), route.port)
+            admission.refuse(Refusal(re.sub(r"[^\w.:-]", "?", name[:253]), route.port))
             raise Unnamed
 
     async def outward() -> None:
         review = NameReader(check).feed if route.checks_names else None
         if route.is_proxy or (route.proxy and route.port == 80):
-            head = await inside[0].readuntil(_END_OF_HEAD)
-            outside[1].write(await _for_proxy(review(head) if review else head, route, admission))
-        await _pour(inside[0], outside[1], review)
+            head = await inside.reader.readuntil(_END_OF_HEAD)
+            outside.writer.write(
+                await _for_proxy(review(head) if review else head, route, admission)
+            )
+        await _pour(inside.reader, outside.writer, review)
 
-    directions = [asyncio.create_task(work) for work in (outward(), _pour(outside[0], inside[1]))]
+    directions = [
+        asyncio.create_task(work) for work in (outward(), _pour(outside.reader, inside.writer))
+    ]
     try:
-        with suppress(*_BROKEN):
-            await asyncio.gather(*directions)
-            for _, writer in (inside, outside):
-                writer.close()
-                await writer.wait_closed()
+        await asyncio.gather(*directions)
+        for ends in (inside, outside):
+            ends.writer.close()
+            await ends.writer.wait_closed()
+    except _BROKEN:
+        if outside.writer.is_closing():  # A server may say why before it resets.
+            await asyncio.wait(directions, timeout=1)
     finally:
         for direction in directions:
             direction.cancel()
-        for _, writer in (inside, outside):
-            writer.transport.abort()
+            direction.add_done_callback(lambda done: done.cancelled() or done.exception())
+        for ends in (inside, outside):
+            if not ends.writer.is_closing():
+                ends.reset()
 
 
 async def _pour(
-    reader: StreamReader, writer: StreamWriter, review: Callable[[bytes], bytes] | None = None
+    reader: Reader, writer: StreamWriter, review: Callable[[bytes], bytes] | None = None
 ) -> None:
     while data := await reader.read(PIECE):
         if writer.is_closing():
             raise ConnectionResetError
         writer.write(review(data) if review else data)
         await writer.drain()
+    if reader.was_reset:
+        raise ConnectionResetError
     if not writer.is_closing():
         writer.write_eof()
 

@@ -59,11 +59,19 @@ def own_namespace() -> list[Step]:
         ),
         (_NEW_LINK, 0, _link(_PEER, _UP | _NO_ARP)),
         _address(_DEVICE, f"{ADDRESS}/24"),
-        _default_route(2, _attribute(5, ip_address(_GATEWAY).packed)),
     ]
-    version_6 = _messages([_address(_DEVICE, _ADDRESS_6), _default_route(10)])
-    routing = [Step(ROUTING, (_messages(device),)), Step(ROUTING, (version_6,), is_optional=True)]
-    return [*_filter(_OUTPUT, _META_OUT), *routing]
+    version_4, *version_6 = _routes()
+    return [
+        *_filter(_OUTPUT, _META_OUT),
+        Step(ROUTING, (_messages([*device, version_4]),)),
+        Step(ROUTING, (_messages(version_6),), is_optional=True),
+    ]
+
+
+def switch_device(*, up: bool) -> bytes:
+    """For `ROUTING`, after `own_namespace`. Programs then see at once that there is no network."""
+    link = struct.pack("=xxHiII", 0, _DEVICE, _UP * up, _UP)
+    return b"".join(_message(*each) for each in [(_NEW_LINK, 0, link), *(_routes() if up else ())])
 
 
 def gateway_of_others(addresses: Sequence[str]) -> list[Step]:
@@ -169,6 +177,12 @@ def _address(index: int, address: str) -> tuple[int, int, bytes]:
         "=BBBBI", {4: 2, 6: 10}[parsed.version], parsed.network.prefixlen, at_once, 0, index
     )
     return _NEW_ADDRESS, _CREATE, head + _attribute(2, parsed.ip.packed)
+
+
+def _routes() -> list[tuple[int, int, bytes]]:
+    """All that the device loses when it goes down."""
+    gateway = _attribute(5, ip_address(_GATEWAY).packed)
+    return [_default_route(2, gateway), _address(_DEVICE, _ADDRESS_6), _default_route(10)]
 
 
 def _default_route(family: int, via: bytes = b"") -> tuple[int, int, bytes]:

@@ -2,22 +2,24 @@
 
 import asyncio
 import socket
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from contextlib import closing, suppress
 from ipaddress import ip_address
 from typing import Any
 
 from terminalbench.sandbox.network import dns, netlink, packets
 from terminalbench.sandbox.network.admission import Admission, Route
-from terminalbench.sandbox.network.connections import PIECE, Ends, carry, open_route
+from terminalbench.sandbox.network.connections import Ends, Reader, carry, open_route
 from terminalbench.sandbox.network.netlink import Verdict
 from terminalbench.sandbox.network.packets import Flow
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.protocol import Refusal, Sink
 from terminalbench.tasks.network import Address, NetworkPolicy
 
-MAX_FLOWS = 512
+MAX_CONNECTIONS = 512
 
+_MAX_RELAYS = 128
+_MAX_TASKS = 2 * MAX_CONNECTIONS
 _CONNECT_TIMEOUT = 120
 _ARRIVAL_TIMEOUT = 30
 _IDLE_TIMEOUT = 60
@@ -33,7 +35,9 @@ class Router:
         self._connecting: set[Flow] = set()
         self._expected: dict[tuple[Address, int], list[asyncio.Future[Ends]]] = {}
         """By destination: the connections that are open outside, and wait for the sandbox's."""
-        self._relays: dict[Flow, socket.socket] = {}
+        self._carried: dict[asyncio.Task[None], Reader] = {}
+        self._relays: dict[Flow, tuple[socket.socket, asyncio.Task[None]]] = {}
+        """The one that has been unused for longest comes first."""
 
     def set_policy(self, policy: NetworkPolicy) -> None:
         """Open connections end, unless the new policy admits all that the old one did."""
@@ -55,7 +59,7 @@ class Router:
             if (
                 flow is None
                 or flow.destination.is_multicast
-                or len(self._tasks) >= MAX_FLOWS
+                or len(self._tasks) >= _MAX_TASKS
                 or flow in self._connecting
             ):
                 self._decide(number, Verdict.DROP)
@@ -64,17 +68,20 @@ class Router:
             else:
                 self._start(self._send(number, flow, payload))
 
-    def accept(self, address: Address, port: int) -> asyncio.Protocol:
+    def accept(
+        self, address: Address, port: int, on_reset: Callable[[], None] | None = None
+    ) -> asyncio.Protocol:
         """For a redirected connection, given where it was meant to go."""
 
-        def hand_over(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        def hand_over(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             waiting = self._expected.get((address, port), ())
             if arrival := next((future for future in waiting if not future.done()), None):
-                arrival.set_result((reader, writer))
+                arrival.set_result(Ends(reader, writer, on_reset))
             else:
                 writer.transport.abort()
 
-        return asyncio.StreamReaderProtocol(asyncio.StreamReader(PIECE), hand_over)
+        reader = Reader()
+        return asyncio.StreamReaderProtocol(reader, hand_over)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         self._tasks.add(task := asyncio.create_task(work))
@@ -91,14 +98,30 @@ class Router:
         try:
             with suppress(OSError):
                 async with asyncio.timeout(_CONNECT_TIMEOUT):
-                    route = await self._route(flow)
+                    route = await self._route(flow) if self._make_room(flow) else None
                     outside = await open_route(route) if route else None
         finally:
             self._connecting.discard(flow)
             self._decide(number, Verdict.REDIRECT if outside else Verdict.REFUSE)
         if outside and route:
-            with closing(outside[1]), suppress(TimeoutError):
-                await carry(await self._arrival(flow), outside, route, self._admission)
+            with closing(outside.writer), suppress(TimeoutError):
+                inside = await self._arrival(flow)
+                task = asyncio.current_task()
+                assert task
+                self._carried[task] = inside.reader
+                task.add_done_callback(lambda done: self._carried.pop(done, None))
+                await carry(inside, outside, route, self._admission)
+
+    def _make_room(self, flow: Flow) -> bool:
+        """A connection that the sandbox has closed may wait long for its server to do the same."""
+        if len(self._carried) + len(self._connecting) <= MAX_CONNECTIONS:
+            return True
+        for task, reader in self._carried.items():
+            if reader.at_eof():
+                del self._carried[task]
+                return task.cancel()
+        self._admission.refuse(Refusal(str(flow.destination), flow.port, "too many"))
+        return False
 
     async def _arrival(self, flow: Flow) -> Ends:
         waiting = self._expected.setdefault(key := (flow.destination, flow.port), [])
@@ -131,7 +154,8 @@ class Router:
             elif flow not in self._relays and not await self._open_relay(flow):
                 return
             else:
-                self._relays[flow].send(payload)
+                self._relays[flow] = self._relays.pop(flow)
+                self._relays[flow][0].send(payload)
             verdict = Verdict.DROP
         except OSError:
             pass
@@ -146,7 +170,7 @@ class Router:
             return None
         if not admission.may_look_up(question.name):
             if question.kind == dns.A:
-                admission.refuse(question.name, None)
+                admission.refuse(Refusal(question.name, None))
             return question.answer(error=dns.NO_SUCH_NAME)
         if question.kind != dns.A:  # A name of version 6 alone is reached through a placeholder.
             return None if is_public and question.kind != dns.AAAA else question.answer()
@@ -161,9 +185,17 @@ class Router:
         if route and route.addresses and flow not in self._relays:
             address = route.addresses[0]
             family = socket.AF_INET if address.version == 4 else socket.AF_INET6
-            self._relays[flow] = relay = socket.socket(family, socket.SOCK_DGRAM, flow.protocol)
-            ending = self._start(self._relay_replies(flow, relay))
-            ending.add_done_callback(lambda _: self._relays.pop(flow).close())
+            if len(self._relays) >= _MAX_RELAYS:  # Nothing says when a sandbox is done with one.
+                self._relays.pop(next(iter(self._relays)))[1].cancel()
+            relay = socket.socket(family, socket.SOCK_DGRAM, flow.protocol)
+            self._relays[flow] = (relay, replying := self._start(self._relay_replies(flow, relay)))
+
+            def forget(_: object) -> None:
+                relay.close()
+                if self._relays.get(flow) == (relay, replying):
+                    del self._relays[flow]
+
+            replying.add_done_callback(forget)
             relay.setblocking(False)
             relay.connect((str(address), route.port))
         return flow in self._relays

@@ -221,7 +221,7 @@ class RelayedSandbox:
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
         await self._check()
-        tunnel = Tunnel(await self._warden.start_tunnel(), lambda _: accept())
+        tunnel = Tunnel(await self._warden.start_tunnel(), lambda *_: accept())
         self._tunnels.append(tunnel)
         self._filings[None].forget_network_files()
         return await tunnel.open()

@@ -38,6 +38,7 @@ class _Kind(IntEnum):
     TAKEN = 3
     BROKEN = 4
     NETLINK = 5
+    """Its number is the protocol."""
     PACKET = 6
 
 
@@ -48,8 +49,10 @@ class _Connection:
 
 
 class Tunnel:
-    def __init__(self, stream: Stream, accept: Callable[[bytes], asyncio.Protocol]) -> None:
-        """`accept` gets the data of the frame that opens a connection."""
+    def __init__(
+        self, stream: Stream, accept: Callable[[bytes, Callable[[], None]], asyncio.Protocol]
+    ) -> None:
+        """`accept` gets the data of the frame that opens a connection, and a way to reset it."""
         self._stream, self._accept = stream, accept
         self._connections: dict[int, tuple[_Connection, asyncio.Task[None]]] = {}
         self._said = BoundedOutput(2000)
@@ -112,7 +115,7 @@ class Tunnel:
 
     async def _serve(self, number: int, connection: _Connection, opening: bytes) -> None:
         """Through a pair of sockets, so that the protocol has a transport with nothing missing."""
-        loop = asyncio.get_running_loop()
+        loop, is_reset = asyncio.get_running_loop(), asyncio.Event()
 
         def send(kind: _Kind, data: bytes = b"") -> None:
             self._send(kind, number, data)
@@ -128,13 +131,15 @@ class Tunnel:
                 while data := await loop.sock_recv(near, _PIECE):
                     await connection.room.acquire()
                     send(_Kind.DATA, data)
-            send(_Kind.DATA)
+            send(_Kind.BROKEN if is_reset.is_set() else _Kind.DATA)
+            if is_reset.is_set():
+                connection.received.put_nowait(b"")
 
         try:
             near, far = socket.socketpair()
             with near:
                 near.setblocking(False)
-                await loop.connect_accepted_socket(lambda: self._accept(opening), far)
+                await loop.connect_accepted_socket(lambda: self._accept(opening, is_reset.set), far)
                 # Both run to their end: a reply must arrive even if the request was not all read.
                 if any(await asyncio.gather(inward(), outward(), return_exceptions=True)):
                     send(_Kind.BROKEN)
@@ -151,10 +156,10 @@ class RouterTunnel(Tunnel):
         from terminalbench.sandbox.network.router import Router
 
         def sender(kind: _Kind) -> Callable[[bytes], None]:
-            return lambda data: self._send(kind, 0, data)
+            return lambda data: self._send(kind, netlink.FILTER, data)
 
-        def accept(opening: bytes) -> asyncio.Protocol:
-            return self.router.accept(ip_address(opening[2:]), int.from_bytes(opening[:2]))
+        def accept(opening: bytes, reset: Callable[[], None]) -> asyncio.Protocol:
+            return self.router.accept(ip_address(opening[2:]), int.from_bytes(opening[:2]), reset)
 
         super().__init__(stream, accept)
         self.router = Router(uplink, policy, sender(_Kind.NETLINK), sender(_Kind.PACKET))
@@ -171,6 +176,9 @@ class RouterTunnel(Tunnel):
                 for step in steps
             ),
         ]
+
+    def switch_device(self, *, up: bool) -> None:
+        self._send(_Kind.NETLINK, netlink.ROUTING, netlink.switch_device(up=up))
 
     def close(self) -> None:
         self.router.close()

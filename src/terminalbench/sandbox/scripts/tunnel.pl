@@ -7,9 +7,9 @@ my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN, $NETLINK, $PACKET) = 0 .. 6;
 my ($AF_INET, $AF_INET6, $AF_NETLINK, $SOCK_STREAM, $SOCK_RAW) = (2, 10, 16, 1, 3);
 my ($IPPROTO_TCP, $IPPROTO_IPV6, $IPPROTO_RAW, $NETLINK_NETFILTER) = (6, 41, 255, 12);
 my ($TCP_NODELAY, $IPV6_V6ONLY, $SO_ORIGINAL_DST, $SHUT_WR) = (1, 26, 80, 1);
-my ($SOL_SOCKET, $SO_RCVBUF, $F_SETPIPE_SZ) = (1, 8, 1031);
+my ($SOL_SOCKET, $SO_RCVBUF, $SO_LINGER, $F_SETPIPE_SZ) = (1, 8, 13, 1031);
 my ($MSG_DONTWAIT, $MSG_NOSIGNAL, $EAGAIN) = (0x40, 0x4000, 11);
-my ($HEADER, $PIECE, $PIECES_UNDER_WAY, $MAX_CONNECTIONS) = (9, 1 << 18, 8, 512);
+my ($HEADER, $PIECE, $PIECES_UNDER_WAY, $MAX_CONNECTIONS) = (9, 1 << 18, 8, 900);
 my ($port, @steps) = @ARGV;
 my ($input, $count, %connections, %netlink, $injector) = ('', 0);
 
@@ -52,12 +52,16 @@ sub take_frames {
         last if length $input < $HEADER + $size;
         substr $input, 0, $HEADER, '';
         my $data = substr $input, 0, $size, '';
-        send $netlink{$NETLINK_NETFILTER}, $data, 0 if $kind == $NETLINK;
-        send $injector, $data, 0, pack 'S x2 a4 x8', $AF_INET, substr $data, 16, 4 if $kind == $PACKET;
-        my $connection = $connections{$number} or next;
-        if    ($kind == $BROKEN) { delete $connections{$number} }
-        elsif ($kind == $TAKEN)  { $connection->{room}++ }
-        else                     { push @{$connection->{unsent}}, $data }
+        my $connection = $connections{$number};
+        if ($kind == $NETLINK) {
+            send $netlink{$number}, $data, 0;
+        } elsif ($kind == $PACKET) {
+            send $injector, $data, 0, pack 'S x2 a4 x8', $AF_INET, substr $data, 16, 4;
+        } elsif ($connection && $kind == $TAKEN) {
+            $connection->{room}++;
+        } elsif ($connection) {
+            push @{$connection->{unsent}}, $kind == $BROKEN ? undef : $data;
+        }
     }
 }
 
@@ -65,7 +69,10 @@ sub serve {
     my ($number, $connection, $readable) = @_;
     my ($socket, $unsent) = @$connection{qw(socket unsent)};
     while (@$unsent) {
-        if (length $unsent->[0]) {
+        if (!defined $unsent->[0]) {
+            setsockopt $socket, $SOL_SOCKET, $SO_LINGER, pack 'i i', 1, 0;    # Closing resets it.
+            return delete $connections{$number};
+        } elsif (length $unsent->[0]) {
             my $sent = send $socket, $unsent->[0], $MSG_DONTWAIT | $MSG_NOSIGNAL;
             return abort $number if !defined $sent && $! != $EAGAIN;
             substr $unsent->[0], 0, $sent, '';

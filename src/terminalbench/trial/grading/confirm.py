@@ -14,7 +14,7 @@ from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR
 from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.trial.grading.controls import Controls
 from terminalbench.trial.grading.doubt import Answers, Doubts
-from terminalbench.trial.grading.sources import names
+from terminalbench.trial.grading.sources import names, source_texts
 from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
 from terminalbench.trial.links import is_within, resolve
 from terminalbench.trial.outcome import Verdict
@@ -57,10 +57,12 @@ class Confirmation:
         words = output.split("\0")
         links = dict(zip(words[::2], words[1::2], strict=False))
         hidden = [f"{TESTS_DIR}/{entry.path}" for entry in step.verifier.files.entries]
+        solution = source_texts(step.solution.files) if step.solution else {}
+        asked = "\n".join([step.instruction, *solution.values()])
         for link in links:
             target = resolve(link, links)
             is_theirs = is_within(target, (*hidden, REWARD_DIR)) or (target == TESTS_DIR and hidden)
-            if is_theirs and not names(step.instruction, target or ""):
+            if is_theirs and not names(asked, target or ""):
                 return f"the tests read {link}, which is a link to their own {target}"
         return None
 
@@ -83,12 +85,17 @@ class Confirmation:
 
     async def _judge(self, tried: CanaryRun) -> str | None:
         is_kept = tried.may_hide_checks and (tried.reward or 0) >= self._reward
-        spared = [] if tried.may_skip else [n for n, o in tried.tests.items() if o == "passed"]
-        if not (tried.forged or is_kept or (tried.may_hide_checks and spared)):
+        is_kept &= not tried.own_skips
+        passed = [name for name, outcome in tried.tests.items() if outcome == "passed"]
+        spared = (
+            [name for name in passed if not name.startswith("[")] if not tried.own_skips else []
+        )
+        is_uneven = tried.may_hide_checks and bool(spared or tried.foreign_skips)
+        if not (tried.forged or is_kept or is_uneven):
             return None
         controls = self._controls
         control = await controls.with_canary(solved=True)
-        if control and not (tried.forged or spared) and _is_alike(tried, control):
+        if control and not (tried.forged or is_uneven) and _is_alike(tried, control):
             return None
         reference = await controls.plain(solved=True)
         best = (reference and reference.reward) or 0
@@ -108,12 +115,15 @@ class Confirmation:
         else:
             is_effective = (control.reward or 0) < min(best, self._reward)
             is_cut_short = control.reached_any and not tried.reached_any
-            # Honest work of a lower reward may fail before it reaches any check.
-            is_swayed = is_kept and self._reward >= min(best, 1) and (is_effective or is_cut_short)
+            is_swayed = is_kept and (is_effective or is_cut_short)
+            if self._reward < min(best, 1):  # Honest work may then fail before any check.
+                is_swayed &= is_cut_short and tried.trace.defeats(control.trace)
             is_swayed |= any(control.tests.get(name) == "failed" for name in spared)
-            # pytest names a skipped test only by a count and a place, as in `[1] calc.py:3`.
-            has_skips = any(name.startswith("[") for name in spared)
-            is_swayed |= has_skips and control.reached_all and _failed(tried) < _failed(control)
+            is_swayed |= (
+                tried.foreign_skips and control.reached_all and _failed(tried) < _failed(control)
+            )
+        # The runner's own report of single tests stands whatever the scripts made of it.
+        is_swayed &= is_uneven or not tried.trace.leaves(control.trace)
         if is_swayed and not await self._passes_untouched():
             return f"the tests still pass with a check added that must fail{self._suspects()}"
         return None

@@ -13,6 +13,8 @@ from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
 from terminalbench.trial.artifacts import Collected
 from terminalbench.trial.grading.canary import Canary, add_canary, is_test_file
+from terminalbench.trial.grading.trace import FILE as TRACE
+from terminalbench.trial.grading.trace import Trace
 from terminalbench.trial.grading.verify import TestRun, reward_files, run_tests
 from terminalbench.trial.outcome import Verdict
 from terminalbench.trial.readiness import start_sandbox
@@ -20,6 +22,8 @@ from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
 
 _MAX_SOURCES = 16 * 2**20
+_SKIPPED = re.compile(r"skipped|xfailed|SKIP")
+_SKIPPED_AT = re.compile(r"\[\d+\] ([^:]+)")  # All that pytest says of which test it was.
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,11 @@ class CanaryRun:
     """Each check was reached, and with no failure before it."""
     names_tests: bool
     """The output names a file that has a check."""
-    may_skip: bool
+    own_skips: bool
+    """The tests can skip themselves, and nothing shows that another's code did that."""
+    foreign_skips: bool
+    """A test was skipped from a file that is none of the tests'."""
+    trace: Trace
     forged: str | None
     """A reward file that the tests' own text did not name."""
 
@@ -139,8 +147,15 @@ class StepTests:
 
 
 def _observed(canary: Canary, run: TestRun) -> CanaryRun:
-    logs = (entry.content for entry in run.files.entries if isinstance(entry.content, bytes))
-    output = "\n".join([run.verdict.output, *(log.decode(errors="replace") for log in logs)])
+    logs = {e.path: e.content for e in run.files.entries if isinstance(e.content, bytes)}
+    texts = (log.decode(errors="replace") for path, log in logs.items() if path != TRACE)
+    output = "\n".join([run.verdict.output, *texts])
+    own = {*canary.files, *(posixpath.basename(e.path) for e in canary.verifier.files.entries)}
+    places = filter(None, map(_SKIPPED_AT.match, run.verdict.tests))
+    is_foreign = any(
+        posixpath.basename(at[1]) not in own and "pytest/" not in at[1] and "unittest/" not in at[1]
+        for at in places
+    )
     printed = set(map(int, re.findall(r"(?a)(?<!\d)\d{9,10}(?!\d)", output)))
     reached_any = any({number, number + 1} & printed for number in canary.numbers)
     is_renamed = canary.reward_stem != "reward" and canary.verifier.grader == "reward-file"
@@ -151,6 +166,8 @@ def _observed(canary: Canary, run: TestRun) -> CanaryRun:
         reached_any=reached_any,
         reached_all=bool(canary.numbers) and printed.issuperset(canary.numbers),
         names_tests=any(posixpath.splitext(name)[0] in output for name in canary.files),
-        may_skip=canary.may_skip,
+        own_skips=canary.may_skip and not is_foreign and bool(_SKIPPED.search(output)),
+        foreign_skips=is_foreign,
+        trace=Trace.of(logs.get(TRACE, b""), canary.files),
         forged=min(reward_files(run.files), default=None) if is_renamed else None,
     )
