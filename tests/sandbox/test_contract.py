@@ -333,6 +333,17 @@ async def test_the_sealed_paths_cannot_be_moved_or_replaced(isolated):
     assert rewards == {"reward.txt": b"0"}
 
 
+async def test_a_look_at_the_load_that_is_given_up_does_not_end_the_tests(isolated):
+    output = BoundedOutput()
+    process = await isolated.spawn_sealed(Command(["sleep", "2.5"]), Tree(), output)
+    for turns in range(1, 6):
+        looking = asyncio.create_task(isolated.load())
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        looking.cancel()
+    assert (await complete(process, output, Clock(isolated, 30))).exit_code == 0
+
+
 async def test_a_large_log_does_not_crowd_out_the_reward(isolated):
     script = "cd /logs/verifier; head -c 1048576 /dev/zero > a.log; echo 1 > reward.txt; mkfifo f"
     _, rewards = await sealed(isolated, script)

@@ -174,7 +174,7 @@ async def test_no_network_keeps_the_services_and_a_forged_reward_does_not_count(
         agent = Typist(look)
         attempt = await attempt_task(backend, task, agent)
     assert "closed hello" in agent.text
-    assert "open hello" in attempt.steps[0].verdict.output
+    assert "closed hello" in attempt.steps[0].verdict.output  # Not even `public` reaches us.
     assert attempt.reward == 0
 
 

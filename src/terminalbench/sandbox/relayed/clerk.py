@@ -45,7 +45,10 @@ class Clerk:
             reply.clear()
             return lambda data: reply.extend(data[: limit - len(reply)])
 
-        return await self.stream(words, restart, attachment), bytes(reply)
+        asking = asyncio.ensure_future(self.stream(words, restart, attachment))
+        asking.add_done_callback(lambda done: done.cancelled() or done.exception())
+        # To drop the clerk in mid-request would end the tests too, which run in its container.
+        return await (asking if attachment else asyncio.shield(asking)), bytes(reply)
 
     async def stream(
         self, words: tuple[object, ...], new_sink: Callable[[], Sink], attachment: IO[bytes] | None
