@@ -5,8 +5,8 @@ import re
 
 import pytest
 
-from support.cli import QUICK_MODEL, details, evaluate, tbench, wait_until
-from support.gateway import ASK
+from support.cli import evaluate, tbench, wait_until
+from support.gateway import run_command
 from support.images import fetch, server
 from support.model_server import Answer, ModelServer, Status
 from support.tasks import SOLVE, harbor_task, reward_if
@@ -16,20 +16,6 @@ from terminalbench.errors import UsageError
 
 KEY = "made-up-5be0c9417a"
 PRICED = json.dumps({"prices": {"input": 0, "output": 1000}})
-
-
-def run_command(script, cwd, *flags, model=None, expect=0, **params):
-    if not (cwd / "task").exists():
-        harbor_task(cwd / "task")
-    words = ["task", "command", "--harness-params", json.dumps({"command": ASK + script} | params)]
-    if model:
-        words += ["scripted", "--model-base-url", model.url, "--model-params", QUICK_MODEL]
-    run = evaluate(*words, *flags, "--max-retries=0", cwd=cwd, expect=expect)["run_dir"]
-    attempts = details(run, "task")["attempts"]
-    for attempt in attempts:
-        log = run / attempt["folder"] / "agent.log"
-        attempt["log"] = log.read_text() if log.exists() else None
-    return attempts
 
 
 def test_the_instruction_is_in_a_file_and_on_standard_input(backend, env, tmp_path):

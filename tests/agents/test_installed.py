@@ -8,7 +8,7 @@ import pytest
 from support.atif import atif_errors
 from support.cli import details, evaluate
 from support.images import BASE
-from support.model_server import Answer, ModelServer, calls_then_finishes
+from support.model_server import PROTOCOLS, Answer, ModelServer, calls_then_finishes
 
 KEY = "made-up-8f3a1c77d2"
 GREET = "echo 'Hello, terminal!' > hello.txt; env | tee seen"
@@ -27,9 +27,29 @@ CALLS = {
     ["codex", "claude_code", pytest.param("mini_swe_agent", marks=pytest.mark.exhaustive)],
 )
 def test_it_solves_a_demo_task_and_the_record_is_the_servers(backend, env, tmp_path, harness):
+    assert solve(tmp_path, harness, PROTOCOLS, *env)["conditions"]["translations"] == []
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("harness", "its_own", "servers"),
+    [
+        ("codex", "openai-responses", "openai-chat"),
+        ("claude_code", "anthropic", "openai-chat"),
+        ("codex", "openai-responses", "anthropic"),
+        ("claude_code", "anthropic", "openai-responses"),
+    ],
+)
+def test_it_does_so_on_a_server_of_another_protocol(native, tmp_path, harness, its_own, servers):
+    attempt = solve(tmp_path, harness, [servers])
+    assert attempt["conditions"]["translations"] == [f"{its_own} to {servers}"]
+
+
+def solve(tmp_path, harness, protocols, *env):
     counts = {"prompt_tokens": 1234, "completion_tokens": 56, "cached_tokens": 1000}
-    answers = [Answer("", calls=(call,), **counts) for call in CALLS[harness]]
-    with ModelServer(calls_then_finishes(*answers), key=KEY) as server:
+    answers = [Answer("", "A thought.", calls=(call,), **counts) for call in CALLS[harness]]
+    with ModelServer(calls_then_finishes(*answers), key=KEY, protocols=protocols) as server:
         run = evaluate(
             *("demo", harness, "scripted", "--task=hello-file", "--image", BASE, *env),
             *("--model-base-url", server.url, "--model-api-key", KEY),
@@ -47,6 +67,8 @@ def test_it_solves_a_demo_task_and_the_record_is_the_servers(backend, env, tmp_p
     assert first["tool_calls"][0]["arguments"] == CALLS[harness][0][1]
     assert "TBENCH_MODEL=scripted" in first["observation"]["results"][0]["content"]
     assert trajectory["agent"]["version"][0].isdigit()
+    declared = [tool["function"]["name"] for tool in trajectory["agent"]["tool_definitions"]]
+    assert CALLS[harness][0][0] in declared and "subagent_trajectories" not in trajectory
 
     assert (run / attempt["folder"] / "agent.log").stat().st_size
     assert {change["path"] for change in attempt["changes"]["files"]} >= {"/app/seen"}
@@ -54,3 +76,4 @@ def test_it_solves_a_demo_task_and_the_record_is_the_servers(backend, env, tmp_p
         seen = changes.extractfile("app/seen").read().decode()
     # Not even a stored file's redaction had anything to do.
     assert "tbench-" in seen and KEY not in json.dumps(attempt) and "*" * len(KEY) not in seen
+    return attempt

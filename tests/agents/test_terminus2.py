@@ -20,7 +20,7 @@ from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.agent import Terminus2
 from terminalbench.agents.terminus2.params import Terminus2Params
 from terminalbench.errors import UsageError
-from terminalbench.models.client import open_model
+from terminalbench.models.client import Model
 from terminalbench.models.settings import resolve_model
 from terminalbench.models.usage import Usage
 from terminalbench.trial.outcome import BudgetSpent, StopReason
@@ -36,7 +36,7 @@ PAUSE = 0.5
 @asynccontextmanager
 async def scripted(script, protocol="openai-chat", model_params=None, **params):
     with ModelServer(script) as server:
-        model = open_model(
+        model = Model(
             resolve_model(
                 "scripted", protocol=protocol, base_url=server.url, params=model_params, environ={}
             )

@@ -6,7 +6,6 @@ import subprocess
 import sys
 import time
 import traceback
-from contextlib import asynccontextmanager
 from email.utils import formatdate
 
 import pytest
@@ -25,39 +24,22 @@ from support.model_server import (
     Status,
 )
 from support.programs import require
+from support.senders import KEY, Notes, served
 from terminalbench.errors import Fault, Party
-from terminalbench.models.client import open_model
-from terminalbench.models.failures import Cause, diagnose, retry_after
+from terminalbench.models.client import Model
+from terminalbench.models.failures import retry_after
 from terminalbench.models.model import ContextOverflow, Message
+from terminalbench.models.receiving import MAX_TEXT_CHARACTERS
 from terminalbench.models.settings import resolve_model
 from terminalbench.models.usage import Usage
-from terminalbench.models.wire import MAX_TEXT_CHARACTERS
 
-KEY = "made-up-key-0123456789"
+ADAPTIVE = {"thinking": {"type": "adaptive"}, "output_config": {"effort": "high"}}
 HELLO = [Message("user", "Hello")]
 
 
 @pytest.fixture(params=PROTOCOLS)
 def protocol(request):
     return request.param
-
-
-@asynccontextmanager
-async def served(script, protocol="openai-chat", *, name="m", key=KEY, server=None, **params):
-    with ModelServer(script, **server or {}) as running:
-        settings = resolve_model(
-            name,
-            protocol=protocol,
-            base_url=running.url,
-            api_key=key,
-            params={"retry_delay": 0} | params,
-            environ={},
-        )
-        model = open_model(settings)
-        try:
-            yield model, running
-        finally:
-            await model.aclose()
 
 
 async def fault_of(model):
@@ -75,7 +57,7 @@ async def test_a_reply_with_its_reasoning_and_counts(protocol):
         reply = await model.complete(history)
     assert (reply.text, reply.reasoning, reply.truncated) == ("héllo", "hmm", False)
     assert reply.usage == Usage(100, 7, 60, cost_usd=None, calls=1)
-    assert (model.priced, model.context_limit) == (False, None)
+    assert (model.endpoint.prices.priced, model.endpoint.context_limit) == (False, None)
     [request] = server.requests
     assert (request.protocol, request.key) == (protocol, KEY)
     assert [message["content"] for message in request.messages] == ["a", "b", "c ?"]
@@ -126,7 +108,7 @@ async def test_thoughts_left_in_the_text_become_reasoning():
     [
         ("openai-chat", {"max_tokens": 9, "reasoning_effort": "high", "top_k": 3}),
         ("openai-responses", {"max_output_tokens": 9, "reasoning": {"effort": "high"}, "top_k": 3}),
-        ("anthropic", {"max_tokens": 9, "output_config": {"effort": "high"}, "top_k": 3}),
+        ("anthropic", {"max_tokens": 9, "top_k": 3} | ADAPTIVE),
     ],
 )
 async def test_common_parameters_get_each_protocols_name(protocol, expected):
@@ -135,7 +117,9 @@ async def test_common_parameters_get_each_protocols_name(protocol, expected):
         await model.complete(HELLO)
         await model.complete(HELLO)
     for request in server.requests:
-        sent = {k: v for k, v in request.body.items() if k not in ("model", "messages", "input")}
+        ours = ("model", "messages", "input", "stream", "stream_options")
+        sent = {k: v for k, v in request.body.items() if k not in ours}
+        assert request.body["stream"] is True
         assert sent == expected
 
 
@@ -179,7 +163,7 @@ async def test_passing_troubles_are_retried(protocol):
 async def test_a_hung_request_is_retried_and_then_a_fault(protocol):
     async with served(lambda _: HANG, protocol, request_timeout=0.05, max_retries=1) as (model, _):
         fault = await fault_of(model)
-    assert "did not reply in 0.05 s" in fault.message
+    assert "sent nothing for 0.05 s" in fault.message
     assert "after 2 tries" in fault.message
     assert not fault.stops_run
 
@@ -207,7 +191,7 @@ def test_retry_after_in_every_spelling():
     [
         (Status(401, f"Incorrect API key provided: {KEY}"), "Check the key in --model-api-key"),
         (Status(404, "No such model"), "Check the model's name"),
-        (Status(429, "You ran out.", "insufficient_quota"), "quota is used up"),
+        (Status(429, "You ran out.", "credit_balance_exhausted"), "quota is used up"),
         (Status(400, "Unsupported value: 'temperature'"), "Check --model-params"),
     ],
 )
@@ -218,10 +202,14 @@ async def test_what_every_trial_would_meet_stops_the_run_at_once(protocol, refus
     assert fix in fault.message
 
 
-async def test_one_refused_request_ends_only_its_trial():
-    async with served([Status(400, "Invalid prompt\x1b[2J" + "!" * 9999)]) as (model, server):
+@pytest.mark.parametrize("answered_before", [False, True])
+async def test_a_server_that_takes_no_words_stops_the_run_unless_it_once_did(answered_before):
+    refusals = [Status(400, "Bad template\x1b[2J" + "!" * 9999)] * 2
+    async with served(["a"] * answered_before + refusals) as (model, server):
+        if answered_before:
+            await model.complete(HELLO)
         fault = await fault_of(model)
-    assert (fault.stops_run, server.count) == (False, 1)
+    assert (fault.stops_run, server.count) == (not answered_before, 2 + answered_before)
     assert fault.message.isprintable()
     assert len(fault.message) < 600
 
@@ -230,12 +218,13 @@ async def test_one_refused_request_ends_only_its_trial():
 async def test_a_server_that_never_answered_stops_the_run(protocol, answered_before):
     with ModelServer(["a"]) as server:
         params = {"retry_delay": 0}
-        model = open_model(
+        model = Model(
             resolve_model("m", protocol=protocol, base_url=server.url, params=params, environ={})
         )
+        sender = await model.sender(Notes())
         if answered_before:
-            await model.complete(HELLO)
-    fault = await fault_of(model)
+            await sender.complete(HELLO)
+    fault = await fault_of(sender)
     await model.aclose()
     assert "could not be reached" in fault.message
     assert fault.stops_run is not answered_before
@@ -249,32 +238,10 @@ async def test_overflow_and_the_output_limit_are_distinct_outcomes(protocol):
     assert (reply.text, reply.truncated, reply.usage.completion_tokens) == ("par", True, 20)
 
 
-@pytest.mark.parametrize(
-    ("status", "body", "cause"),
-    [
-        (400, "This model's maximum context length is 8192 tokens", Cause.OVERFLOW),
-        (400, "prompt is too long: 200001 tokens > 200000 maximum", Cause.OVERFLOW),
-        (400, "input length and `max_tokens` exceed context limit", Cause.OVERFLOW),
-        (400, '{"type": "exceed_context_size_error"}', Cause.OVERFLOW),
-        (413, "", Cause.OVERFLOW),
-        (500, "Context size has been exceeded.", Cause.TRANSIENT),
-        (429, "You exceeded your current quota. Retry in 20s", Cause.TRANSIENT),
-        (429, '{"error_code": "enforced_spend_limit_reached"}', Cause.QUOTA),
-        (400, "Your credit balance is too low", Cause.QUOTA),
-        (402, "", Cause.QUOTA),
-        (400, "API key not valid", Cause.KEY),
-        (403, "Your input was flagged by moderation", Cause.REQUEST),
-        (400, "x is not a valid model ID", Cause.UNKNOWN_MODEL),
-    ],
-)
-def test_errors_as_servers_word_them(status, body, cause):
-    assert diagnose(status, body, ["max_tokens"]) is cause
-
-
 async def test_a_redirect_is_followed_and_a_compressed_reply_is_read(protocol):
     packed = Raw(gzip.compress(b'{"error": "unpacked"}'), 400, {"Content-Encoding": "gzip"})
     moved = Raw(b"", 307, {"Location": "?moved"})
-    async with served([moved, "there", packed], protocol, max_retries=0) as (model, _):
+    async with served([moved, "there", packed, packed], protocol, max_retries=0) as (model, _):
         assert (await model.complete(HELLO)).text == "there"
         assert "unpacked" in (await fault_of(model)).message
 
@@ -304,7 +271,7 @@ async def test_a_certificate_must_be_one_that_the_user_trusts(tmp_path, monkeypa
 
 async def test_replies_are_bounded(protocol):
     script = [ENDLESS, "x" * (MAX_TEXT_CHARACTERS + 1), "half \ud83d"]
-    async with served(script, protocol) as (model, _):
+    async with served(script, protocol, max_retries=0) as (model, _):
         assert "over 8 MiB" in (await fault_of(model)).message
         long = await model.complete(HELLO)
         assert (len(long.text), long.truncated) == (MAX_TEXT_CHARACTERS, True)
@@ -325,7 +292,7 @@ async def test_cost(name, params, cost):
     answer = Answer("a", prompt_tokens=1000, completion_tokens=100, cached_tokens=400)
     async with served([answer], name=name, **params) as (model, _):
         assert (await model.complete(HELLO)).usage.cost_usd == pytest.approx(cost)
-    assert model.priced
+    assert model.endpoint.prices.priced
 
 
 async def test_anthropics_cache_writes_are_counted_and_priced():
@@ -334,7 +301,11 @@ async def test_anthropics_cache_writes_are_counted_and_priced():
     body = Raw(json.dumps({"content": [], "usage": counts}).encode())
     async with served([body], "anthropic", name="claude-sonnet-4-5") as (model, _):
         usage = (await model.complete(HELLO)).usage
-    assert (usage.prompt_tokens, usage.cached_tokens, model.context_limit) == (6010, 5000, 200_000)
+    assert (usage.prompt_tokens, usage.cached_tokens, model.endpoint.context_limit) == (
+        6010,
+        5000,
+        200_000,
+    )
     assert usage.cost_usd == pytest.approx((10 * 3 + 1000 * 3.75 + 5000 * 0.3 + 100 * 15) / 1e6)
 
 

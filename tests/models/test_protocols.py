@@ -4,10 +4,9 @@ import json
 
 import pytest
 
-from terminalbench.models.failures import Cause, diagnose
 from terminalbench.models.gateway.requests import ROUTES, confine
-from terminalbench.models.gateway.streams import ASSEMBLIES
-from terminalbench.models.pricing import Tokens
+from terminalbench.models.model import Message, Prompt
+from terminalbench.models.usage import Tokens
 from terminalbench.models.wire import DIALECTS
 
 OWN = {"type": "function", "name": "web_search"}
@@ -18,7 +17,7 @@ URL = "https://example.test/answer"
 
 
 def sent(body, online):
-    return confine(body, ROUTES["/responses"], {}, online=online)
+    return confine(body, ROUTES["/responses"], online=online)
 
 
 def additions(tools):
@@ -70,7 +69,7 @@ def test_a_compaction_is_counted_beside_the_totals():
     turn = {"input_tokens": 10, "output_tokens": 2}
     compaction = {"input_tokens": 300, "output_tokens": 40, "cache_read_input_tokens": 5000}
     iterations = [{"type": "compaction", **compaction}, {"type": "message", **turn}]
-    assembly = ASSEMBLIES["anthropic"]()
+    assembly = DIALECTS["anthropic"].assembly()
     for event in (
         {"type": "message_start", "message": {"usage": turn}},
         {"type": "message_delta", "delta": {}, "usage": {**turn, "iterations": iterations}},
@@ -94,19 +93,90 @@ def test_a_refusal_goes_back_with_content():
     assert answer.verbatim == ({"role": "assistant", "content": "No."},)
 
 
+def assembled(*deltas):
+    assembly = DIALECTS["openai-chat"].assembly()
+    for delta in deltas:
+        for byte in f"data: {json.dumps({'choices': [{'delta': delta}]})}\r\n\r\n".encode():
+            assembly.events(bytes([byte]))
+    return DIALECTS["openai-chat"].read(assembly.body())
+
+
+@pytest.mark.parametrize("numbering", [{}, {"index": 0}])
+def test_whole_calls_stay_apart_and_keep_geminis_signature(numbering):
+    signed = {"extra_content": {"google": {"thought_signature": "s"}}}
+    made = [{"id": id, "function": {"name": "f", "arguments": "{}"}} | numbering for id in "ab"]
+    answer = assembled({"tool_calls": [made[0] | signed]}, {"tool_calls": [made[1]]})
+    assert [(call.id, call.arguments) for call in answer.calls] == [("a", {}), ("b", {})]
+    assert answer.verbatim[0]["tool_calls"][0]["extra_content"] == signed["extra_content"]
+
+
+def test_openrouters_fragments_of_a_signed_thought_go_back_whole():
+    text = {"type": "reasoning.text", "index": 0}
+    sealed = {"type": "reasoning.encrypted", "data": "x", "index": 0}
+    pieces = [text | {"text": "a"}, text | {"text": "b"}, text | {"signature": "s"}, sealed]
+    answer = assembled(*({"reasoning_details": [piece]} for piece in pieces))
+    whole = text | {"text": "ab", "signature": "s"}
+    assert answer.verbatim[0]["reasoning_details"] == [whole, sealed]
+
+
 @pytest.mark.parametrize(
-    ("status", "error", "cause"),
+    ("content", "text"),
     [
-        (200, {"code": "invalid_prompt"}, Cause.REQUEST),
-        (200, {"code": "bio_policy"}, Cause.REQUEST),
-        (200, {"code": "invalid_base64_image"}, Cause.REQUEST),
-        (200, {"type": "invalid_request_error"}, Cause.REQUEST),
-        (403, {"code": "misalignment_policy_violation"}, Cause.REQUEST),
-        (200, {"type": "invalid_request_error", "code": "context_length_exceeded"}, Cause.OVERFLOW),
-        (200, {"type": "invalid_request_error", "code": "rate_limit_exceeded"}, Cause.TRANSIENT),
-        (200, {"code": "server_error"}, Cause.TRANSIENT),
-        (200, {"type": "overloaded_error"}, Cause.TRANSIENT),
+        ('Try {"commands": []}? No.\n</think>\n{"commands": [1]}', '\n{"commands": [1]}'),
+        ('{"draft": 1} will do</think>{"final": 2}', '{"final": 2}'),
+        ("<think>a</think>b</think>c", "b</think>c"),
+        ('{"keystrokes": "grep </think> log"}', None),
+        ("<keystrokes>grep </think> log</keystrokes>", None),
+        ("It ends with `</think>`.", None),
+        ("Write <think>a</think> there.", None),
     ],
 )
-def test_a_code_says_whether_trying_again_is_of_use(status, error, cause):
-    assert diagnose(status, json.dumps({"error": error}), []) is cause
+def test_a_closing_tag_ends_the_thoughts_unless_the_answer_is_about_it(content, text):
+    assert read_chat(content=content).text == (text or content)
+
+
+@pytest.mark.parametrize(
+    ("usage", "tokens"),
+    [
+        ({"completion_tokens": 20, "total_tokens": 520}, Tokens(100, 420)),
+        ({"completion_tokens": 20, "prompt_cache_hit_tokens": 64}, Tokens(100, 20, 64)),
+        ({"prompt_tokens": 0, "completion_tokens": 0}, None),
+    ],
+)
+def test_counts_as_providers_give_them(usage, tokens):
+    body = {"choices": [{"message": {"content": "a"}}], "usage": {"prompt_tokens": 100} | usage}
+    assert DIALECTS["openai-chat"].read(body).tokens == tokens
+
+
+def written(protocol, model, **options):
+    return DIALECTS[protocol].write(Prompt([Message("user", "a")], options=options), model, True)
+
+
+@pytest.mark.parametrize(
+    ("model", "thinking", "most"),
+    [
+        ("claude-sonnet-5-5", "adaptive", 128_000),
+        ("claude-opus-4-6", "adaptive", 128_000),
+        ("claude-haiku-4-5-20251001", "enabled", 64_000),
+        ("anthropic/claude-opus-4.5", "enabled", 64_000),
+        ("claude-sonnet-4-20250514", "enabled", 64_000),
+    ],
+)
+def test_an_effort_makes_claude_think_and_its_reply_may_be_as_long_as_it_can(model, thinking, most):
+    body = written("anthropic", model, reasoning_effort="high")
+    assert (body["thinking"]["type"], body["max_tokens"]) == (thinking, most)
+    assert ("output_config" in body) is (thinking == "adaptive")
+    assert "thinking" not in written("anthropic", model, reasoning_effort="none")
+
+
+@pytest.mark.parametrize(
+    ("model", "name"),
+    [("gpt-6.2-sol", "max_completion_tokens"), ("openai/gpt-oss-20b", "max_tokens")],
+)
+def test_the_limit_has_the_name_that_the_model_takes(model, name):
+    assert written("openai-chat", model, max_tokens=9)[name] == 9
+
+
+@pytest.mark.parametrize(("model", "marks"), [("anthropic/claude-sonnet-5-5", 1), ("qwen", 0)])
+def test_claude_is_asked_to_cache_over_chat_completions_too(model, marks):
+    assert json.dumps(written("openai-chat", model)).count("cache_control") == marks

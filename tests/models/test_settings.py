@@ -4,6 +4,7 @@ from terminalbench.errors import UsageError
 from terminalbench.models.settings import resolve_model
 
 BOTH = {"OPENAI_API_KEY": "openai-secret", "ANTHROPIC_API_KEY": "anthropic-secret"}
+GPU = "http://gpu.example.test:8000"
 LOCAL = "http://localhost:8000"
 
 
@@ -70,8 +71,65 @@ def test_the_providers_variables_apply_and_flags_beat_them():
 def test_a_key_in_the_environment_stays_with_its_provider():
     assert resolved("m", {"OPENAI_API_KEY": "k"}, base_url=LOCAL, protocol="anthropic")[2] is None
     assert resolved("m", {"ANTHROPIC_API_KEY": "k"}, base_url=LOCAL)[2] is None
-    with pytest.raises(UsageError, match="Pass --model-api-key"):
-        resolved("claude-x", base_url="https://api.anthropic.com/v1", protocol="openai-chat")
+    chat = {"base_url": "https://api.anthropic.com/v1", "protocol": "openai-chat"}
+    assert resolved("claude-x", **chat)[2] == "anthropic-secret"
+    with pytest.raises(UsageError, match="Set OPENROUTER_API_KEY"):
+        resolved("openai/x", base_url="https://openrouter.ai/api/v1")
+
+
+@pytest.mark.parametrize(
+    ("url", "variable", "is_sent"),
+    [
+        ("https://models.example.test/v1", None, False),
+        ("https://api.openai.com.example.test/v1", None, False),
+        ("https://models.example.test/v1", "https://other.example.test/v1", False),
+        ("http://models.example.test/v1", "https://models.example.test/v1", False),
+        ("https://models.example.test/v2", "https://models.example.test/v1", True),
+        ("http://[::1]:8000", None, True),
+    ],
+)
+def test_a_key_in_the_environment_goes_to_no_stranger(url, variable, is_sent):
+    environ = BOTH | {"OPENAI_ORG_ID": "org", "OPENAI_BASE_URL": variable or ""}
+    settings = resolve_model("m", base_url=url, environ=environ)
+    assert (bool(settings.api_key), bool(settings.headers)) == (is_sent, is_sent)
+    assert ("No key was sent" in settings.key_advice) is not is_sent
+
+
+@pytest.mark.parametrize(
+    ("typed", "variables", "served_as", "url"),
+    [
+        ("openrouter/qwen/x", ["OPENROUTER_API_KEY"], "qwen/x", "https://openrouter.ai/api/v1"),
+        ("deepseek/x", ["DEEPSEEK_API_KEY"], "x", "https://api.deepseek.com/v1"),
+        ("together_ai/a/x", ["TOGETHERAI_API_KEY"], "a/x", "https://api.together.ai/v1"),
+        (
+            "gemini/x",
+            ["GEMINI_API_KEY"],
+            "x",
+            "https://generativelanguage.googleapis.com/v1beta/openai",
+        ),
+        ("hosted_vllm/a/x", ["HOSTED_VLLM_API_KEY", "HOSTED_VLLM_API_BASE"], "a/x", f"{GPU}/v1"),
+        ("ollama/x", ["OLLAMA_API_KEY"], "x", "http://localhost:11434/v1"),
+        # A gateway that lists models by their makers.
+        ("deepseek/x", ["OPENAI_API_KEY", "OPENAI_BASE_URL"], "deepseek/x", f"{GPU}/v1"),
+    ],
+)
+def test_a_prefix_picks_the_address_and_the_key(typed, variables, served_as, url):
+    environ = BOTH | dict(zip(variables, ("its own", GPU), strict=False))
+    settings = resolve_model(typed, environ=environ)
+    assert (settings.name, settings.served_as[0], settings.base_url) == (typed, served_as, url)
+    assert settings.api_key.get_secret_value() == "its own"
+
+
+@pytest.mark.parametrize(
+    ("name", "agent", "protocol"),
+    [
+        ("claude-x", "openai-responses", "anthropic"),
+        ("gpt-6", "anthropic", "openai-chat"),
+        ("gpt-6", "openai-responses", "openai-responses"),
+    ],
+)
+def test_the_model_picks_the_provider_whatever_the_agent_speaks(name, agent, protocol):
+    assert resolve_model(name, agent_protocol=agent, environ=BOTH).protocol == protocol
 
 
 def test_the_key_is_in_no_repr_or_dump():
@@ -86,7 +144,10 @@ def test_the_key_is_in_no_repr_or_dump():
         (" ", {}, "name is empty"),
         ("gpt-5", {}, "Set OPENAI_API_KEY"),
         ("claude-x", {}, "Set ANTHROPIC_API_KEY"),
-        ("gemini/x", {"api_key": "secret"}, "--model-base-url"),
+        ("Qwen/x", {"api_key": "secret"}, "--model-base-url"),
+        ("open_router/x", {"api_key": "secret"}, "Did you mean 'openrouter'"),
+        ("gemini/x", {}, "Set GEMINI_API_KEY"),
+        ("hosted_vllm/x", {}, "HOSTED_VLLM_API_BASE"),
         ("m", {"protocol": "openai-response"}, "Did you mean 'openai-responses'"),
         ("m", {"base_url": "", "api_key": "secret"}, "--model-base-url is empty"),
         ("m", {"base_url": "localhost:8000"}, "not an http or https URL"),

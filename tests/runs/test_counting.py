@@ -55,9 +55,11 @@ def test_a_flag_is_named_in_the_details_and_the_summary(tmp_path, native):
     assert "/usr/local/bin/cat" in (run / "summary.md").read_text()
 
 
-def test_tokens_survive_a_hang_and_no_request_follows_the_deadline(tmp_path, env):
+def test_tokens_survive_a_slow_reply_and_no_request_follows_the_deadline(tmp_path, env):
     harbor_task(tmp_path / "task")
-    with ModelServer([*[Answer(json_reply("true\n"))] * 3, HANG]) as server:
+    with ModelServer(
+        [*[Answer(json_reply("true\n"))] * 3, Answer("late", delay=5, pace=0.5)]
+    ) as server:
         result = evaluate("task", *with_model(server), *env, "--agent-timeout=4", cwd=tmp_path)
     [attempt] = details(result["run_dir"], "task")["attempts"]
     metrics = attempt["metrics"]
@@ -72,7 +74,7 @@ def test_an_outage_that_outlasts_the_deadline_is_not_the_agents_failure(tmp_path
     harbor_task(tmp_path / "task")
     with ModelServer(lambda _: Status(503)) as server:
         patient = with_model(server, '{"retry_delay": 0.1, "max_retries": 50}')
-        args = ("task", *patient, "--agent-timeout=3", "--max-retries=0")
+        args = ("task", *patient, "--agent-timeout=0.3", "--max-retries=0")
         result = evaluate(*args, cwd=tmp_path, expect=1)
     assert details(result["run_dir"], "task")["attempts"][0]["fault"]["party"] == "model"
 

@@ -8,7 +8,10 @@ _PIECE = 16
 
 
 def _functions(answer):
-    return [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in answer.calls]
+    return [
+        {"name": name, "arguments": given if isinstance(given, str) else json.dumps(given)}
+        for name, given in answer.calls
+    ]
 
 
 def _chat(answer, model):
@@ -21,6 +24,7 @@ def _chat(answer, model):
             for function in _functions(answer)
         ]
     finish_reason = "length" if answer.truncated else "tool_calls" if answer.calls else "stop"
+    finish_reason = "content_filter" if answer.refused else answer.finish_reason or finish_reason
     choice, sampled = {"index": 0, "message": message, "finish_reason": finish_reason}, {}
     if answer.token_ids:
         sampled["prompt_token_ids"], choice["token_ids"] = answer.token_ids
@@ -42,7 +46,8 @@ def _chat(answer, model):
 
 
 def _responses(answer, model):
-    status = "incomplete" if answer.truncated else "completed"
+    reason = "content_filter" if answer.refused else answer.truncated and "max_output_tokens"
+    status = "incomplete" if reason else "completed"
     summary = [{"type": "summary_text", "text": answer.reasoning}]
     thought = [{"id": "rs_1", "type": "reasoning", "summary": summary}] if answer.reasoning else []
     content = [{"type": "output_text", "text": answer.text, "annotations": []}]
@@ -59,7 +64,7 @@ def _responses(answer, model):
         "model": model,
         "status": status,
         "error": None,
-        "incomplete_details": {"reason": "max_output_tokens"} if answer.truncated else None,
+        "incomplete_details": {"reason": reason} if reason else None,
         "output": [*thought, *said, *calls],
         "parallel_tool_calls": True,
         "tool_choice": "auto",
@@ -83,7 +88,7 @@ def _anthropic(answer, model):
         {"type": "tool_use", "id": f"toolu_{next(_numbers)}", "name": name, "input": arguments}
         for name, arguments in answer.calls
     ]
-    ending = "tool_use" if calls else "end_turn"
+    ending = "refusal" if answer.refused else "tool_use" if calls else "end_turn"
     return {
         "id": f"msg_{next(_numbers)}",
         "type": "message",
@@ -119,7 +124,14 @@ def _stream_chat(reply, request):
     head = {key: reply[key] for key in ("id", "created", "model")}
     head["object"] = "chat.completion.chunk"
     [choice] = reply["choices"]
-    yield chunk({"role": "assistant"})
+    ids = {key: reply[key] for key in ["prompt_token_ids"] if key in reply}
+    yield chunk({"role": "assistant"}) | ids
+    for n, token in enumerate(choice.get("token_ids", ())):
+        sampled = {
+            "token_ids": [token],
+            "logprobs": {"content": [choice["logprobs"]["content"][n]]},
+        }
+        yield head | {"choices": [{"index": 0, "delta": {}, **sampled}]}
     for field in ("reasoning_content", "content"):
         yield from (chunk({field: piece}) for piece in _pieces(choice["message"].get(field, "")))
     for index, call in enumerate(choice["message"].get("tool_calls", ())):
@@ -128,7 +140,7 @@ def _stream_chat(reply, request):
         for piece in _pieces(call["function"]["arguments"]):
             yield chunk({"tool_calls": [{"index": index, "function": {"arguments": piece}}]})
     yield chunk({}, choice["finish_reason"])
-    if request.get("stream_options", {}).get("include_usage"):
+    if reply["usage"] and request.get("stream_options", {}).get("include_usage"):
         yield head | {"choices": [], "usage": reply["usage"]}
     yield "[DONE]"
 
@@ -140,6 +152,8 @@ def _stream_responses(reply, _):
         is_text = item["type"] == "message"
         begun = item | {"content": []} if is_text else item
         yield {"type": "response.output_item.added", "item": begun, **at}
+        for piece in (p for part in item.get("summary", ()) for p in _pieces(part["text"])):
+            yield {"type": "response.reasoning_summary_text.delta", "delta": piece, **at}
         if is_text:
             [part] = item["content"]
             yield {"type": "response.content_part.added", "part": part | {"text": ""}, **at}
@@ -162,10 +176,15 @@ def _stream_anthropic(reply, _):
         yield {
             "type": "content_block_start",
             "index": index,
-            "content_block": block | {field: empty},
+            "content_block": block
+            | {field: empty}
+            | ({"signature": ""} if "signature" in block else {}),
         }
         for piece in _pieces(whole):
             delta = {"type": f"{kind}_delta", name: piece}
+            yield {"type": "content_block_delta", "index": index, "delta": delta}
+        if "signature" in block:
+            delta = {"type": "signature_delta", "signature": block["signature"]}
             yield {"type": "content_block_delta", "index": index, "delta": delta}
         yield {"type": "content_block_stop", "index": index}
     yield {

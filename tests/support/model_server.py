@@ -45,7 +45,12 @@ class Answer:
     truncated: bool = False
     delay: float = 0
     calls: tuple = ()
-    """Pairs of a tool's name and its arguments."""
+    """Pairs of a tool's name and its arguments. A string is sent as it is."""
+    refused: bool = False
+    finish_reason: str | None = None
+    """Of Chat Completions, in place of the usual one."""
+    counted: bool = True
+    """Otherwise Chat Completions gives no usage."""
     pace: float = 0
     """Seconds between the events of a stream."""
     events: int | None = None
@@ -73,6 +78,11 @@ class Raw:
     body: bytes
     status: int = 200
     headers: dict = field(default_factory=dict)
+
+
+def stream_of(*events):
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    return Raw(body.encode(), headers={"Content-Type": "text/event-stream"})
 
 
 NOT_JSON = Raw(b"<html>Bad gateway</html>")
@@ -129,10 +139,23 @@ def calls_then_finishes(*answers):
 
 
 class ModelServer:
-    """With `key` or `model`, it refuses any other. `keep=False` leaves `requests` empty."""
+    """With `key` or `model`, it refuses any other. `keep=False` leaves `requests` empty.
 
-    def __init__(self, script, *, key=None, model=None, keep=True, tls=None):
-        self._tls = tls
+    It has a route for each of `protocols`, and lists its model if it is given a `context`.
+    """
+
+    def __init__(
+        self,
+        script,
+        *,
+        key=None,
+        model=None,
+        keep=True,
+        tls=None,
+        protocols=PROTOCOLS,
+        context=None,
+    ):
+        self._tls, self._protocols, self._context = tls, protocols, context
         self.requests = []
         self.count = 0
         self.answers = []
@@ -203,6 +226,13 @@ class _Handler(BaseHTTPRequestHandler):
         finally:
             self.server.owner._connections.discard(self.connection)
 
+    def do_GET(self):
+        context = self.server.owner._context
+        listing = json.dumps({"data": [{"id": "scripted", "max_model_len": context}]}).encode()
+        self._send(
+            Raw(listing) if context and self.path == "/v1/models" else Raw(b"Not found", 404)
+        )
+
     def do_POST(self):
         owner = self.server.owner
         length = int(self.headers["Content-Length"])
@@ -210,7 +240,7 @@ class _Handler(BaseHTTPRequestHandler):
         if len(content) < length:
             raise ConnectionAbortedError
         protocol = _PATHS.get(urlsplit(self.path).path)  # So it can play a proxy too.
-        if protocol is None:
+        if protocol not in owner._protocols:
             self._send(Raw(b"Not found", 404))
             return
         body = json.loads(content)
@@ -220,6 +250,8 @@ class _Handler(BaseHTTPRequestHandler):
             if answer.delay:
                 owner._closing.wait(answer.delay)
             reply = REPLIES[protocol](answer, body["model"])
+            if not answer.counted:
+                reply["usage"] = None
             if body.get("stream"):
                 self._stream(STREAMS[protocol](reply, body), answer)
             else:
@@ -279,6 +311,8 @@ def _messages(body):
         return content or ""
 
     def read(item):
+        if item.get("type") == "additional_tools":
+            return None
         content = item.get("content")
         kinds = {block.get("type") for block in content} if isinstance(content, list) else ()
         if item.get("type", "").endswith("_output"):

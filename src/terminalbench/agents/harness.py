@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, Literal
 from terminalbench.agents.protocol import Agent
 
 if TYPE_CHECKING:
-    from terminalbench.models.access import ModelAccess
+    from terminalbench.models.client import Model
+    from terminalbench.models.providers import ApiProtocol
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,6 @@ class Configured:
 class Harness:
     name: str
     model: Literal["required", "optional", "none"]
-    configure: Callable[[Mapping[str, Any], "ModelAccess | None"], Configured]
-    protocol: str | None = None
+    configure: Callable[[Mapping[str, Any], "Model | None"], Configured]
+    protocol: "ApiProtocol | None" = None
     """The only one that it speaks."""

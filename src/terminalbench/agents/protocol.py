@@ -56,12 +56,9 @@ async def _work(agent: Agent, trial: Trial) -> StopReason:
             return await agent.run(trial)
     except BudgetSpent as spent:
         return spent.reason
-    except TimeoutError as timeout:
+    except TimeoutError:
         if not limit.expired():
             raise
-        cancellation = timeout.__cause__ or timeout.__context__
-        if cancellation and isinstance(outage := cancellation.__cause__, Fault):
-            raise outage from None
         return StopReason.TIMEOUT
 
 

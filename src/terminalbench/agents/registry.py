@@ -12,7 +12,7 @@ from terminalbench.errors import UsageError, suggest
 from terminalbench.paths import config_dir
 
 if TYPE_CHECKING:
-    from terminalbench.models.access import ModelAccess
+    from terminalbench.models.client import Model
 
 ENTRY_POINTS = "terminalbench.agents"
 DEFINITION_SUFFIXES = (".yaml", ".yml", ".toml", ".json")
@@ -55,39 +55,39 @@ def _definitions() -> dict[str, Path]:
     }
 
 
-def _reference(agent: Agent, params: Mapping[str, Any], _: "ModelAccess | None") -> Configured:
+def _reference(agent: Agent, params: Mapping[str, Any], _: "Model | None") -> Configured:
     if params:
         raise UsageError(f"--harness-params: {agent.name} takes none, but got {', '.join(params)}.")
     return Configured(agent)
 
 
-def _terminus2(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+def _terminus2(given: Mapping[str, Any], model: "Model | None") -> Configured:
     from terminalbench.agents.params import parse
     from terminalbench.agents.terminus2.agent import Terminus2
     from terminalbench.agents.terminus2.params import Terminus2Params
 
-    assert access
+    assert model
     params = parse(Terminus2Params, given, "terminus2")
-    agent = Terminus2(access.model, params)
+    agent = Terminus2(model, params)
     size = (params.tmux_pane_width, params.tmux_pane_height)
     settings = {"terminal_size": size, "agent_timeout": params.timeout}
-    return Configured(agent, settings, agent.prompt_digest, prepare=access.preload)
+    return Configured(agent, settings, agent.prompt_digest, prepare=model.preload)
 
 
-def _tools(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+def _tools(given: Mapping[str, Any], model: "Model | None") -> Configured:
     from terminalbench.agents.params import parse
     from terminalbench.agents.tools import DIGEST, ToolsAgent, ToolsParams
 
-    assert access
+    assert model
     params = parse(ToolsParams, given, "tools")
-    agent = ToolsAgent(access.model, params)
-    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=access.preload)
+    agent = ToolsAgent(model, params)
+    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=model.preload)
 
 
-def _command(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+def _command(given: Mapping[str, Any], model: "Model | None") -> Configured:
     from terminalbench.agents.program.configure import configure_command
 
-    return configure_command(given, access)
+    return configure_command(given, model)
 
 
 _BUILT_IN = {

@@ -7,8 +7,10 @@ from typing import Any
 from pydantic import AliasChoices, Field
 
 from terminalbench.agents import workbench
+from terminalbench.agents.account import TrialAccount
 from terminalbench.agents.params import Strict
-from terminalbench.models.model import ContextOverflow, Message, Model, Tool, ToolCall
+from terminalbench.models.client import Model
+from terminalbench.models.model import ContextOverflow, Message, Tool, ToolCall
 from terminalbench.sandbox.commands import BoundedOutput, Result
 from terminalbench.trial import trajectory
 from terminalbench.trial.outcome import StopReason
@@ -22,6 +24,7 @@ _SYSTEM = (
     "answer questions. Do the task, check the result, and then reply without a tool call."
 )
 _CUT_OFF = "Your reply reached the output limit, so nothing was run. Work in smaller pieces."
+_GARBLED = "The server could not read your tool call, so nothing was run. Write it again."
 
 
 def _tool(name: str, description: str, **fields: str) -> Tool:
@@ -70,26 +73,29 @@ class ToolsAgent:
         self._model, self._params = model, params
 
     async def set_up(self, trial: Trial) -> None:
-        await self._model.load()
+        await self._model.endpoint()
 
     async def run(self, trial: Trial) -> StopReason:
-        record = trial.trajectory
-        record.add_system(_SYSTEM)
+        record, account = trial.trajectory, TrialAccount(trial)
+        sender = await self._model.sender(account)
+        record.declare_tools([*TOOLS.values()])
+        record.add_system(_SYSTEM, trajectory.NEW_CONTEXT if record.turns else None)
         record.add_user(trial.instruction)
         messages = [Message("system", _SYSTEM), Message("user", trial.instruction)]
         for _ in range(self._params.max_turns):
-            trial.check_budget()
             try:
-                reply = await self._model.complete(messages, [*TOOLS.values()])
+                reply = await sender.complete(messages, [*TOOLS.values()])
             except ContextOverflow as overflow:
                 record.add_system(f"The context is full. {overflow}")
                 return StopReason.CONTEXT_LIMIT
+            if reply.refused:
+                return account.end_with_refusal(reply)
             calls = () if reply.truncated else reply.calls
             made = [trajectory.ToolCall(call.name, call.arguments, call.id) for call in calls]
             step = record.add_reply(reply, made)
-            if reply.truncated:  # Half a call cannot be sent back.
-                record.observe(_CUT_OFF)
-                messages.append(Message("user", _CUT_OFF))
+            if reply.truncated or reply.garbled:  # Half a call cannot be sent back.
+                record.observe(problem := _CUT_OFF if reply.truncated else _GARBLED)
+                messages.append(Message("user", problem))
                 continue
             if not calls:
                 return StopReason.COMPLETED
@@ -105,6 +111,8 @@ class ToolsAgent:
         if call.name not in TOOLS:
             return f"There is no tool {call.name[:100]!r}. There are {', '.join(TOOLS)}."
         needed = TOOLS[call.name].parameters["required"]
+        if call.is_malformed:
+            return f"The arguments are not valid JSON, so nothing was run. Call {call.name} again."
         if not all(isinstance(call.arguments.get(name), str) for name in needed):
             return f"{call.name} needs a JSON object with these strings: {', '.join(needed)}."
         result = await self._use(trial, call.name, call.arguments)

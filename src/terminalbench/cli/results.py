@@ -74,6 +74,11 @@ def _print_totals(store: RunStore, tally: Tally, rows: Collection[Row]) -> None:
         print(f"Flagged: {flagged}")
     if discarded := sum(len(row.discarded) for row in rows):
         print(f"Discarded tries: {discarded}")
+    if failed := sum(row.provider_failures for row in rows):
+        lost = sum(row.provider_seconds for row in rows)
+        print(f"Failures of the provider: {failed}, whose {lost:.1f} s were not the agent's time")
+    if translations := {one for row in rows for one in row.translations}:
+        print(f"Translated: {', '.join(sorted(translations))}")
     if store.plan.model:
         read, written = (
             sum(row.metrics[f"{kind}_tokens"] for row in rows) for kind in ("prompt", "completion")

@@ -1,70 +1,64 @@
-"""A model behind an HTTP API, whose SDK is loaded on first use."""
+"""A run's model. What it takes to reach one is slow to import, so that waits for its first use."""
 
 import asyncio
-from collections.abc import Sequence
+from importlib import import_module
 from typing import TYPE_CHECKING
 
-from terminalbench.models.failures import Cause, Failure
+from terminalbench.aio import Once
 from terminalbench.models.meter import Meter
-from terminalbench.models.model import ContextOverflow, Message, Model, Reply, Tool
-from terminalbench.models.retries import OUTAGE, Retrier
 from terminalbench.models.settings import ModelParams, ModelSettings
 
 if TYPE_CHECKING:
-    from terminalbench.models.connection import Connection
+    from terminalbench.models.endpoint import Endpoint
+    from terminalbench.models.pricing import PriceList
+    from terminalbench.models.sender import Account, Sender
 
 
-def open_model(settings: ModelSettings, meter: Meter | None = None) -> Model:
-    return _ApiModel(settings, meter or Meter())
+class Model:
+    """One instance serves all the trials of a run at once."""
 
+    def __init__(self, settings: ModelSettings, meter: Meter | None = None) -> None:
+        self.settings = settings
+        self._meter = meter or Meter()
+        self._opening: Once[Endpoint] = Once()
+        self._asking: Once[int | None] = Once()
+        self._endpoint: Endpoint | None = None
+        self._loading: asyncio.Task[object] | None = None
 
-class _ApiModel:
-    def __init__(self, settings: ModelSettings, meter: Meter) -> None:
-        self.name = settings.name
-        self.context_limit: int | None = None
-        self.priced = False
-        self._settings, self._meter = settings, meter
-        self._params = ModelParams.model_validate(settings.params)
-        self._retrier = Retrier(settings, self._params)
-        self._opening: asyncio.Task[Connection] | None = None
+    async def preload(self) -> None:
+        """Begin to load it, while the first sandboxes start."""
+        self._loading = self._loading or asyncio.create_task(self.endpoint())
 
-    async def load(self) -> None:
-        await self._connection()
+    async def endpoint(self) -> "Endpoint":
+        return self._endpoint or await self._opening.get(None, self._open)
 
-    async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
-        self._meter.check()
-        connection = await self._connection()
-        failures: list[Failure] = []
-        try:
-            reply = await self._retrier.persist(
-                lambda name: connection.ask(name, messages, tools), failures
-            )
-        except Failure as failure:
-            if failure.cause is Cause.OVERFLOW:
-                raise ContextOverflow(f"The server {failure.detail}.") from None
-            raise self._retrier.fault(failures) from None
-        except asyncio.CancelledError as cancelled:
-            # If this is the agent's deadline, its time went on an outage and not on the task.
-            if len(failures) >= OUTAGE:
-                raise cancelled from self._retrier.fault(failures)
-            raise
-        self._meter.charge(reply.usage.cost_usd)
-        return reply
+    async def sender(self, account: "Account") -> "Sender":
+        endpoint = await self.endpoint()
+        from terminalbench.models.sender import Sender
+
+        return Sender(endpoint, account)
+
+    async def served_context(self) -> int | None:
+        return await self._asking.get(None, (await self.endpoint()).served_context)
 
     async def aclose(self) -> None:
-        if self._opening:
-            await (await self._connection()).aclose()
+        if self._loading:
+            await asyncio.gather(self._loading, return_exceptions=True)
+        await self._asking.cancel()
+        await self._opening.cancel()
+        if self._endpoint:
+            await self._endpoint.aclose()
 
-    async def _connection(self) -> "Connection":
-        if self._opening is None:
-            self._opening = asyncio.create_task(asyncio.to_thread(self._open))
-        # Every trial waits for this one task, so none of their deadlines may cancel it.
-        return await asyncio.shield(self._opening)
+    async def _open(self) -> "Endpoint":
+        prices = await asyncio.to_thread(self._load)
+        from terminalbench.models.endpoint import Endpoint
 
-    def _open(self) -> "Connection":
-        from terminalbench.models.connection import Connection
+        self._endpoint = Endpoint(self.settings, prices, self._meter)
+        return self._endpoint
 
-        connection = Connection(self._settings, self._params)
-        self.context_limit = connection.prices.context_limit
-        self.priced = connection.prices.priced
-        return connection
+    def _load(self) -> "PriceList":
+        import_module("terminalbench.models.sender")
+        from terminalbench.models.pricing import PriceList
+
+        own = ModelParams.model_validate(self.settings.params).prices
+        return PriceList(self.settings.served_as[0], self.settings.base_url, own)

@@ -9,19 +9,20 @@ class Meter:
     def __init__(self, limit: float | None = None) -> None:
         self.limit = limit
         self.spent = 0.0
+        self.under_way: dict[object, float] = {}
+        """What each reply that is still streaming has cost."""
 
     @property
     def exhausted(self) -> str | None:
         """A message, once the limit is reached."""
         return self._complaint(self.spent)
 
-    def check(self, under_way: float = 0) -> None:
-        """`under_way` is what replies that are still streaming have cost."""
-        if message := self._complaint(self.spent + under_way):
+    def check(self) -> None:
+        if message := self._complaint(self.spent + sum(self.under_way.values())):
             raise Fault(Party.HARNESS, message, stops_run=True)
 
-    def charge(self, cost: float | None) -> None:
-        self.spent += cost or 0
+    def charge(self, cost: float) -> None:
+        self.spent += cost
 
     def _complaint(self, spent: float) -> str | None:
         if self.limit is None or spent < self.limit:

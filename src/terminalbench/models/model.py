@@ -1,8 +1,8 @@
 """What an agent knows of a model, whichever wire protocol lies behind it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from terminalbench.models.usage import Usage
 
@@ -15,6 +15,13 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     """A JSON Schema of its arguments."""
+    strict: bool = False
+
+    @property
+    def definition(self) -> Json:
+        """The tool as Chat Completions declares it, which is also how trajectories keep it."""
+        function = {name: value for name, value in vars(self).items() if value is not False}
+        return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
@@ -23,6 +30,18 @@ class ToolCall:
     name: str
     arguments: Json
     """What is not a JSON object stands under the key `input`, as the model wrote it."""
+    is_malformed: bool = False
+    """The model did not write a JSON object."""
+
+
+@dataclass(frozen=True)
+class Media:
+    """An image or a document in a message."""
+
+    url: str
+    """A `data:` URL holds the content itself."""
+    filename: str | None = None
+    """Only a document has one."""
 
 
 @dataclass(frozen=True)
@@ -30,12 +49,30 @@ class Message:
     role: Literal["system", "user", "assistant", "tool"]
     text: str
     verbatim: tuple[Json, ...] = ()
-    """A reply's `verbatim`. It is sent in place of `text`, so the model sees its own reasoning."""
+    """A reply's `verbatim`. It is sent in place of the rest, so the model sees its reasoning."""
     call_id: str | None = None
     """The call that a `tool` message answers."""
+    parts: tuple[str | Media, ...] = ()
+    """The whole content, in order, if there is more to it than `text`."""
+    calls: tuple[ToolCall, ...] = ()
+    reasoning: str = ""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "text", encodable(self.text))
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A request in no particular protocol."""
+
+    messages: Sequence[Message]
+    tools: Sequence[Tool] = ()
+    options: Json = field(default_factory=dict)
+    """Sampling and the like, under their names in Chat Completions."""
+    untranslatable: Sequence[str] = ()
+    """The names of whatever else the agent's request had."""
+    follows: str | None = None
+    """The id of an earlier reply, whose conversation the provider has stored."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +95,11 @@ class Reply:
     """The reply in its protocol's own form, with signed or encrypted reasoning."""
     calls: tuple[ToolCall, ...] = ()
     sampled: Sampled | None = None
+    refused: bool = False
+    """The model, or its provider's filter, declined to answer."""
+    garbled: bool = False
+    """The server could not parse what the model wrote."""
+    id: str | None = None
 
     @property
     def message(self) -> Message:
@@ -67,32 +109,6 @@ class Reply:
 
 class ContextOverflow(Exception):
     """The messages do not fit the model's context. Shorter ones may."""
-
-
-class Model(Protocol):
-    """One instance serves all the trials of a run at once."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def context_limit(self) -> int | None:
-        """In tokens, if it is known. Valid after `load`."""
-
-    @property
-    def priced(self) -> bool:
-        """Whether replies have a cost. Valid after `load`."""
-
-    async def load(self) -> None:
-        """Do now the seconds of importing that the first `complete` would otherwise do."""
-
-    async def complete(self, messages: Sequence[Message], tools: Sequence[Tool] = ()) -> Reply:
-        """Raises `ContextOverflow`, or a `Fault` of the model once retrying is of no more use.
-
-        Cancelled during an outage, it gives the cancellation that `Fault` as its cause.
-        """
-
-    async def aclose(self) -> None: ...
 
 
 def encodable(text: str) -> str:

@@ -1,24 +1,14 @@
 """A model's prices and context size, from the user or from genai-prices' bundled data."""
 
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from decimal import Decimal
 
 from genai_prices import data_snapshot, types
 
 from terminalbench.models.settings import Prices
-from terminalbench.models.usage import Usage
-
-
-@dataclass(frozen=True)
-class Tokens:
-    """One call's counts. Reads and writes of the cache are part of `prompt`."""
-
-    prompt: int
-    completion: int
-    cache_read: int = 0
-    cache_write: int = 0
+from terminalbench.models.usage import Tokens, Usage
 
 
 class PriceList:
@@ -32,19 +22,14 @@ class PriceList:
     def priced(self) -> bool:
         return self._current() is not None
 
-    def usage(self, tokens: Tokens | None) -> Usage:
-        """The usage of one call. A server that reports no counts leaves the cost unknown."""
-        if tokens is None:
-            return Usage(cost_usd=None, calls=1)
-        return Usage(tokens.prompt, tokens.completion, tokens.cache_read, self._cost(tokens), 1)
+    def usage(self, tokens: Tokens | None, guess: Callable[[], Tokens]) -> Usage:
+        """The usage of one call. Without the server's counts its cost is unknown."""
+        cost = self.cost(tokens) if tokens else None
+        estimate = self.cost(guess()) or 0 if cost is None else cost
+        tokens = tokens or Tokens(0, 0)
+        return Usage(tokens.prompt, tokens.completion, tokens.cache_read, cost, 1, estimate)
 
-    def _current(self) -> types.ModelPrice | None:
-        if self._own is not None:
-            return self._own
-        # Some providers' prices depend on the hour.
-        return self._listed.get_prices(datetime.now(UTC)) if self._listed else None
-
-    def _cost(self, tokens: Tokens) -> float | None:
+    def cost(self, tokens: Tokens) -> float | None:
         prices = self._current()
         if prices is None:
             return None
@@ -58,6 +43,12 @@ class PriceList:
             return float(prices.calc_price(counts)["total_price"])
         except ValueError:  # The counts contradict each other: more cached tokens than tokens.
             return None
+
+    def _current(self) -> types.ModelPrice | None:
+        if self._own is not None:
+            return self._own
+        # Some providers' prices depend on the hour.
+        return self._listed.get_prices(datetime.now(UTC)) if self._listed else None
 
 
 def _look_up(name: str, base_url: str) -> types.ModelInfo | None:

@@ -1,6 +1,16 @@
 """What model calls consumed."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """One call's counts. Reads and writes of the cache are part of `prompt`."""
+
+    prompt: int
+    completion: int
+    cache_read: int = 0
+    cache_write: int = 0
 
 
 @dataclass(frozen=True)
@@ -15,6 +25,8 @@ class Usage:
     cost_usd: float | None = 0.0
     """None when any of the calls has no known price."""
     calls: int = 0
+    estimated_cost_usd: float = field(default=0.0, compare=False)
+    """What limits go by: the cost, with an estimate for each reply that had no counts."""
 
     def __add__(self, other: "Usage") -> "Usage":
         ours, theirs = self.cost_usd, other.cost_usd
@@ -24,4 +36,5 @@ class Usage:
             self.cached_tokens + other.cached_tokens,
             None if ours is None or theirs is None else ours + theirs,
             self.calls + other.calls,
+            self.estimated_cost_usd + other.estimated_cost_usd,
         )

@@ -55,6 +55,19 @@ class Row:
         return list(self.metrics.get("limits_hit", ["memory"] if self.metrics["oom_kills"] else []))
 
     @property
+    def provider_failures(self) -> int:
+        return int(self.metrics.get("provider_failures", 0))
+
+    @property
+    def provider_seconds(self) -> float:
+        """Lost to those failures, and left out of the agent's time."""
+        return float(self.metrics.get("provider_seconds", 0))
+
+    @property
+    def translations(self) -> list[str]:
+        return list(self.conditions.get("translations", ()))
+
+    @property
     def refused(self) -> list[Refusal]:
         return [
             Refusal(one["host"], one["port"], one["kind"])
@@ -178,12 +191,23 @@ class Try:
         if self.result:
             cost: float | None = self.result["metrics"]["cost_usd"]
             return cost
-        costs = {}
-        with suppress(FileNotFoundError):  # An interrupted try was paid for too.
+        return add_costs(self._logged_costs())  # An interrupted try was paid for too.
+
+    @property
+    def estimated_cost(self) -> float:
+        """What it counts towards the run's limit, also where `spent` is unknown."""
+        spent = self.spent
+        return sum(filter(None, self._logged_costs())) if spent is None else spent
+
+    def _logged_costs(self) -> list[float | None]:
+        turns, others = {}, []
+        with suppress(FileNotFoundError):
             for event in read_events(self.folder / EVENTS):
                 if event["event"] == "turn" and "metrics" in event["step"]:
-                    costs[event["step"]["step_id"]] = event["step"]["metrics"].get("cost_usd")
-        return add_costs(costs.values())
+                    turns[event["step"]["step_id"]] = event["step"]["metrics"].get("cost_usd")
+                elif event["event"] == "charged":
+                    others.append(event["usd"])
+        return [*turns.values(), *others]
 
     def trajectory(self) -> Json | None:
         with suppress(FileNotFoundError, ValueError):

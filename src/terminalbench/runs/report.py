@@ -73,6 +73,8 @@ def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
         yield "harness_params.timeout", timeout
     if options["harness_params"].get("wait") == "idle":
         yield "harness_params.wait", "idle"
+    if translations := {one for row in store.rows.values() for one in row.translations}:
+        yield "translation", ", ".join(sorted(translations))
     for row in store.rows.values():
         declared, enforced = row.conditions["declared"], row.conditions["enforced"]
         for name in ("cpus", "memory_mb"):
@@ -98,6 +100,8 @@ def _task(store: RunStore, task: PlannedTask) -> Json:
 def _trial(row: Row) -> Json:
     notes = {
         "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
+        "provider_failures": row.provider_failures,
+        "provider_seconds": row.provider_failures and row.provider_seconds,
         "limits_hit": row.limits_hit,
         "limits_not_enforced": row.limits_not_enforced,
         "refused": [refusal.advice for refusal in row.refused[:_REFUSALS_LISTED]],

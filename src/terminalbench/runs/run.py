@@ -54,10 +54,10 @@ async def begin_run(setup: Setup, executor: Executor, watch: Watch) -> Ending:
 async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: Watch) -> Ending:
     plan = store.plan
     refuse_changed_tasks(plan, tasks.tasks, store.directory)
-    if plan.model:  # Not whatever this shell's variables would now lead to.
-        url = options.model_base_url or plan.model["base_url"]
-        options = replace(options, model_base_url=url, model_api_protocol=plan.model["protocol"])
-    async with set_up(options, tasks, run=store.directory) as setup, AsyncExitStack() as stack:
+    async with (
+        set_up(options, tasks, run=store.directory, model=plan.model) as setup,
+        AsyncExitStack() as stack,
+    ):
         _refuse_changed_agent(plan, setup)
         await ImagePins(setup, store).refuse_changes()
         executor = await stack.enter_async_context(open_executor(setup))
@@ -66,7 +66,7 @@ async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: W
         kept = {name: plan.options[name] for name in selection}
         store.save_plan(replace(plan, options=stored_options(options) | kept))
         store.log("resumed")
-        setup.meter.spent = store.spent or 0
+        setup.meter.spent = store.estimated_cost()
         return await _execute(setup, executor, store, watch)
 
 

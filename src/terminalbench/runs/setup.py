@@ -27,7 +27,11 @@ from terminalbench.trial.trial import AgentInfo, Trial
 from terminalbench.variables import expand_variable
 
 if TYPE_CHECKING:
-    from terminalbench.models.access import ModelAccess
+    from terminalbench.models.client import Model
+    from terminalbench.models.settings import ModelSettings
+
+    _EarlierModel = ModelSettings | dict[str, Any] | None
+    """As the driver of a cluster resolved it, or as a stored run recorded it."""
 
 log = logging.getLogger(__name__)
 
@@ -42,12 +46,12 @@ class Setup:
     settings: TrialSettings
     configured: Configured
     meter: Meter
-    access: "ModelAccess | None"
+    access: "Model | None"
 
     @property
     def model(self) -> dict[str, Any] | None:
         """What is recorded of it."""
-        return self.access.settings.model_dump() if self.access else None
+        return self.access.settings.model_dump(mode="json") if self.access else None
 
     @property
     def agent(self) -> Agent:
@@ -118,7 +122,11 @@ def reload_tasks(options: Options, ask: Ask | None = None) -> TaskSet:
 
 @asynccontextmanager
 async def set_up(
-    options: Options, tasks: TaskSet, meter: Meter | None = None, run: Path | None = None
+    options: Options,
+    tasks: TaskSet,
+    meter: Meter | None = None,
+    run: Path | None = None,
+    model: "_EarlierModel" = None,
 ) -> AsyncIterator[Setup]:
     """Runs that are given one `meter` share its cost limit. `run` is a stored one's folder."""
     harness = find_harness(options.harness)
@@ -133,7 +141,7 @@ async def set_up(
     async with AsyncExitStack() as stack:
         access = None
         if options.model:
-            access = _model_access(options, options.model, harness, meter)
+            access = _open_model(options, options.model, harness, meter, model)
             stack.push_async_callback(access.aclose)
             if key := access.settings.api_key:
                 secrets.append(key.get_secret_value())
@@ -165,28 +173,31 @@ async def set_up(
         yield Setup(options, tasks, backends, settings, configured, meter, access)
 
 
-def _model_access(options: Options, name: str, harness: Harness, meter: Meter) -> "ModelAccess":
-    from terminalbench.models.access import ModelAccess
-    from terminalbench.models.settings import resolve_model
+def _open_model(
+    options: Options, name: str, harness: Harness, meter: Meter, earlier: "_EarlierModel"
+) -> "Model":
+    from terminalbench.models.client import Model
+    from terminalbench.models.settings import ModelSettings, resolve_model
 
+    if isinstance(earlier, ModelSettings):
+        return Model(earlier, meter)
     url, key, protocol = options.model_base_url, options.model_api_key, options.model_api_protocol
-    if protocol and harness.protocol not in (None, protocol):
-        raise UsageError(
-            f"--model-api-protocol {protocol}: {harness.name} speaks only {harness.protocol}. "
-            "Remove the flag, and use a server that has that protocol."
-        )
+    if earlier:  # Not whatever this shell's variables would now lead to.
+        url = url or earlier["base_url"]
+        protocol = earlier["protocol"] if earlier.get("other_protocols") == [] else protocol
     settings = resolve_model(
         name,
-        protocol=protocol or harness.protocol,
+        protocol=protocol,
+        agent_protocol=earlier["protocol"] if earlier else harness.protocol,
         base_url=url and expand_variable(url, "--model-base-url"),
         api_key=key and expand_variable(key, "--model-api-key"),
         params=options.model_params,
     )
-    return ModelAccess(settings, meter)
+    return Model(settings, meter)
 
 
-async def _require_price(access: "ModelAccess") -> None:
-    if not (await access.prices()).priced:
+async def _require_price(access: "Model") -> None:
+    if not (await access.endpoint()).prices.priced:
         example = """--model-params '{"prices": {"input": 1, "output": 5}}'"""
         raise UsageError(
             f"A cost limit needs a price, and none is known for {access.settings.name}. "

@@ -110,6 +110,12 @@ class RunStore:
         finished = (row.spent for row in self.rows.values())
         return add_costs(chain(finished, self.spent_unfinished.values()))
 
+    def estimated_cost(self) -> float:
+        """What the run's limit goes by, also where `spent` is unknown."""
+        if (spent := self.spent) is not None:
+            return spent
+        return sum(one.estimated_cost for slot in self.slots() for one in self.tries(slot))
+
     def is_being_written(self) -> bool:
         try:
             with (self.directory / _LOCK).open("rb") as lock:

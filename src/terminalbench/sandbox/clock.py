@@ -33,14 +33,16 @@ class Clock:
         """`on_demand` is told several times a second how many CPUs the sandbox wants."""
         self.seconds = math.inf if seconds is None else seconds
         self.on_expiry: list[Callable[[], object]] = []
+        self.postpone: Callable[[], bool] = lambda: False
+        """It is asked when the time is up. If it says yes, its owner must call `expire`."""
         self._sandbox, self._on_demand = sandbox, on_demand
         self._started = running_time()
-        self._waited = 0.0
+        self._waited = self._left_out = 0.0
         self._expired = False
         self._timer: Timer | None = None
         self._sampler: asyncio.Task[None] | None = None
         if self.is_limited:
-            self._timer = Timer(lambda: self.left, self.expire)
+            self._timer = Timer(lambda: self.left, self._ring)
         if sandbox.facts.cores and (self._timer or on_demand):
             self._sampler = asyncio.create_task(self._sample())
 
@@ -50,7 +52,7 @@ class Clock:
 
     @property
     def elapsed(self) -> float:
-        return running_time() - self._started - self.waited
+        return running_time() - self._started - self.waited - self._left_out
 
     @property
     def waited(self) -> float:
@@ -64,8 +66,15 @@ class Clock:
     @property
     def expired(self) -> bool:
         if self.left <= 0:
-            self.expire()
+            self._ring()
         return self._expired
+
+    def leave_out(self, seconds: float) -> None:
+        """Take back time that has passed."""
+        self._left_out += seconds
+        if self._timer:
+            self._timer.cancel()
+            self._timer = Timer(lambda: self.left, self._ring)
 
     def expire(self) -> None:
         if not self._expired:
@@ -78,6 +87,7 @@ class Clock:
         for running in (self._timer, self._sampler):
             if running:
                 running.cancel()
+        self._timer = None
 
     def overtime(self, *, is_driven: bool) -> list[tuple[float, float]]:
         """The spans of the wall clock in which work could go on only because we were suspended.
@@ -86,7 +96,7 @@ class Clock:
         """
         spans, missed = [], 0.0
         for one in suspensions_since(self._started):
-            left = self.seconds - (one.at - self._started - self.waited)
+            left = self.seconds - (one.at - self._started - self.waited - self._left_out)
             if not is_driven:
                 spans.append((one.began + left - missed, math.inf))
             elif 0 < left < one.seconds:
@@ -103,6 +113,10 @@ class Clock:
                 yield limit
             finally:
                 self.on_expiry.remove(cancel)
+
+    def _ring(self) -> None:
+        if not self._expired and not self.postpone():
+            self.expire()
 
     async def _sample(self) -> None:
         facts = self._sandbox.facts

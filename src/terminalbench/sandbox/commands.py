@@ -1,7 +1,8 @@
 """Running a command to its end, with a time limit and bounded output, on any back end."""
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
 from terminalbench import timers
@@ -84,6 +85,20 @@ async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
             return await process.wait() == 0
     except TimeoutError:
         return False
+
+
+@asynccontextmanager
+async def paused(sandbox: Sandbox) -> AsyncIterator[None]:
+    """The sandbox's processes stand still within this. See `scripts/pause.sh`."""
+    command = Command(sandbox.facts.tools.script("pause"), cwd="/", user="0:0")
+    process = await sandbox.spawn(command, lambda _: None)
+    try:
+        yield
+    finally:
+        process.close_input()
+    with suppress(TimeoutError):
+        async with timers.timeout(_STOP_TIMEOUT):
+            await process.wait()
 
 
 async def busy_jobs(

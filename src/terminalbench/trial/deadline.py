@@ -1,12 +1,21 @@
-"""The agent's time for one step. When it ends, the agent's work stops and its services stay."""
+"""The agent's time for one step. When it ends, the agent's work stops and its services stay.
+
+Time that went on a provider's failure is given back, but a silent request shows only later whether
+it failed. If the time ends during one, the sandbox is paused until the provider answers or fails.
+"""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 
 from terminalbench.errors import Fault, Party
 from terminalbench.sandbox.clock import Clock
-from terminalbench.sandbox.commands import busy_jobs
+from terminalbench.sandbox.commands import busy_jobs, paused
 from terminalbench.sandbox.protocol import Change, Sandbox
+from terminalbench.timers import running_time
+
+_BEFORE_PAUSING = 0.05
+"""Seconds, in which a reply that is streaming shows that it is."""
 
 
 class Deadline:
@@ -26,6 +35,41 @@ class Deadline:
         self._stopping: asyncio.Task[None] | None = None
         self._unfinished: list[int] | None = None
         """The jobs that were busy when the agent said that it was done."""
+        self.clock.postpone = self._postpone
+        self._requests = 0
+        self.given_back = 0.0
+        self._accounted = 0.0
+        """No time before this is given back."""
+        self._pausing: asyncio.Task[None] | None = None
+        self._resume: asyncio.Event | None = None
+        """It is there while the end is postponed."""
+
+    @contextmanager
+    def awaiting_provider(self) -> Iterator[None]:
+        self._requests += 1
+        try:
+            yield
+            self._accounted = running_time()  # Other requests' failures did not hold the agent up.
+        finally:
+            self._requests -= 1
+            self.enforce()
+
+    def enforce(self) -> None:
+        """End the time if it is up. Call this when the provider or the agent is seen at work."""
+        if self.clock.left <= 0:
+            if self._resume:
+                self.clock.leave_out(-self.clock.left)
+            self.clock.expire()
+
+    def give_back(self, since: float) -> float:
+        """Return the time since then, by `running_time`, and say how much that was."""
+        now = running_time()
+        lost, self._accounted = now - max(since, self._accounted), now
+        self.given_back += lost
+        self.clock.leave_out(lost)
+        if self.clock.left > 0 and not self._stopping:
+            self._end_pause()
+        return lost
 
     async def hand_in(self) -> bool:
         """Note that the agent has stopped, and say whether its time had run out."""
@@ -50,6 +94,8 @@ class Deadline:
 
     def cancel(self) -> None:
         self.clock.stop()
+        if self._pausing:
+            self._pausing.cancel()
         if self._stopping and not self._stopping.cancel() and not self._stopping.cancelled():
             self._stopping.exception()  # The trial has ended for another reason.
 
@@ -60,7 +106,28 @@ class Deadline:
     async def _stop_work(self) -> None:
         if self._unfinished is None:
             await self._stop_foreground()
+        self._end_pause()
+        if self._pausing:
+            await self._pausing
         await self._busy_jobs(kill=True)
+
+    def _postpone(self) -> bool:
+        if self._requests and not self._resume:
+            self._resume = asyncio.Event()
+            self._pausing = asyncio.create_task(self._pause(self._resume, self._pausing))
+        return self._requests > 0
+
+    async def _pause(self, resume: asyncio.Event, earlier: asyncio.Task[None] | None) -> None:
+        await (earlier or asyncio.sleep(_BEFORE_PAUSING))
+        if self._sandbox.facts.tools.loader and not (resume.is_set() or self._stopping):
+            with suppress(Fault, OSError):  # Whoever uses the sandbox meets that too.
+                async with paused(self._sandbox):
+                    await resume.wait()
+
+    def _end_pause(self) -> None:
+        if self._resume:
+            self._resume.set()
+            self._resume = None
 
     async def _busy_jobs(self, *, kill: bool = False) -> list[int]:
         if self._sandbox.facts.tools.loader:  # Otherwise it would see all of this machine's.

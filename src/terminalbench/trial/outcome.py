@@ -16,6 +16,7 @@ class StopReason(StrEnum):
     MAX_TURNS = "max_turns"
     MAX_COST = "max_cost"
     CONTEXT_LIMIT = "context_limit"
+    REFUSED = "refused"
     SHELL_EXITED = "shell_exited"
     ERROR = "error"
 

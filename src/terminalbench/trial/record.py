@@ -28,7 +28,10 @@ class Record:
         self._task, self._backend, self._settings = task, backend, settings
         self.facts: Facts | None = None
         self.stop_reason = StopReason.ERROR
-        self.oom_kills = 0
+        self.oom_kills = self.provider_failures = 0
+        self.provider_seconds = 0.0
+        """These were lost to the provider, and are in no phase."""
+        self.translations: set[str] = set()
         self.refused: dict[Refusal, int] = {}
         self.limit_exceeded: str | None = None
         self.notes: list[str] = []
@@ -99,6 +102,8 @@ class Record:
             metrics={
                 "turns": trajectory.turns,
                 **asdict(trajectory.usage),
+                "provider_failures": self.provider_failures,
+                "provider_seconds": round(self.provider_seconds, 4),
                 "oom_kills": self.oom_kills,
                 "limits_hit": sorted(filter(None, limits_hit)),
                 "refused": [{**one._asdict(), "count": n} for one, n in self.refused.items()],
@@ -113,6 +118,7 @@ class Record:
                 "network_policy": _describe_network(task),
                 "agent_timeouts": list(map(settings.agent_seconds, task.steps)),
                 "verifier_timeouts": list(map(settings.verifier_seconds, task.steps)),
+                "translations": sorted(self.translations),
                 "notes": self.notes[:_MAX_NOTES],
             },
             changes=self._changes,

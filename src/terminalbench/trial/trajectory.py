@@ -7,10 +7,13 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
-from terminalbench.models.model import Reply, Sampled
+from terminalbench.models.model import Reply, Sampled, Tool
 from terminalbench.models.usage import Usage
 
 SCHEMA_VERSION = "ATIF-v1.7"
+
+NEW_CONTEXT = {"new_context": True}
+"""In a step's `extra`: the model saw none of the steps before it."""
 
 Json = dict[str, Any]
 
@@ -28,11 +31,19 @@ def bash_command(keystrokes: str, duration: float = 0) -> ToolCall:
     return ToolCall("bash_command", {"keystrokes": keystrokes, "duration": duration})
 
 
+@dataclass(frozen=True)
+class _SideConversation:
+    step_ids: Sequence[int]
+    tools: Sequence[Tool]
+    follows: int | None
+
+
 class Trajectory:
     """Steps in order, and the usage of every model call, whether or not it made a step.
 
     `on_step` gets each step as it is added, and again, with the same `step_id`, when it gains an
-    observation. So a reply is on record before its commands run.
+    observation. So a reply is on record before its commands run. `on_charge` gets the dollars that
+    no step shows.
     """
 
     def __init__(
@@ -41,6 +52,7 @@ class Trajectory:
         agent_version: str,
         model_name: str | None = None,
         on_step: Callable[[Json], None] | None = None,
+        on_charge: Callable[[float], None] | None = None,
     ) -> None:
         self.usage = Usage()
         self.turns = 0
@@ -48,35 +60,63 @@ class Trajectory:
         self._agent = _plain(
             _present(name=agent_name, version=agent_version, model_name=model_name)
         )
-        self._on_step = on_step
+        self._on_step, self._on_charge = on_step, on_charge
         self._session_id = str(uuid.uuid4())
         self._steps: list[Json] = []
         self._segment = 0
-        self._token_ids: list[int] = []
-        """Of the latest prompt and completion."""
+        self._latest_reply = 0
+        self._side_conversations: list[_SideConversation] = []
 
     def charge(self, usage: Usage) -> None:
         """Count a model call that makes no agent step, such as a summary."""
         self.usage += usage
+        if self._on_charge and usage.estimated_cost_usd:
+            self._on_charge(usage.estimated_cost_usd)
+
+    def declare_tools(self, tools: Sequence[Tool]) -> None:
+        self._agent |= _tool_definitions(tools)
+
+    def set_aside(
+        self, step_ids: Sequence[int], tools: Sequence[Tool], follows: int | None
+    ) -> None:
+        """These steps are a conversation of their own, which may branch off after `follows`."""
+        self._side_conversations.append(_SideConversation(step_ids, tools, follows))
+
+    def mark_new_context(self, step_id: int) -> None:
+        step = self._steps[step_id - 1]
+        self._steps[step_id - 1] = step | {"extra": step.get("extra", {}) | NEW_CONTEXT}
 
     def set_agent_version(self, version: str) -> None:
         """For an agent whose version is known only once it is in the sandbox."""
         self._agent["version"] = _plain(version)
 
-    def add_user(self, message: str) -> None:
-        self._add("user", message)
+    def add_user(self, message: str) -> int:
+        return self._add("user", message)
 
-    def add_system(self, message: str, extra: Json | None = None) -> None:
-        self._add("system", message, **_present(extra=extra))
+    def add_system(self, message: str, extra: Json | None = None) -> int:
+        return self._add("system", message, **_present(extra=extra))
 
-    def add_reply(self, reply: Reply, calls: Sequence[ToolCall], extra: Json | None = None) -> int:
+    def add_copied(self, message: str, calls: Sequence[ToolCall], reasoning: str) -> int:
+        """Add what a request gave as the model's earlier words."""
+        fields = _present(tool_calls=_calls(calls, "copied"), reasoning_content=reasoning or None)
+        return self._add("agent", message, is_copied_context=True, **fields)
+
+    def add_reply(
+        self,
+        reply: Reply,
+        calls: Sequence[ToolCall],
+        extra: Json | None = None,
+        follows: int | None = None,
+    ) -> int:
+        """`follows` is the reply before it, if not the latest, and 0 if there is none."""
         return self.add_agent(
             reply.text,
             calls,
             usage=reply.usage,
             reasoning=reply.reasoning,
             sampled=reply.sampled,
-            extra=extra,
+            extra=(extra or {}) | {"refused": True} if reply.refused else extra,
+            follows=follows,
         )
 
     def add_agent(
@@ -89,29 +129,27 @@ class Trajectory:
         sampled: Sampled | None = None,
         extra: Json | None = None,
         is_turn: bool = True,
+        follows: int | None = None,
     ) -> int:
         """Add a step, charge its `usage` and give its id. Without `usage`, no model took part."""
         batch = self.turns if is_turn else f"step{len(self._steps) + 1}"
-        tool_calls = [
-            {
-                "tool_call_id": call.id or f"call_{batch}_{number}",
-                "function_name": call.name,
-                "arguments": call.arguments,
-            }
-            for number, call in enumerate(calls, 1)
-        ]
         self.turns += is_turn
-        fields = _present(tool_calls=tool_calls or None, llm_call_count=0, extra=extra)
+        fields = _present(tool_calls=_calls(calls, batch), llm_call_count=0, extra=extra)
         if usage is not None and usage.calls:
-            self.charge(usage)
+            if usage.cost_usd is None:
+                self.charge(usage)
+            else:
+                self.usage += usage
+            earlier = self._latest_reply if follows is None else follows
+            self._latest_reply = len(self._steps) + 1
             fields |= _present(
                 llm_call_count=usage.calls,
                 model_name=self._agent.get("model_name"),
                 reasoning_content=reasoning or None,
-                metrics=_metrics(usage) | (self._token_metrics(sampled) if sampled else {}),
+                metrics=_metrics(usage)
+                | (self._token_metrics(sampled, earlier) if sampled else {}),
             )
-        self._add("agent", message, **fields)
-        return len(self._steps)
+        return self._add("agent", message, **fields)
 
     def observe(self, content: str, step_id: int | None = None, call_id: str | None = None) -> None:
         """Attach to a step, by default the latest, what came of it or of one of its calls."""
@@ -128,30 +166,58 @@ class Trajectory:
     def to_atif(self) -> Json:
         """Plain data that `json.dumps` can always write as strict UTF-8 JSON."""
         totals = {f"total_{name}": value for name, value in _metrics(self.usage).items()}
+        main, others = self._conversations()
         # The format requires a step.
-        steps = self._steps or [
-            {"step_id": 1, "source": "system", "message": "The agent did not start."}
-        ]
+        steps = main or [{"step_id": 1, "source": "system", "message": "The agent did not start."}]
         return {
             "schema_version": SCHEMA_VERSION,
             "session_id": self._session_id,
             "agent": dict(self._agent),
             "steps": list(steps),
             "final_metrics": totals | {"total_steps": len(steps)},
+            **_present(subagent_trajectories=others or None),
         }
 
-    def _token_metrics(self, sampled: Sampled) -> Json:
+    def _conversations(self) -> tuple[list[Json], list[Json]]:
+        """The main one's steps, and the others as trajectories. Each numbers its steps from 1."""
+        aside = {step_id for side in self._side_conversations for step_id in side.step_ids}
+        main = [step_id for step_id in range(1, len(self._steps) + 1) if step_id not in aside]
+        places: dict[int, Json] = {step_id: {"step_id": n} for n, step_id in enumerate(main, 1)}
+        names = [f"side-{n}" for n, _ in enumerate(self._side_conversations, 1)]
+        for name, side in zip(names, self._side_conversations, strict=True):
+            for n, step_id in enumerate(side.step_ids, 1):
+                places[step_id] = {"trajectory_id": name, "step_id": n}
+
+        def renumbered(step_ids: Sequence[int]) -> list[Json]:
+            return [self._steps[i - 1] | {"step_id": n} for n, i in enumerate(step_ids, 1)]
+
+        agent = {key: value for key, value in self._agent.items() if key != "tool_definitions"}
+        return renumbered(main), [
+            {
+                "schema_version": SCHEMA_VERSION,
+                "trajectory_id": name,
+                "agent": agent | _tool_definitions(side.tools),
+                "steps": renumbered(side.step_ids),
+                **({"extra": {"follows": places[side.follows]}} if side.follows else {}),
+            }
+            for name, side in zip(names, self._side_conversations, strict=True)
+        ]
+
+    def _token_metrics(self, sampled: Sampled, follows: int) -> Json:
         """A prompt that does not extend the tokens so far begins a segment: a new sequence."""
         metrics = _present(**vars(sampled))
         prompt, completion = sampled.prompt_token_ids, sampled.completion_token_ids
         if not (prompt and completion):
             return metrics
-        if not self._token_ids or prompt[: len(self._token_ids)] != self._token_ids:
-            self._segment += 1
-        self._token_ids = prompt + completion
+        before = self._steps[follows - 1].get("metrics", {}) if follows else {}
+        if "extra" in before:
+            so_far = before["prompt_token_ids"] + before["completion_token_ids"]
+            if prompt[: len(so_far)] == so_far:
+                return metrics | {"extra": before["extra"]}
+        self._segment += 1
         return metrics | {"extra": {"segment": self._segment}}
 
-    def _add(self, source: str, message: str, **fields: object) -> None:
+    def _add(self, source: str, message: str, **fields: object) -> int:
         step = {
             "step_id": len(self._steps) + 1,
             "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
@@ -161,10 +227,26 @@ class Trajectory:
         }
         self._steps.append(_plain(step))
         self._announce()
+        return len(self._steps)
 
     def _announce(self, index: int = -1) -> None:
         if self._on_step:
             self._on_step(self._steps[index])
+
+
+def _calls(calls: Sequence[ToolCall], batch: object) -> list[Json] | None:
+    return [
+        {
+            "tool_call_id": call.id or f"call_{batch}_{number}",
+            "function_name": call.name,
+            "arguments": call.arguments,
+        }
+        for number, call in enumerate(calls, 1)
+    ] or None
+
+
+def _tool_definitions(tools: Sequence[Tool]) -> Json:
+    return _present(tool_definitions=_plain([tool.definition for tool in tools]) or None)
 
 
 def _metrics(usage: Usage) -> Json:

@@ -77,7 +77,11 @@ class Trial:
         self.is_reference = False
         """The agent is the task's own solution, whose pass needs no confirming."""
         self.trajectory = Trajectory(
-            agent.name, agent.version, agent.model, lambda step: self._log.append("turn", step=step)
+            agent.name,
+            agent.version,
+            agent.model,
+            on_step=lambda step: self._log.append("turn", step=step),
+            on_charge=lambda usd: self._log.append("charged", usd=usd),
         )
         self._sandbox: Sandbox | None = None
         self._terminal: Terminal | None = None
@@ -120,9 +124,13 @@ class Trial:
     @property
     def clock(self) -> Clock:
         """The agent's, for this step."""
+        return self.deadline.clock
+
+    @property
+    def deadline(self) -> Deadline:
         if self._deadline is None:
             raise RuntimeError("The trial is over." if self._sandbox else "Call reset() first.")
-        return self._deadline.clock
+        return self._deadline
 
     async def reset(self, set_up: Callable[[], Awaitable[None]] | None = None) -> None:
         """Start the sandbox, then the agent's clock.
@@ -231,13 +239,22 @@ class Trial:
 
     def check_budget(self, under_way: float = 0) -> None:
         """Raises `BudgetSpent` if the model may do no more. `under_way` is unrecorded cost."""
-        self._check_time()
-        limit, spent = self.settings.max_cost, self.trajectory.usage.cost_usd
-        if limit is not None and spent is None:
-            message = "A cost limit is set, but the model has no known price. Give its prices."
-            raise Fault(Party.MODEL, message, stops_run=True)
-        if limit is not None and spent is not None and spent + under_way >= limit:
+        if self._sandbox and self.clock.expired:
+            raise BudgetSpent(StopReason.TIMEOUT)
+        limit, spent = self.settings.max_cost, self.trajectory.usage.estimated_cost_usd
+        if limit is not None and spent + under_way >= limit:
             raise BudgetSpent(StopReason.MAX_COST)
+
+    def excuse(self, since: float, failure: str | None = None) -> None:
+        """The time since then was lost to the provider. `failure` describes a try that failed."""
+        lost = self.deadline.give_back(since)
+        self._record.provider_seconds += lost
+        if failure:
+            self._record.provider_failures += 1
+            self._log.append("provider-failed", detail=failure, seconds=round(lost, 3))
+
+    def note_translation(self, description: str) -> None:
+        self._record.translations.add(description)
 
     async def advance(self, stop_reason: StopReason) -> bool:
         """Grade the current step. If another follows, begin it and return True."""
@@ -393,6 +410,8 @@ class Trial:
             raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
 
     def _check_time(self) -> None:
+        if self._deadline:
+            self._deadline.enforce()
         if self._sandbox and self.clock.expired:
             raise BudgetSpent(StopReason.TIMEOUT)
 

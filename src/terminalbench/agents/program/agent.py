@@ -7,8 +7,8 @@ from terminalbench.agents.ledger import TrialLedger
 from terminalbench.agents.program.bundles import LAUNCHERS
 from terminalbench.agents.program.definition import Definition, ProgramParams
 from terminalbench.errors import Fault, Party
-from terminalbench.models.access import ModelAccess
-from terminalbench.models.failures import Cause
+from terminalbench.models.client import Model
+from terminalbench.models.providers import maker_of
 from terminalbench.publish import publish
 from terminalbench.sandbox.commands import BoundedOutput, Result, run
 from terminalbench.sandbox.protocol import Command
@@ -26,17 +26,20 @@ _VERSION_TIMEOUT = 60
 
 class ProgramAgent:
     def __init__(
-        self, name: str, definition: Definition, params: ProgramParams, access: ModelAccess | None
+        self, name: str, definition: Definition, params: ProgramParams, model: Model | None
     ) -> None:
         self.name = name
         self.version = definition.install.version if definition.install else "unpinned"
-        self._definition, self._params, self._access = definition, params, access
+        self._definition, self._params, self._model = definition, params, model
+        self._context_limit: int | None = None
 
     async def set_up(self, trial: Trial) -> None:
         """Has its own clock."""
         sandbox, definition = trial.sandbox, self._definition
         parent, _, home = sandbox.facts.tools.home.rpartition("/")
         await sandbox.upload(Tree((Entry(home, None, 0o777),)), parent or "/")
+        if self._model and "TBENCH_MODEL_CONTEXT" in definition.command:
+            self._context_limit = await self._model.served_context()
         if definition.install:
             return
         found = await self._ask_version(trial)
@@ -50,7 +53,7 @@ class ProgramAgent:
     async def run(self, trial: Trial) -> StopReason:
         instruction = Entry(_INSTRUCTION, trial.instruction.encode())
         await trial.sandbox.upload(Tree((instruction,)), trial.sandbox.facts.tools.home)
-        if self._access is None:
+        if self._model is None:
             trial.trajectory.add_user(trial.instruction)
             result = await self._work(trial, {})
             started = result.exit_code not in _NOT_RUN or await _has_changed_files(trial)
@@ -60,13 +63,27 @@ class ProgramAgent:
 
         online = trial.task.agent_network(trial.current).is_public
         ledger = TrialLedger(trial, self._params.max_turns)
-        gateway = Gateway(await self._access.upstream(), ledger, online=online)
+        gateway = Gateway(await self._model.endpoint(), ledger, online=online)
         port = await trial.sandbox.listen(gateway.accept)
-        variables = _model_variables(self._access, f"http://127.0.0.1:{port}", gateway.token)
-        result = await gateway.supervise(self._work(trial, variables))
-        if result.exit_code and gateway.refusal and gateway.refusal.cause is Cause.OVERFLOW:
-            return StopReason.CONTEXT_LIMIT
+        variables = _model_variables(self._model, f"http://127.0.0.1:{port}", gateway.token)
+        variables |= self._model_facts(self._model, online=online)
+        with ledger:
+            result = await gateway.supervise(self._work(trial, variables))
+        if reason := ledger.ending_for(gateway.failure, has_failed=result.exit_code != 0):
+            return reason
         return self._ending(trial, result, started=gateway.requests > 0)
+
+    def _model_facts(self, model: Model, *, online: bool) -> dict[str, str]:
+        """What a program cannot tell from the gateway's address."""
+        settings = model.settings
+        protocol = self._definition.protocol or settings.protocol
+        maker = maker_of(settings.name) if protocol == settings.protocol else None
+        return {
+            "TBENCH_MODEL_PROTOCOL": protocol,
+            "TBENCH_MODEL_MAKER": maker.name if maker else "",
+            "TBENCH_MODEL_CONTEXT": str(self._context_limit or ""),
+            "TBENCH_ONLINE": "1" if online else "",
+        }
 
     async def _work(self, trial: Trial, variables: dict[str, str]) -> Result:
         command = self._shell(trial, self._definition.command, *self._params.args, env=variables)
@@ -139,10 +156,9 @@ async def _has_changed_files(trial: Trial) -> bool:
         return bool((await trial.sandbox.changes(archive, 0)).files)
 
 
-def _model_variables(access: ModelAccess, url: str, token: str) -> dict[str, str]:
+def _model_variables(model: Model, url: str, token: str) -> dict[str, str]:
     return {
-        "TBENCH_MODEL": access.settings.name,
-        "TBENCH_MODEL_PROTOCOL": access.settings.protocol,
+        "TBENCH_MODEL": model.settings.name,
         **dict.fromkeys(("OPENAI_BASE_URL", "OPENAI_API_BASE"), f"{url}/v1"),
         **dict.fromkeys(("ANTHROPIC_BASE_URL", "ANTHROPIC_API_BASE"), url),
         **dict.fromkeys(("OPENAI_API_KEY", "ANTHROPIC_API_KEY"), token),

@@ -11,7 +11,7 @@ from terminalbench.agents.program.agent import ProgramAgent
 from terminalbench.agents.program.bundles import bundle_path, ensure_bundle
 from terminalbench.agents.program.definition import CommandParams, Definition, ProgramParams
 from terminalbench.errors import UsageError
-from terminalbench.models.access import ModelAccess
+from terminalbench.models.client import Model
 from terminalbench.redaction import is_secret_name
 from terminalbench.tasks.documents import read_document
 from terminalbench.variables import expand_variable
@@ -23,23 +23,23 @@ def defined_harness(path: Path) -> Harness:
         raise UsageError(f"{path}: must hold keys and values, with at least `command`.")
     definition = parse(Definition, document, "an agent's file", str(path))
 
-    def configure(given: Mapping[str, Any], access: ModelAccess | None) -> Configured:
-        return _configure(path.stem, definition, parse(ProgramParams, given, path.stem), access)
+    def configure(given: Mapping[str, Any], model: Model | None) -> Configured:
+        return _configure(path.stem, definition, parse(ProgramParams, given, path.stem), model)
 
     needs_model, protocol = definition.needs_model, definition.protocol
     return Harness(path.stem, "required" if needs_model else "optional", configure, protocol)
 
 
-def configure_command(given: Mapping[str, Any], access: ModelAccess | None) -> Configured:
+def configure_command(given: Mapping[str, Any], model: Model | None) -> Configured:
     if "command" not in given:
         example = """--harness-params '{"command": "my-agent --yes"}'"""
         raise UsageError(f"The harness `command` needs a program to run: {example}")
     params = parse(CommandParams, given, "command")
-    return _configure("command", Definition(command=params.command), params, access)
+    return _configure("command", Definition(command=params.command), params, model)
 
 
 def _configure(
-    name: str, definition: Definition, params: ProgramParams, access: ModelAccess | None
+    name: str, definition: Definition, params: ProgramParams, model: Model | None
 ) -> Configured:
     digest = hashlib.sha256(definition.model_dump_json(exclude_defaults=True).encode()).hexdigest()
     install, command = definition.install, params.install_command or definition.install_command
@@ -60,13 +60,13 @@ def _configure(
         for variable, value in (definition.env | params.env).items()
     }
     chosen = {"install": install, "install_command": command, "env": env}
-    agent = ProgramAgent(name, definition.model_copy(update=chosen), params, access)
+    agent = ProgramAgent(name, definition.model_copy(update=chosen), params, model)
 
     async def prepare() -> None:
         if install:
             await ensure_bundle(install)
-        if access:
-            await access.upstream()
+        if model:
+            await model.endpoint()
 
     return Configured(
         agent,

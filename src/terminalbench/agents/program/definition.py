@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AliasChoices, Field, field_validator, model_validator
 
 from terminalbench.agents.params import Strict
-from terminalbench.models.settings import ApiProtocol
+from terminalbench.models.providers import ApiProtocol
 
 _Text = Annotated[str, Field(min_length=1, pattern=r"^[^\x00]*$")]
 _Word = Annotated[str, Field(pattern=r"^[^\x00]*$")]

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from terminalbench.agents.ledger import TrialLedger
 from terminalbench.agents.python.context import AgentContext
-from terminalbench.errors import Fault, Party
+from terminalbench.errors import Fault, LimitExceeded, Party
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trial import Trial
 
 if TYPE_CHECKING:
-    from terminalbench.models.access import ModelAccess
+    from terminalbench.models.client import Model
 
 
 _MISTAKES = (AttributeError, ImportError, NameError, SyntaxError, TypeError)
@@ -34,27 +34,35 @@ class PythonAgent:
         kind: type,
         arguments: Mapping[str, Any],
         max_turns: int | None,
-        access: "ModelAccess | None",
+        model: "Model | None",
     ) -> None:
         self.name = agent_name(kind)
         self.version = str(getattr(kind, "version", "unpinned"))
         self._kind, self._arguments = kind, arguments
-        self._max_turns, self._access = max_turns, access
+        self._max_turns, self._model = max_turns, model
 
     async def run(self, trial: Trial) -> StopReason:
-        if self._access is None:
+        if self._model is None:
             trial.trajectory.add_user(trial.instruction)
             return await self._work(trial, AgentContext(trial))
 
         from terminalbench.models.gateway.server import Gateway
 
         ledger = TrialLedger(trial, self._max_turns)
-        gateway = Gateway(await self._access.upstream(), ledger, online=True)
+        gateway = Gateway(await self._model.endpoint(), ledger, online=True)
         server = await asyncio.get_running_loop().create_server(gateway.accept, "127.0.0.1", 0)
         try:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
-            context = AgentContext(trial, self._access.settings.name, url, gateway.token)
-            return await gateway.supervise(self._work(trial, context))
+            context = AgentContext(trial, self._model.settings.name, url, gateway.token)
+            with ledger:
+                ending = await gateway.supervise(self._work(trial, context))
+            return ledger.ending_for(gateway.failure, has_failed=False) or ending
+        except Fault as fault:
+            # An SDK raises at a block or a full context. Our own agents' work is graded then too.
+            is_agents = fault.party is Party.AGENT and not isinstance(fault, LimitExceeded)
+            if is_agents and (reason := ledger.ending_for(gateway.failure, has_failed=True)):
+                return reason
+            raise
         finally:
             server.close()
 

@@ -21,7 +21,7 @@ from terminalbench.agents.python.undefined_names import undefined_names
 from terminalbench.errors import UsageError, suggest
 
 if TYPE_CHECKING:
-    from terminalbench.models.access import ModelAccess
+    from terminalbench.models.client import Model
 
 _given: dict[str, type] = {}
 """Classes that came as objects. Those of a notebook or a function cannot be imported."""
@@ -48,7 +48,7 @@ def imported_harness(path: str) -> Harness:
             fix = suggest(word, [*vars(module), *dir(builtins)]) or " Define or import it."
             raise UsageError(f"{module.__file__}:{line}: {word!r} is not defined.{fix}")
 
-    def configure(given: Mapping[str, Any], access: "ModelAccess | None") -> Configured:
+    def configure(given: Mapping[str, Any], model: "Model | None") -> Configured:
         ours = {key: value for key, value in given.items() if key in _Limits.model_fields}
         limits, signature = parse(_Limits, ours, name), inspect.signature(kind)
         arguments = {k: v for k, v in given.items() if k not in ours or k in signature.parameters}
@@ -56,8 +56,8 @@ def imported_harness(path: str) -> Harness:
             signature.bind(**arguments)
         except TypeError as error:
             raise UsageError(f"--harness-params: {name}{signature}: {error}.") from None
-        agent = PythonAgent(kind, arguments, limits.max_turns, access)
-        prepare = access.upstream if access else None
+        agent = PythonAgent(kind, arguments, limits.max_turns, model)
+        prepare = model.endpoint if model else None
         return Configured(agent, {"agent_timeout": limits.timeout}, _digest(kind), prepare=prepare)
 
     return Harness(name, "optional", configure)

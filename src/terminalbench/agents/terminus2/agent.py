@@ -1,10 +1,12 @@
 """The loop: ask the model, type what it says, show it the terminal."""
 
+from terminalbench.agents.account import TrialAccount
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.conversation import Conversation
 from terminalbench.agents.terminus2.params import Terminus2Params
 from terminalbench.agents.terminus2.turns import Turns
-from terminalbench.models.model import ContextOverflow, Model
+from terminalbench.models.client import Model
+from terminalbench.models.model import ContextOverflow
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trial import Trial
 
@@ -27,11 +29,12 @@ class Terminus2:
         self.prompt_digest = prompts.digest(self._template)
 
     async def set_up(self, trial: Trial) -> None:
-        """The SDK loads while the first sandboxes start, and on no agent's clock."""
-        await self.model.load()
+        """The client loads while the first sandboxes start, and on no agent's clock."""
+        await self.model.endpoint()
 
     async def run(self, trial: Trial) -> StopReason:
-        conversation = Conversation(self.model, self.params, self._template, trial)
+        sender = await self.model.sender(account := TrialAccount(trial))
+        conversation = Conversation(sender, self.params, self._template, trial)
         turns = Turns(trial, self.params, self._template)
         prompt = await turns.opening()
         for _ in range(self.params.max_turns):
@@ -40,6 +43,8 @@ class Terminus2:
             except ContextOverflow as overflow:
                 trial.trajectory.add_system(f"The context cannot be made to fit. {overflow}")
                 return StopReason.CONTEXT_LIMIT
+            if reply.refused:
+                return account.end_with_refusal(reply)
             prompt, ending = await turns.take(reply)
             if ending:
                 return ending

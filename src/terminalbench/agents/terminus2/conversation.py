@@ -2,11 +2,15 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
+from typing import TYPE_CHECKING
 
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.params import Terminus2Params
-from terminalbench.models.model import ContextOverflow, Message, Model, Reply
+from terminalbench.models.model import ContextOverflow, Message, Reply
 from terminalbench.trial.trial import Trial
+
+if TYPE_CHECKING:
+    from terminalbench.models.sender import Sender
 
 _CHARACTERS_PER_TOKEN = 3
 """For text that no server has counted yet. Terminal output is denser than prose."""
@@ -18,8 +22,10 @@ _Remedy = Callable[[], Awaitable[list[Message]]]
 
 
 class Conversation:
-    def __init__(self, model: Model, params: Terminus2Params, template: str, trial: Trial) -> None:
-        self._model = model
+    def __init__(
+        self, sender: "Sender", params: Terminus2Params, template: str, trial: Trial
+    ) -> None:
+        self._sender = sender
         self._params = params
         self._template = template
         self._trial = trial
@@ -47,7 +53,7 @@ class Conversation:
         return await self._take_turn(await last_resort())
 
     async def _take_turn(self, messages: list[Message]) -> Reply:
-        reply = await self._complete(messages)
+        reply = await self._sender.complete(messages)
         # Providers refuse to take back reasoning that led to no answer.
         answered = reply.text.strip() and not reply.truncated
         verbatim = reply.verbatim if self._params.interleaved_thinking and answered else ()
@@ -55,13 +61,13 @@ class Conversation:
         self._tokens = reply.usage.prompt_tokens + reply.usage.completion_tokens
         return reply
 
-    async def _complete(self, messages: Sequence[Message]) -> Reply:
-        self._trial.check_budget()
-        return await self._model.complete(messages)
-
     def _is_nearly_full(self, prompt: str) -> bool:
         params = self._params
-        limit = params.context_limit or self._model.context_limit or params.fallback_context_limit
+        limit = (
+            params.context_limit
+            or self._sender.endpoint.context_limit
+            or params.fallback_context_limit
+        )
         wanted = params.proactive_summarization_threshold
         if not (params.enable_summarize and limit and wanted and len(self._history) > 2):
             return False
@@ -117,9 +123,9 @@ class Conversation:
 
     async def _aside(self, messages: Sequence[Message]) -> str:
         """A call that costs tokens but is not a turn."""
-        reply = await self._complete(messages)
+        reply = await self._sender.complete(messages)
         self._trial.trajectory.charge(reply.usage)
-        return _never_empty(reply.text)
+        return _never_empty("" if reply.refused else reply.text)
 
     async def _screen(self) -> str:
         return (await self._trial.step([])).screen.rstrip()

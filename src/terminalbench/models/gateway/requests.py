@@ -1,15 +1,12 @@
-"""What an agent may ask for, and what its request says. Nothing in one can be trusted."""
+"""What an agent may ask for. Nothing in a request can be trusted."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from pydantic_core import to_json
-
-from terminalbench.models.model import Json, Message
-from terminalbench.models.settings import ApiProtocol
-
-MAX_MESSAGES = 100_000
+from terminalbench.models.gateway.translation import type_of
+from terminalbench.models.model import Json
+from terminalbench.models.providers import ApiProtocol
 
 
 @dataclass(frozen=True)
@@ -17,6 +14,7 @@ class Route:
     protocol: ApiProtocol
     is_turn: bool = True
     is_billed: bool = True
+    is_online: bool = False
 
 
 ROUTES: Mapping[str, Route] = {
@@ -24,6 +22,8 @@ ROUTES: Mapping[str, Route] = {
     "/responses": Route("openai-responses"),
     "/responses/compact": Route("openai-responses", is_turn=False),
     "/responses/input_tokens": Route("openai-responses", is_turn=False, is_billed=False),
+    # Codex's own search of the web.
+    "/alpha/search": Route("openai-responses", is_turn=False, is_billed=False, is_online=True),
     "/messages": Route("anthropic"),
     "/messages/count_tokens": Route("anthropic", is_turn=False, is_billed=False),
 }
@@ -32,7 +32,8 @@ ROUTES: Mapping[str, Route] = {
 # Only these go on: proxies obey headers that name another host, to which they would send the key.
 _HEADERS = (
     *("accept", "user-agent", "anthropic-version", "anthropic-beta", "openai-beta", "originator"),
-    *("session-id", "session_id", "thread-id", "x-app", "x-client-request-id"),
+    *("session-id", "session_id", "thread-id", "x-app", "x-client-request-id", "version"),
+    *("x-openai-subagent", "x-openai-internal-codex-responses-lite"),
 )
 _HEADER_FAMILIES = ("x-codex-", "x-claude-code-", "x-stainless-")
 # They choose another model or host, or have the work done where we would not see its cost.
@@ -60,20 +61,19 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def confine(body: Json, route: Route, params: Json, *, online: bool) -> Json:
-    """The body that the provider gets, but for the model's name. `params` are the user's."""
+def confine(body: Json, route: Route, *, online: bool) -> Json:
+    """The body without what the agent may not have the provider do."""
+    if route.is_online and not online:
+        raise ValueError("the task's network is not public, so the provider may not search")
     dropped = _DROPPED if online else _DROPPED + _ONLINE_KEYS
     body = {key: value for key, value in body.items() if key not in dropped}
     body = _confined(body, online)
     if body.get("tools") == []:
         body = {key: body[key] for key in body if key not in ("tools", "tool_choice")}
     if route.protocol == "openai-chat" and body.get("stream"):
-        params = params | {"stream_options": {"include_usage": True}}
-    for key, value in params.items() if route.is_turn else ():
-        theirs = body.get(key)
-        body[key] = (
-            theirs | value if isinstance(theirs, dict) and isinstance(value, dict) else value
-        )
+        theirs = body.get("stream_options")
+        options = theirs if isinstance(theirs, dict) else {}
+        body = body | {"stream_options": options | {"include_usage": True}}
     return body
 
 
@@ -98,76 +98,11 @@ def _is_withheld(part: object, online: bool, is_tool: bool) -> bool:
             return _is_withheld(tool, online, True)
         case {"type": "shell", "environment": {"type": place}} if place != "local":
             return not online  # It is in a container of the provider's, which may have a network.
-    return is_tool and _type(part).startswith(_DROPPED_TOOLS + (() if online else _ONLINE_TOOLS))
+    return is_tool and type_of(part).startswith(_DROPPED_TOOLS + (() if online else _ONLINE_TOOLS))
 
 
 def _is_fetched(part: Json) -> bool:
     match part:
         case {"image_url": {"url": str(url)} | str(url)} | {"file_url": str(url)}:
             return not url.startswith("data:")
-    return _type(part) == "url"
-
-
-def encode(body: Json) -> bytes:
-    """A body without the model's name, which `with_model` adds."""
-    return to_json({key: value for key, value in body.items() if key != "model"})
-
-
-def with_model(encoded: bytes, name: str) -> bytes:
-    opening = b'{"model":' + to_json(name)
-    return opening + (b"}" if encoded == b"{}" else b"," + encoded[1:])
-
-
-def wants_usage(body: Json) -> bool:
-    """Whether a client of Chat Completions expects the last chunk, which has no choices."""
-    options = body.get("stream_options")
-    return isinstance(options, dict) and bool(options.get("include_usage"))
-
-
-def conversation(body: Json) -> list[Message]:
-    """The messages of a request in any of the protocols. An assistant's come without their text."""
-    items = body.get("messages", body.get("input"))
-    if not isinstance(items, list):
-        items = [{"role": "user", "content": items}]
-    if len(items) > MAX_MESSAGES:
-        raise ValueError(f"it has over {MAX_MESSAGES} messages")
-    opening = _text(body.get("system", body.get("instructions")))
-    read = (message for item in items if isinstance(item, dict) for message in _read(item))
-    return [*([Message("system", opening)] if opening else ()), *read]
-
-
-_ASSISTANT = Message("assistant", "")
-
-
-def _read(item: Json) -> Iterator[Message]:
-    role, kind, content = item.get("role"), _type(item), item.get("content")
-    if role == "assistant" or kind == "reasoning" or kind.endswith("_call"):
-        yield _ASSISTANT
-    elif role == "tool":
-        yield Message("tool", _text(content), call_id=str(item.get("tool_call_id")))
-    elif kind.endswith("_output"):
-        yield Message("tool", _text(item.get("output")), call_id=str(item.get("call_id")))
-    elif role in ("user", "system", "developer"):
-        if isinstance(content, list):
-            for block in content:
-                if _type(block) == "tool_result":
-                    call_id = str(block.get("tool_use_id"))
-                    yield Message("tool", _text(block.get("content")), call_id=call_id)
-            content = [block for block in content if _type(block) != "tool_result"]
-        if text := _text(content):
-            yield Message("user" if role == "user" else "system", text)
-
-
-def _text(content: object) -> str:
-    if not isinstance(content, list):
-        return content if isinstance(content, str) else ""
-    texts = (block.get("text") if isinstance(block, dict) else block for block in content)
-    return "\n".join(
-        text if isinstance(text, str) else f"[{_type(block)}]"
-        for block, text in zip(content, texts, strict=True)
-    )
-
-
-def _type(value: Any) -> str:
-    kind = value.get("type") if isinstance(value, dict) else None
-    return kind if isinstance(kind, str) else ""
+    return type_of(part) == "url"

@@ -17,6 +17,11 @@ _FIXES = {
     "verifier_mode": "Grade both in the same verifier mode.",
     "counting": "Run both with the same harness, and the same treatment of flagged trials.",
 }
+_RUN_CONTROLS = {
+    "harness_params.wait": ("duration", "Run both with the same wait."),
+    "translation": ("none", "Run both on servers that speak the same protocol."),
+}
+"""The overrides that show in no control of a task, each with its usual value and a fix."""
 _RECORD = (
     "Finish the run with `tbench resume`, leave out its unmeasured tasks with --common-tasks, "
     "or state what another harness did not record with `tbench import --declare`."
@@ -46,12 +51,16 @@ def reasons_against(first: Json, second: Json) -> Iterator[Reason]:
     for kind, _, finding in _differences("counting", first["run"], second["run"]):
         yield Reason(f"TBC-CONTROL-{kind}", "/run/counting", finding, _FIXES["counting"])
 
-    if a == b == IMPORTED:
+    ours, theirs = (report["run"]["overrides"].get("value") for report in (first, second))
+    if None not in (ours, theirs):
         # The effective limits may be unknown, but unlike overrides are a known difference.
-        ours, theirs = (report["run"]["overrides"].get("value") for report in (first, second))
-        if None not in (ours, theirs) and ours != theirs:
+        if a == b == IMPORTED and ours != theirs:
             finding, fix = mismatch("overrides", ours, theirs), "Run both with the same overrides."
             yield Reason("TBC-CONTROL-MISMATCH", "/run/overrides", finding, fix)
+        for name, (usual, fix) in _RUN_CONTROLS.items():
+            if (one := ours.get(name, usual)) != (other := theirs.get(name, usual)):
+                pointer = child("/run/overrides", name)
+                yield Reason("TBC-CONTROL-MISMATCH", pointer, mismatch(name, one, other), fix)
 
     shared = sorted(tasks_a.keys() & tasks_b.keys())
     for name in CONTROLS:

@@ -63,6 +63,8 @@ _TRIAL = {
 }
 _TRIAL_NOTES = {
     "raw_reward": Kind(is_number, "a number"),
+    "provider_failures": _SPENT,
+    "provider_seconds": _SPENT,
     "limits_hit": _array(is_text, "an array of non-empty strings"),
     "limits_not_enforced": _array(is_text, "an array of non-empty strings"),
     "refused": _array(is_text, "an array of non-empty strings"),

@@ -23,6 +23,8 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Heading(f"{report['run']['dataset']} Evaluation Results", 1)
     yield Paragraph(model or agent, "Model:")
     yield Paragraph(agent, "Agent:")
+    if translation := report["run"]["overrides"].get("value", {}).get("translation"):
+        yield Paragraph(str(translation), "Translated:")
     yield Paragraph(str(figures["total"]), "Total:")
     yield Paragraph(f"{figures['evaluated']}/{figures['total']}", "Evaluated:")
     yield Paragraph(str(figures["errors"]), "Error:")
@@ -146,6 +148,7 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
     refused = _Listing("Refused connections", "Refusal")
     stops: Counter[str] = Counter()
     unenforced: Counter[str] = Counter()
+    failed_tries = seconds_lost = 0
     for task in tasks:
         for number, trial in enumerate(task["trials"], 1):
             place, stop = (task["id"], str(number)), trial["stop_reason"]
@@ -158,6 +161,8 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
                 limits.add(*place, limit)
             for refusal in trial.get("refused", ()):
                 refused.add(*place, refusal)
+            failed_tries += trial.get("provider_failures", 0)
+            seconds_lost += trial.get("provider_seconds", 0)
             unenforced.update(trial.get("limits_not_enforced", ()))
             if (fault := trial["fault"]) and stop != NOT_RUN:
                 counted = {None: "no verdict", False: "failure", True: "pass"}[trial["correct"]]
@@ -172,6 +177,11 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
         if why not in (None, "completed", "error", NOT_RUN)
     ]:
         yield Paragraph(", ".join(early), "Stopped early:")
+    if failed_tries:
+        lost = f"{count(failed_tries, 'request')}. That took {duration(seconds_lost)}"
+        yield Paragraph(
+            f"{lost}, which was not counted as the agent's time.", "The provider failed:"
+        )
     if unenforced:
         named = (f"{name} ({count(n, 'trial')})" for name, n in unenforced.items())
         yield Paragraph(", ".join(named), "Limits not enforced:")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench import __version__
+from terminalbench.models.settings import ModelSettings
 from terminalbench.redaction import Redactor
 from terminalbench.runs.options import Options
 from terminalbench.runs.setup import Setup
@@ -28,20 +29,18 @@ class Briefing:
     """The agent's own, by their paths on the driver."""
     redactor: Redactor
     prompt_digest: str | None
+    model: ModelSettings | None
+    """As the driver's variables decided it."""
     version: str = __version__
 
     @classmethod
     def of(cls, setup: Setup) -> "Briefing":
         options = replace(setup.options, max_cost=None, executor="local")
-        if setup.access:  # As the driver's variables decided them.
-            model = setup.access.settings
-            key = model.api_key and model.api_key.get_secret_value()
-            place = {"model_base_url": model.base_url, "model_api_protocol": model.protocol}
-            options = replace(options, model_api_key=key, **place)  # type: ignore[arg-type]
         named = (options.harness.partition(":")[0], options.harness_params.get("prompt_template"))
         paths = {str(name): Path(name).expanduser() for name in named if name and "." in str(name)}
         files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
-        return cls(options, files, setup.settings.redactor, setup.prompt_digest)
+        model = setup.access.settings if setup.access else None
+        return cls(options, files, setup.settings.redactor, setup.prompt_digest, model)
 
     def unpacked(self, folder: Path) -> Options:
         """The options, with copies of those files."""

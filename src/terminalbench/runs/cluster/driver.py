@@ -82,7 +82,7 @@ class RayExecutor:
         except Fault as fault:
             return await self._setup.trial(task, folder).abandon(fault)
         await uninterrupted(asyncio.to_thread(delivery.files.write_to, folder))
-        self._setup.meter.charge(delivery.attempt.metrics["cost_usd"])
+        self._setup.meter.charge(delivery.attempt.metrics["estimated_cost_usd"])
         return delivery.attempt
 
     def release(self, task: Task) -> None:

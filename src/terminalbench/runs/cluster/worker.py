@@ -116,7 +116,7 @@ class _Worker:
         await self._stack.aclose()
         self._backends, self._run = {}, None
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
-        opening = set_up(briefing.unpacked(scratch), TaskSet("", ()))
+        opening = set_up(briefing.unpacked(scratch), TaskSet("", ()), model=briefing.model)
         setup = await self._stack.enter_async_context(opening)
         if setup.prompt_digest != briefing.prompt_digest:
             raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")

@@ -1,5 +1,6 @@
 """All that is known of one attempt, finished or not."""
 
+import heapq
 import json
 from contextlib import suppress
 from datetime import datetime
@@ -57,21 +58,23 @@ def story(store: RunStore, slot: Slot, *, is_running: bool = False) -> Json | No
 def _turns(told: Try, events: list[Json], cast: str) -> list[Json]:
     """A step is logged when the model has replied, and again when its commands have run."""
     logged = {e["step"]["step_id"]: e for e in events if e["event"] == "turn"}
+    endings = {(e["step"]["timestamp"], e["step"]["source"]): e["at"] for e in logged.values()}
     trajectory = told.trajectory() if told.result else None
-    steps = trajectory["steps"] if trajectory else [event["step"] for event in logged.values()]
+    steps = _in_order(trajectory) if trajectory else [event["step"] for event in logged.values()]
     began, markers = _markers(cast)
     turns: list[Json] = []
     number, previous = 0, None
     for step in steps:
         replied = _time(step.get("timestamp"))
-        ended = _time(logged.get(step["step_id"], {}).get("at")) or replied
-        is_agent = step["source"] == "agent"
+        ended = _time(endings.get((step.get("timestamp"), step["source"]))) or replied
+        is_agent = step["source"] == "agent" and not step.get("is_copied_context")
         number += is_agent
         thought, metrics = _thought(step), step.get("metrics", {})
         results = step.get("observation", {}).get("results", ())
         turns.append(
             {
                 "source": step["source"],
+                "conversation": step.get("conversation"),
                 "number": number if is_agent else None,
                 "reasoning": _bounded(step.get("reasoning_content", "")),
                 "message": _bounded(thought),
@@ -85,6 +88,15 @@ def _turns(told: Try, events: list[Json], cast: str) -> list[Json]:
         )
         previous = ended
     return turns
+
+
+def _in_order(trajectory: Json) -> list[Json]:
+    """The steps of every conversation, by their time."""
+    others = [
+        [step | {"conversation": side["trajectory_id"]} for step in side["steps"]]
+        for side in trajectory.get("subagent_trajectories", ())
+    ]
+    return [*heapq.merge(trajectory["steps"], *others, key=lambda s: s.get("timestamp", ""))]
 
 
 def _thought(step: Json) -> str:

@@ -17,6 +17,7 @@ _COLUMNS = (
     *("run", "agent", "model", "task", "category", "attempt", "outcome", "reward", "stop_reason"),
     *("fault", "reason", "flags", *_COUNTS, "cost_usd", "seconds"),
     *("raw_reward", "limits_hit", "limits_not_enforced", "discarded_tries", "refused_hosts"),
+    *("provider_failures", "provider_seconds"),
 )
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -44,6 +45,7 @@ def as_csv(stores: Sequence[RunStore]) -> str:
                         len(row.discarded),
                         " ".join(dict.fromkeys(r.host for r in row.refused)),
                     )
+                    cells += (row.provider_failures, row.provider_seconds)
                 else:
                     cells += ["not run", *[None] * (len(_COLUMNS) - len(cells) - 1)]
                 writer.writerow(map(_inert, cells))

@@ -16,7 +16,7 @@ function turnCard(turn, select) {
       : h("pre.keys", h("strong", name), text && `\n${text}`);
   return h("article.turn", { "data-turn": turn.number },
     h("button", { click: () => select(turn.number) },
-      h("strong", `Turn ${turn.number}`), h("span.quiet", facts.join(" · "))),
+      h("strong", `Turn ${turn.number}${turn.conversation ? ` (${turn.conversation})` : ""}`), h("span.quiet", facts.join(" · "))),
     turn.reasoning && h("p.prose.reasoning", turn.reasoning),
     turn.message && h("p.prose", turn.message),
     turn.calls.map(call),

@@ -1,0 +1,17 @@
+"""The client's side of each protocol: writing a request, and reading a reply or a stream.
+
+The SDKs take most of a short run's CPU to import, walk every message on every call, and accept a
+reply of any shape. So bodies are built and checked here.
+"""
+
+from collections.abc import Mapping
+
+from terminalbench.models.providers import ApiProtocol
+from terminalbench.models.wire import chat, messages, responses
+from terminalbench.models.wire.dialect import Dialect
+
+DIALECTS: Mapping[ApiProtocol, Dialect] = {
+    "openai-chat": chat.DIALECT,
+    "openai-responses": responses.DIALECT,
+    "anthropic": messages.DIALECT,
+}
