@@ -1,7 +1,6 @@
-"""The bare parts, with no harness: Python, the container runtimes, tmux, an SDK and Docker."""
+"""The bare parts, with no harness: Python, the container runtimes, tmux, HTTP and Docker."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
@@ -86,34 +85,31 @@ async def time_docker(image: str, containers: int) -> float:
     return time.perf_counter() - started
 
 
-async def time_sdk() -> list[float]:
-    """One small request to the scripted model, with nothing parsed."""
-    import httpx2
-    import openai
+async def time_request() -> list[float]:
+    """One small streamed request to the scripted model, with nothing parsed."""
+    import aiohttp
 
-    body = json.dumps(
-        {"model": "m", "messages": [{"role": "user", "content": "x" * 5000}]}
-    ).encode()
+    body = {"model": "m", "stream": True, "messages": [{"role": "user", "content": "x" * 5000}]}
     seconds = []
     with ModelServer(lambda _: "reply", keep=False) as server:
-        async with openai.AsyncOpenAI(api_key="made-up", base_url=server.url) as client:
+        async with aiohttp.ClientSession() as session:
             for _ in range(10 * RUNS):
                 started = time.perf_counter()
-                await client.post("/chat/completions", content=body, cast_to=httpx2.Response)
+                await (await session.post(f"{server.url}/chat/completions", json=body)).read()
                 seconds.append(time.perf_counter() - started)
     return seconds
 
 
 def main(image: str | None = None) -> None:
     """With one of Docker's images, its daemon is timed too."""
-    for module in ("asyncio", "openai"):
+    for module in ("asyncio", "aiohttp"):
         argv = [sys.executable, "-c", f"import {module}"]
         report(f"Python, importing {module}", time_command(argv, 5))
     if os.geteuid() == 0:
         report("One `crun run`", time_runtime(programs.CRUN, "--cgroup-manager=disabled"))
         report("One `runc run`", time_runtime(programs.RUNC))
     report("A turn of tmux", time_tmux())
-    report("One request through openai's SDK and transport", asyncio.run(time_sdk()))
+    report("One streamed request through aiohttp", asyncio.run(time_request()))
     for count in (1, 2) if image else ():
         seconds = [asyncio.run(time_docker(image, count)) for _ in range(3)]
         report(f"Docker, 16 networks at once, with {count} in each", seconds)

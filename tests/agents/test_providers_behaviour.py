@@ -137,13 +137,13 @@ def test_runs_that_differ_in_waiting_or_in_translation_are_not_comparable(native
         attempt_with(script, tmp_path, "--harness-params", json.dumps({"wait": wait}))
         for wait in ("duration", "idle")
     ]
-    assert "NOT COMPARABLE" in verdict(*waits) and "harness_params.wait" in verdict(*waits)
-    assert "NOT COMPARABLE" not in verdict(waits[0], attempt_with(script, tmp_path))
+    assert "NOT_COMPARABLE" in verdict(*waits) and "harness_params.wait" in verdict(*waits)
+    assert "NOT_COMPARABLE" not in verdict(waits[0], attempt_with(script, tmp_path))
 
     with ModelServer(lambda _: "Hi") as model:
         flags = ([], ["--model-api-protocol=anthropic"])
         both = [run_command('ask "$HELLO"', tmp_path, *each, model=model)[0] for each in flags]
-    assert "openai-chat to anthropic" in verdict(*both) and "NOT COMPARABLE" in verdict(*both)
+    assert "openai-chat to anthropic" in verdict(*both) and "NOT_COMPARABLE" in verdict(*both)
 
 
 def test_a_resumed_run_still_finds_the_protocol_of_its_server(native, tmp_path):
