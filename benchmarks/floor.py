@@ -1,6 +1,7 @@
 """The bare parts, with no harness: Python, the container runtimes, tmux, HTTP and Docker."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys

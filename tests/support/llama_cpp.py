@@ -1,4 +1,4 @@
-"""A real llama.cpp server with a small public model, which is converted from its maker's weights."""
+"""A real llama.cpp server with a small public model, converted from its maker's weights."""
 
 import json
 import socket
