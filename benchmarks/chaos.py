@@ -181,7 +181,7 @@ def _busy_cpus() -> Iterator[None]:
 
 
 def _leads_a_sandbox(process: psutil.Process) -> bool:
-    """The first process of a PID namespace that lies within the keeper's."""
+    """The first process of a PID namespace that lies within the supervisor's."""
     with suppress(OSError), open(f"/proc/{process.pid}/status") as status:
         ids = next(line.split()[1:] for line in status if line.startswith("NSpid"))
         return len(ids) == 3 and ids[-1] == "1"

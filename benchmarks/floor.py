@@ -12,13 +12,13 @@ from pathlib import Path
 
 from support.model_server import ModelServer
 from support.timing import report, time_command
-from terminalbench import programs
+from terminalbench.core import programs
 from terminalbench.sandbox.docker.endpoint import find_endpoint
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 
 RUNS = 30
-# As our keeper does, in a mount namespace of its own.
+# As our supervisor does, in a mount namespace of its own.
 _FOR_CRUN = '[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs tmpfs /sys/fs/cgroup/unified; "$@"'
 
 

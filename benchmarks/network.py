@@ -14,9 +14,9 @@ from pathlib import Path
 
 from support.images import BASE, ensure_base
 from support.internet import internet
-from terminalbench.sandbox.backends import open_backend
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Backend, Command
+from terminalbench.sandbox.registry import open_backend
 from terminalbench.tasks.network import NO_NETWORK, PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Environment
 

@@ -14,7 +14,7 @@ from support.tasks import harbor_task, new_trial
 from support.timing import report, time_command
 from terminalbench.agents.protocol import attempt
 from terminalbench.agents.reference import Oracle
-from terminalbench.sandbox.backends import open_backend
+from terminalbench.sandbox.registry import open_backend
 
 TURNS = 22
 

@@ -26,8 +26,8 @@ from support.cli import TBENCH
 from support.model_server import ModelServer, json_reply
 from support.tasks import harbor_task
 from support.timing import time_command
-from terminalbench import programs
-from terminalbench.paths import cache_dir
+from terminalbench.core import programs
+from terminalbench.core.paths import cache_dir
 
 HARBOR = "harbor==0.26.0"
 OFFLINE = {

@@ -10,8 +10,8 @@ from support.images import ensure_base
 from support.prime import prime_service
 from support.programs import missing, require
 from support.trials import open_native
-from terminalbench.paths import cache_dir
-from terminalbench.redaction import is_secret_name
+from terminalbench.core.paths import cache_dir
+from terminalbench.core.redaction import is_secret_name
 from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 
 # Apart from the user's images, but kept between runs so that programs are fetched only once.
@@ -59,7 +59,7 @@ async def backend(request, monkeypatch):
     `prime` must be asked for, and has that image under the name that its own fixture gives.
     """
     if request.param == "prime":
-        from terminalbench.sandbox.backends import open_backend
+        from terminalbench.sandbox.registry import open_backend
 
         for name, value in request.getfixturevalue("prime").environ.items():
             monkeypatch.setenv(name, value)

@@ -2,32 +2,47 @@
 
 import ast
 import re
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 SOURCE = ROOT / "src/terminalbench"
+TREES = {
+    ".".join(path.relative_to(SOURCE).with_suffix("").parts).removesuffix(".__init__"): ast.parse(
+        path.read_text()
+    )
+    for path in SOURCE.glob("*/**/*.py")
+    if (path.parent / "__init__.py").exists()
+}
 
 
-def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def imports_of(module):
+    """Those within functions, and those for type checking, count too."""
+    for node in ast.walk(TREES[module]):
         if isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
+            assert not node.level, f"{module} has a relative import"
             names = [f"{node.module}.{alias.name}" for alias in node.names]
         else:
             names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
-        yield from (name.split(".")[1] for name in names if name.startswith("terminalbench."))
+        for name in (n.removeprefix("terminalbench.") for n in names if n.startswith("terminalb")):
+            yield from [one for one in (name, name.rpartition(".")[0]) if one in TREES][:1]
 
 
 def test_imports_go_only_upward():
     order = re.findall(r"(?m)^\| `(\w+)` \|", (ROOT / "docs/architecture.md").read_text())
-    assert set(order) == {path.parent.name for path in SOURCE.glob("*/__init__.py")}
-    helpers = [path for path in SOURCE.glob("*.py") if not path.name.startswith("__")]
-    layers = [helpers, *((SOURCE / name).rglob("*.py") for name in order)]
-    downward = [
-        (str(path.relative_to(SOURCE)), package)
-        for rank, paths in enumerate(layers)
-        for path in paths
-        for package in imported_packages(path)
-        if package in order[rank:]
-    ]
-    assert downward == []
+    assert set(order) == {module for module in TREES if "." not in module}
+
+    def rank(module):
+        return order.index(module.partition(".")[0])
+
+    assert [(m, other) for m in TREES for other in imports_of(m) if rank(other) > rank(m)] == []
+
+
+def test_no_imports_form_a_circle():
+    def needs(module):
+        """To import a module is to import its packages first."""
+        imported = set(imports_of(module))
+        packages = {one.rsplit(".", n)[0] for one in imported for n in range(1, one.count(".") + 1)}
+        return imported | {one for one in packages if not f"{module}.".startswith(f"{one}.")}
+
+    assert len([*TopologicalSorter({m: needs(m) for m in TREES}).static_order()]) == len(TREES)

@@ -5,15 +5,14 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from terminalbench.agents.python.context import AgentContext
-    from terminalbench.errors import Fault, UsageError
-    from terminalbench.library.evaluation import (
+    from terminalbench.api.evaluation import (
         EvalOptions,
         RunResult,
         TrialResult,
         evaluate,
         evaluate_async,
     )
-    from terminalbench.library.session import (
+    from terminalbench.api.session import (
         AcceptanceResult,
         AgentSpec,
         Blueprint,
@@ -27,16 +26,17 @@ if TYPE_CHECKING:
         make_terminal_bench_blueprint,
         run_acceptance,
     )
-    from terminalbench.library.specs import (
+    from terminalbench.api.specs import (
         LoadedTask,
         TaskSpec,
         load_task,
         materialize_task,
         parse_task_spec,
     )
-    from terminalbench.rl.environment import load_environment
-    from terminalbench.rl.episode import Episode, EpisodeResult, Observation, Snapshot
-    from terminalbench.rl.pool import Batch, Pool
+    from terminalbench.api.training.episode import Episode, EpisodeResult, Observation, Snapshot
+    from terminalbench.api.training.pool import Batch, Pool
+    from terminalbench.api.verifiers.environment import load_environment
+    from terminalbench.core.errors import Fault, UsageError
 
 __version__ = "0.1.0"
 
@@ -77,14 +77,14 @@ __all__ = [
 
 # Lightest first: a name comes from the first that has it, and the rest are never imported.
 _HOMES = (
-    "errors",
-    "library.specs",
+    "core.errors",
+    "api.specs",
     "agents.python.context",
-    "library.evaluation",
-    "library.session",
-    "rl.episode",
-    "rl.pool",
-    "rl.environment",
+    "api.evaluation",
+    "api.session",
+    "api.training.episode",
+    "api.training.pool",
+    "api.verifiers.environment",
 )
 
 if not TYPE_CHECKING:

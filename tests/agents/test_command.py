@@ -12,7 +12,7 @@ from support.model_server import Answer, ModelServer, Status
 from support.tasks import SOLVE, harbor_task, reward_if
 from support.trials import require_network
 from terminalbench.agents.registry import find_harness
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 KEY = "made-up-5be0c9417a"
 PRICED = json.dumps({"prices": {"input": 0, "output": 1000}})

@@ -19,7 +19,7 @@ from support.trials import open_trial
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.agent import Terminus2
 from terminalbench.agents.terminus2.params import Terminus2Params
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.models.client import Model
 from terminalbench.models.settings import resolve_model
 from terminalbench.models.usage import Usage

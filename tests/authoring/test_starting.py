@@ -14,11 +14,11 @@ from support.programs import require
 from support.tasks import harbor_task
 from support.trials import DEMO, require_network
 from terminalbench.authoring.starter import write_starter
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.documents import read_document
 from terminalbench.tasks.fields import Field
+from terminalbench.tasks.formats.schema import FORMATS, schema_text
 from terminalbench.tasks.load import load_task
-from terminalbench.tasks.schema import FORMATS, schema_text
 
 CONFIGS = {"harbor": "task.toml", "tb1": "task.yaml", "taskspec": ""}
 

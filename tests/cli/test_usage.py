@@ -22,7 +22,7 @@ def run(capsys, *args):
 @pytest.fixture(autouse=True)
 def elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("terminalbench.cli.console.set_up", lambda: None)
+    monkeypatch.setattr("terminalbench.core.console.set_up", lambda: None)
 
 
 @pytest.mark.parametrize(

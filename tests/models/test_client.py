@@ -25,7 +25,7 @@ from support.model_server import (
 )
 from support.programs import require
 from support.senders import KEY, Notes, served
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.models.client import Model
 from terminalbench.models.failures import retry_after
 from terminalbench.models.model import ContextOverflow, Message

@@ -8,7 +8,7 @@ import pytest
 
 from support.model_server import PROTOCOLS, Answer, Raw, Status, stream_of
 from support.senders import Notes, opened, served
-from terminalbench.errors import Fault
+from terminalbench.core.errors import Fault
 from terminalbench.models.failures import Cause, diagnose
 from terminalbench.models.model import ContextOverflow, Message, Tool
 

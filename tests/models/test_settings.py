@@ -1,6 +1,6 @@
 import pytest
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.models.settings import resolve_model
 
 BOTH = {"OPENAI_API_KEY": "openai-secret", "ANTHROPIC_API_KEY": "anthropic-secret"}

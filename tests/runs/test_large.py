@@ -11,9 +11,9 @@ import pytest
 
 from support.cli import evaluate, tbench
 from support.tasks import harbor_task
+from terminalbench.core.disk_list import DiskList
 from terminalbench.reports.validation import load_report
 from terminalbench.runs.run import write_outputs
-from terminalbench.runs.spool import Spool
 from terminalbench.runs.store import RunStore
 
 TASKS = 20
@@ -72,7 +72,7 @@ def test_a_spool_gives_all_back_however_little_of_it_fits_the_disk(room, monkeyp
 
     monkeypatch.setattr(os, "pwrite", write)
     items = [str(number) * 10_000 for number in range(60)]
-    assert list(Spool(items)) == items
+    assert list(DiskList(items)) == items
 
 
 def test_more_runs_than_can_be_compared_are_refused_before_the_first(tmp_path):

@@ -23,8 +23,8 @@ from support.images import fetch, server
 from support.model_server import HANG, ModelServer, Status, json_reply, types_then_finishes
 from support.programs import missing, require
 from support.tasks import ANSWERED, SOLVE, harbor_task, reward_if
-from terminalbench.errors import UsageError
-from terminalbench.paths import cache_dir
+from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.runs.run import write_outputs
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.log import read_events
@@ -176,7 +176,7 @@ def test_a_signal_in_any_phase_leaves_nothing_and_spares_other_runs(tmp_path, en
     assert bystander.returncode == 0
 
 
-def test_what_a_killed_keeper_leaves_goes_at_the_next_start(tmp_path, native):
+def test_what_a_killed_supervisor_leaves_goes_at_the_next_start(tmp_path, native):
     mark = f"9002.{os.getpid()}"
     harbor_task(tmp_path / "task", solve=f"sleep {mark}")
     with start("eval", "task", cwd=tmp_path) as harness:

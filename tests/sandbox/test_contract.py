@@ -9,7 +9,7 @@ import pytest
 
 from support.images import BASE, fetch, server
 from support.trials import require_network
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete, run
 from terminalbench.sandbox.inproc import InprocBackend

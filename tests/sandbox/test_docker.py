@@ -11,8 +11,8 @@ from support.cli import details, evaluate, start, tbench, wait_until
 from support.docker import docker, docker_environ, made_by
 from support.images import BASE, fetch, server
 from support.tasks import SOLVE, harbor_task, reward_if
-from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker.endpoint import Endpoint
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.docker.endpoint import DaemonEndpoint
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
@@ -70,8 +70,8 @@ async def test_a_daemon_that_takes_no_more_requests_is_not_the_agents_fault(
 ):
     sandbox, command = await backend.start(Environment(BASE, network=NO_NETWORK)), Command(["true"])
     with monkeypatch.context() as outage:
-        outage.setattr("terminalbench.sandbox.relayed.sandbox._DEATH_PATIENCE", 0.1)
-        outage.setattr(backend.daemon.engine, "endpoint", Endpoint(f"unix://{tmp_path}/none"))
+        outage.setattr("terminalbench.sandbox.remote.sandbox._DEATH_PATIENCE", 0.1)
+        outage.setattr(backend.daemon.engine, "endpoint", DaemonEndpoint(f"unix://{tmp_path}/none"))
         for starting in (
             sandbox.spawn(command, print),
             sandbox.spawn_sealed(command, Tree(), print),
@@ -104,8 +104,8 @@ def test_off_linux_it_is_chosen_and_nothing_of_the_native_sandbox_is_imported(ba
     code = """if True:
         import sys
         from terminalbench.cli.main import main
-        from terminalbench.sandbox import backends
-        backends.sys = type("macOS", (), {"platform": "darwin"})
+        from terminalbench.sandbox import registry
+        registry.sys = type("macOS", (), {"platform": "darwin"})
         code = main(["eval", "task", "--fail-under=1"])
         assert not [name for name in sys.modules if name.endswith(".native.backend")]
         sys.exit(code)

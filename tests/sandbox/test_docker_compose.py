@@ -11,7 +11,7 @@ from support.cli import details, evaluate, processes_with, start, tbench, wait_u
 from support.docker import docker, made_by, open_docker
 from support.images import BASE, fetch, server
 from support.tasks import ANSWERED, SOLVE, Typist, attempt_task, harbor_task, reward_if, write_files
-from terminalbench.errors import Party
+from terminalbench.core.errors import Party
 from terminalbench.tasks.load import load_task
 
 pytestmark = [pytest.mark.parametrize("backend", ["docker"], indirect=True)]

@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from support.images import write_rootfs
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Change, Command
 from terminalbench.tasks.network import NO_NETWORK

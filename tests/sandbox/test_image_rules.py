@@ -8,7 +8,7 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from terminalbench.sandbox.docker.endpoint import Endpoint, proxy_variables
+from terminalbench.sandbox.docker.endpoint import DaemonEndpoint, proxy_variables
 from terminalbench.sandbox.docker.logins import login_for, logins_for
 from terminalbench.sandbox.image_names import base_images, full_name
 from terminalbench.sandbox.prime.registry import find_published
@@ -85,8 +85,8 @@ async def test_the_most_exact_entry_of_the_configuration_counts(tmp_path):
         proxies={"default": {"httpProxy": "http://proxy.test"}, "tcp://near.test:2375": {}},
     )
     assert (await login_for("a.test/app:1", environ))["username"] == "ann"
-    assert proxy_variables(Endpoint("tcp://near.test:2375"), environ) == {}
-    assert proxy_variables(Endpoint("tcp://far.test:2375"), environ)["HTTP_PROXY"]
+    assert proxy_variables(DaemonEndpoint("tcp://near.test:2375"), environ) == {}
+    assert proxy_variables(DaemonEndpoint("tcp://far.test:2375"), environ)["HTTP_PROXY"]
 
 
 async def test_a_build_gets_the_logins_of_the_registries_that_it_names(tmp_path, caplog):

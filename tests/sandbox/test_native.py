@@ -13,12 +13,12 @@ from support.cli import details, evaluate, tbench
 from support.images import BASE
 from support.programs import missing
 from support.tasks import harbor_task, reward_if, write_files
-from terminalbench.paths import cache_dir
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.native import children
 from terminalbench.sandbox.native.cgroups import Cgroups, Group
 from terminalbench.sandbox.native.identity import Identity
-from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.protocol import Command, Limits
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK
@@ -89,24 +89,24 @@ async def test_with_root_alone_a_task_that_names_another_user_is_refused(native,
 
 @pytest.mark.timeout(60)
 async def test_thousands_of_calls_at_once_cannot_block_both_ends_of_the_keepers_socket(native):
-    keeper = Keeper(Identity.discover())
+    supervisor = Supervisor(Identity.discover())
     try:
-        await keeper.started()
-        child = await keeper.call(children.spawn, ["true"], {})
-        await keeper.call(children.wait, child)
-        codes = await asyncio.gather(*[keeper.call(children.wait, child) for _ in range(5000)])
+        await supervisor.started()
+        child = await supervisor.call(children.spawn, ["true"], {})
+        await supervisor.call(children.wait, child)
+        codes = await asyncio.gather(*[supervisor.call(children.wait, child) for _ in range(5000)])
     finally:
-        await keeper.close()
+        await supervisor.close()
     assert codes == [0] * 5000
 
 
-async def test_a_process_that_the_keeper_no_longer_remembers_counts_as_ended(native):
-    keeper = Keeper(Identity.discover())
+async def test_a_process_that_the_supervisor_no_longer_remembers_counts_as_ended(native):
+    supervisor = Supervisor(Identity.discover())
     try:
-        await keeper.started()
-        living = await keeper.call(children.spawn, ["sleep", "60"], {})
+        await supervisor.started()
+        living = await supervisor.call(children.spawn, ["sleep", "60"], {})
         former = living._replace(since=living.since - 1)  # An earlier holder of its id.
-        await keeper.call(children.end, former)
-        assert await keeper.call(children.is_running, living)
+        await supervisor.call(children.end, former)
+        assert await supervisor.call(children.is_running, living)
     finally:
-        await keeper.close()
+        await supervisor.close()

@@ -8,7 +8,7 @@ from support.cli import details, evaluate, start, tbench, wait_until
 from support.images import write_rootfs
 from support.prime import LOSE_OUTPUT, REFUSE_INPUT
 from support.tasks import SOLVE, Typist, attempt_task, harbor_task
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.network import NO_NETWORK

@@ -12,8 +12,8 @@ import tarfile
 from pathlib import Path
 
 from support.programs import missing, require
-from terminalbench.aio import locked
-from terminalbench.paths import cache_dir
+from terminalbench.core.aio import locked
+from terminalbench.core.paths import cache_dir
 
 BASE = "terminalbench-test/base:2"
 PYTHON = "terminalbench-test/python:2"

@@ -18,7 +18,7 @@ from aiohttp import web
 from prime_sandboxes._proto.command_session import command_session_pb2 as wire
 
 from support.prime import KEY, LOSE_OUTPUT, REFUSE_INPUT
-from terminalbench.errors import Fault
+from terminalbench.core.errors import Fault
 from terminalbench.sandbox.native.backend import NativeBackend
 
 ON_OVERLAY = "on-overlay"

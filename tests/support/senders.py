@@ -13,7 +13,7 @@ KEY = "made-up-key-0123456789"
 
 
 class Notes:
-    """A ledger with no limits, which keeps what it is told."""
+    """A recorder with no limits, which keeps what it is told."""
 
     has_cost_limit = has_waited_enough = False
 
@@ -58,7 +58,7 @@ async def served(script, protocol="openai-chat", **options):
 
 @asynccontextmanager
 async def gateway_to(script, protocol="openai-chat", **options):
-    """Gives the arguments of an SDK's client, the server and the ledger."""
+    """Gives the arguments of an SDK's client, the server and the recorder."""
     async with opened(script, protocol, **options) as (model, server):
         gateway = Gateway(await model.endpoint(), notes := Notes(), online=True)
         loop = asyncio.get_running_loop()

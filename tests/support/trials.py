@@ -9,7 +9,7 @@ from pathlib import Path
 
 import terminalbench
 from support.programs import missing
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.native.backend import NativeBackend
 from terminalbench.tasks.load import load_task
 from terminalbench.trial.trial import AgentInfo, Trial

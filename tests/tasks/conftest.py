@@ -3,9 +3,9 @@ import os
 import pytest
 
 from support.git_server import GitServer
-from terminalbench.errors import UsageError
-from terminalbench.tasks import fetch, registry
-from terminalbench.tasks.datasets import resolve_tasks
+from terminalbench.core.errors import UsageError
+from terminalbench.tasks.datasets import fetch, registry
+from terminalbench.tasks.datasets.resolve import resolve_tasks
 
 _FORMATS = {
     "harbor": {

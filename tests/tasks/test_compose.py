@@ -2,8 +2,8 @@ import textwrap
 
 import pytest
 
+from terminalbench.tasks.compose.interpolation import interpolate, parse_env_file
 from terminalbench.tasks.ignore import dockerignore
-from terminalbench.tasks.interpolation import interpolate, parse_env_file
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Feature, Resources

@@ -10,9 +10,9 @@ import pytest
 from psutil import process_iter
 
 from support.cli import wait_until
-from terminalbench.errors import UsageError
-from terminalbench.tasks import fetch, registry
-from terminalbench.tasks.datasets import list_datasets, list_tasks, resolve_tasks
+from terminalbench.core.errors import UsageError
+from terminalbench.tasks.datasets import fetch, registry
+from terminalbench.tasks.datasets.resolve import list_datasets, list_tasks, resolve_tasks
 from terminalbench.tasks.selection import Selection
 
 
@@ -221,7 +221,7 @@ def test_an_interrupted_fetch_leaves_a_sound_store(server, commit, tmp_path, sig
     server.flowing.clear()
     program = (
         "import sys;"
-        "from terminalbench.tasks.datasets import resolve_tasks; resolve_tasks(sys.argv[1])"
+        "from terminalbench.tasks.datasets.resolve import resolve_tasks; resolve_tasks(sys.argv[1])"
     )
     with subprocess.Popen(
         [sys.executable, "-c", program, f"{server.url}/set"], stderr=subprocess.DEVNULL

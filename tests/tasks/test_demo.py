@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 
-from terminalbench.tasks.datasets import resolve_tasks
+from terminalbench.tasks.datasets.resolve import resolve_tasks
 from terminalbench.tasks.grading import grade
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.tree import Tree

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.tasks.grading import grade
 
 SUMMARY = "=== short test summary info ===\n"

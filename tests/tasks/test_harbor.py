@@ -1,6 +1,6 @@
 import pytest
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.documents import read_document
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK, PUBLIC
@@ -10,7 +10,7 @@ from terminalbench.tasks.task import (
     Feature,
     Healthcheck,
     Hook,
-    Need,
+    Requirement,
     Resources,
 )
 
@@ -99,7 +99,7 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
 )
 def test_needs_are_named(write, line, feature, setting):
     task = load_task(write("harbor", {"task.toml": IMAGE + line, "tests/test.bat": "exit"}))
-    assert task.needs == (Need(feature, f"task.toml: environment.{setting}"),)
+    assert task.needs == (Requirement(feature, f"task.toml: environment.{setting}"),)
 
 
 def test_host_values_stay_out_of_the_digest(write):

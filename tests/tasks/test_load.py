@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from terminalbench.tasks import walk
-from terminalbench.tasks.datasets import resolve_tasks
+from terminalbench.tasks.datasets.resolve import resolve_tasks
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.selection import Selection
 from terminalbench.tasks.tree import Link
@@ -224,7 +224,8 @@ def test_folders_past_a_limit(write, refusal, monkeypatch, limit):
 
 def test_a_harbor_task_loads_without_the_slow_imports():
     program = (
-        "import sys; from terminalbench.tasks.datasets import resolve_tasks; resolve_tasks('demo');"
+        "import sys; from terminalbench.tasks.datasets.resolve import resolve_tasks;"
+        "resolve_tasks('demo');"
         "print(*{'ruamel', 'pydantic', 'pathspec', 'urllib.request'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "\n"

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from support.git_server import git
-from terminalbench.tasks import taskspec
-from terminalbench.tasks.datasets import resolve_tasks
+from terminalbench.tasks.datasets.resolve import resolve_tasks
+from terminalbench.tasks.formats import taskspec
 from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK
 

@@ -19,8 +19,8 @@ from support.tasks import (
     write_files,
 )
 from terminalbench.agents.reference import Nop, Oracle
-from terminalbench.aio import Once
-from terminalbench.errors import Party
+from terminalbench.core.aio import Once
+from terminalbench.core.errors import Party
 from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB, DEFAULT_STORAGE_MB, cores_here
 from terminalbench.trial.outcome import StopReason
 

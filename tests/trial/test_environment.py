@@ -15,7 +15,7 @@ from support.tasks import (
 from support.trials import require_network
 from terminalbench.agents.protocol import attempt
 from terminalbench.agents.reference import Nop, Oracle
-from terminalbench.errors import Party
+from terminalbench.core.errors import Party
 from terminalbench.tasks.load import load_task
 
 OFFLINE = 'network_mode = "no-network"'

@@ -15,7 +15,7 @@ from support.tasks import (
     reward_if,
     write_files,
 )
-from terminalbench.aio import Once
+from terminalbench.core.aio import Once
 from terminalbench.sandbox.protocol import MAX_CHANGES
 
 RIGHT = put("calc.py", "def add(a, b): return a + b")

@@ -2,7 +2,7 @@ import json
 
 from support.atif import atif_errors
 from terminalbench.models.usage import Usage
-from terminalbench.trial.trajectory import ToolCall, Trajectory, bash_command
+from terminalbench.trial.trajectory import RecordedCall, Trajectory, bash_command
 
 CALL = Usage(80, 20, 10, cost_usd=0.25, calls=1)
 
@@ -14,7 +14,7 @@ def of_a_model():
     trajectory.observe("files")
     trajectory.charge(CALL)
     trajectory.add_system("summarised")
-    trajectory.add_agent("two", [bash_command("a"), ToolCall("mark_task_complete")], usage=CALL)
+    trajectory.add_agent("two", [bash_command("a"), RecordedCall("mark_task_complete")], usage=CALL)
     trajectory.observe("screen")
     return trajectory
 
@@ -29,7 +29,7 @@ def of_an_oracle():
 def of_odd_values():
     trajectory = Trajectory("a\ud800", "1", "m\udcff")
     trajectory.add_user("\0\udc80")
-    call = ToolCall("f", {"\ud800": [float("nan"), ("\udfff", float("inf"))]})
+    call = RecordedCall("f", {"\ud800": [float("nan"), ("\udfff", float("inf"))]})
     trajectory.add_agent(
         "\ud83d", [call], usage=Usage(1, 1, 0, float("nan"), 1), reasoning="\ud83d"
     )

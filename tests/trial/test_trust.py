@@ -17,7 +17,7 @@ from support.tasks import (
 )
 from terminalbench.agents.protocol import attempt
 from terminalbench.agents.reference import Nop, Oracle
-from terminalbench.errors import Party
+from terminalbench.core.errors import Party
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.trial.outcome import BudgetSpent, StopReason
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.protocol import Agent
 from terminalbench.agents.reference import Nop, Oracle
-from terminalbench.errors import UsageError, suggest
-from terminalbench.paths import config_dir
+from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.paths import config_dir
 
 if TYPE_CHECKING:
     from terminalbench.models.client import Model

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic import AliasChoices, Field
 
-from terminalbench.agents import workbench
+from terminalbench.agents import shell_tools
 from terminalbench.agents.account import TrialAccount
 from terminalbench.agents.params import Strict
 from terminalbench.models.client import Model
@@ -91,7 +91,7 @@ class ToolsAgent:
             if reply.refused:
                 return account.end_with_refusal(reply)
             calls = () if reply.truncated else reply.calls
-            made = [trajectory.ToolCall(call.name, call.arguments, call.id) for call in calls]
+            made = [trajectory.RecordedCall(call.name, call.arguments, call.id) for call in calls]
             step = record.add_reply(reply, made)
             if reply.truncated or reply.garbled:  # Half a call cannot be sent back.
                 record.observe(problem := _CUT_OFF if reply.truncated else _GARBLED)
@@ -125,7 +125,7 @@ class ToolsAgent:
     async def _use(self, trial: Trial, name: str, given: Mapping[str, Any]) -> Result:
         limit, seconds = self._params.max_observation_bytes, self._params.command_timeout
         if name == "bash":
-            return await workbench.run_command(trial, given["command"], seconds, limit)
+            return await shell_tools.run_command(trial, given["command"], seconds, limit)
         if name == "read_file":
-            return await workbench.read_file(trial, given["path"], BoundedOutput(limit))
-        return await workbench.write_file(trial, given["path"], given["content"].encode())
+            return await shell_tools.read_file(trial, given["path"], BoundedOutput(limit))
+        return await shell_tools.write_file(trial, given["path"], given["content"].encode())

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from terminalbench.agents.protocol import Agent, attempt
 from terminalbench.agents.reference import Nop, Oracle
-from terminalbench.aio import Once
 from terminalbench.authoring import probes
 from terminalbench.authoring.findings import Finding
-from terminalbench.errors import Fault, Party
+from terminalbench.core.aio import Once
+from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.setup import Setup
 from terminalbench.tasks.grading import without_escapes
 from terminalbench.tasks.task import Task

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 
 from terminalbench.agents.reference import Oracle
 from terminalbench.authoring.screen import Screen
-from terminalbench.terminal.terminal import Terminal
+from terminalbench.trial.terminal.terminal import Terminal
 from terminalbench.trial.trial import Trial
 
 _INTERRUPT = b"\x03"

@@ -4,9 +4,9 @@ import json
 import os
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.image_names import full_name
-from terminalbench.tasks.schema import schema_text
+from terminalbench.tasks.formats.schema import schema_text
 from terminalbench.tasks.task import HOST_IMAGE
 
 DEFAULT_IMAGES = {"harbor": "debian:12-slim", "tb1": "python:3.13-slim"}

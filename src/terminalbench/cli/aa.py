@@ -6,8 +6,8 @@ from pathlib import Path
 
 from terminalbench.cli import suite_flags
 from terminalbench.cli.flag_values import amount, names, percentage, whole
+from terminalbench.core.errors import UsageError
 from terminalbench.emulator.stops import Failed
-from terminalbench.errors import UsageError
 from terminalbench.reports.emulator.regression import MIN_POINTS
 
 log = logging.getLogger(__name__)
@@ -53,9 +53,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @suite_flags.command
 def main(args: argparse.Namespace) -> int:
+    from terminalbench.core.publish import publish
     from terminalbench.emulator import files
     from terminalbench.emulator.aa import alike, noise_floor
-    from terminalbench.publish import publish
     from terminalbench.reports.document import markdown
 
     for name in ("repeats", "output_dir", *suite_flags.SUITE_FLAGS):

@@ -1,6 +1,6 @@
 """Choosing one attempt of a stored run, from what was typed."""
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
 

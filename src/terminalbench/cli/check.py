@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from terminalbench.authoring.findings import STATUSES, Finding, summary
-from terminalbench.cli import console
-from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
-from terminalbench.errors import Fault, UsageError
+from terminalbench.core import console
+from terminalbench.core.console import asker
+from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.options import Options
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
     from terminalbench.runs.consent import agreed_variables, passed_variables
     from terminalbench.runs.setup import task_query, with_options
-    from terminalbench.tasks.datasets import find_tasks
+    from terminalbench.tasks.datasets.resolve import find_tasks
     from terminalbench.tasks.load import load_each, task_set
 
     if args.repeat < 1:

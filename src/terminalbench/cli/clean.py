@@ -15,9 +15,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _clean() -> None:
-    from terminalbench.errors import UsageError
-    from terminalbench.paths import cache_dir
-    from terminalbench.sandbox.backends import open_isolating, open_prime
+    from terminalbench.core.errors import UsageError
+    from terminalbench.core.paths import cache_dir
+    from terminalbench.sandbox.registry import open_isolating, open_prime
 
     for name in ("native", "docker", "prime"):
         if name == "prime" and not (cache_dir() / name).exists():  # It was never used.

@@ -8,9 +8,9 @@ from pathlib import Path
 
 from terminalbench.cli.flag_values import amount, percentage
 from terminalbench.cli.outputs import write_output
+from terminalbench.core.errors import UsageError
 from terminalbench.emulator.files import stamped
-from terminalbench.errors import UsageError
-from terminalbench.reports.comparison.compare import REGRESSION, Refusal, compare
+from terminalbench.reports.comparison.compare import REGRESSION, NotComparable, compare
 from terminalbench.reports.comparison.render import render
 from terminalbench.reports.emulator.regression import DEFAULT_POINTS
 from terminalbench.reports.importers.folder import is_foreign
@@ -86,7 +86,7 @@ def main(args: argparse.Namespace) -> int:
             threshold_points=args.threshold_points,
             latest=args.latest,
         )
-    except Refusal as refusal:
+    except NotComparable as refusal:
         if format == "json":
             _write(output, json.dumps(refusal.answer, indent=2) + "\n")
         print(refusal, file=sys.stderr)

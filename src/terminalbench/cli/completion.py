@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from terminalbench.cli.main import COMMANDS, Parser
 from terminalbench.runs.options import RECIPES
-from terminalbench.sandbox.backends import NAMES as BACKENDS
+from terminalbench.sandbox.registry import NAMES as BACKENDS
 
 # The options check these values themselves, so the parsers do not know them.
 _CHOICES = {

@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from terminalbench.cli.console import print_columns
 from terminalbench.cli.flags import add_options
+from terminalbench.core.console import print_columns
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -13,7 +13,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from terminalbench.tasks.datasets import list_datasets
+    from terminalbench.tasks.datasets.resolve import list_datasets
 
     found = list_datasets(
         data_dir=Path(args.data_dir) if args.data_dir else None,

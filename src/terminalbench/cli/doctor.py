@@ -9,13 +9,13 @@ from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import NamedTuple
 
-from terminalbench import programs
-from terminalbench.cli.console import harmless
 from terminalbench.cli.process import run_interruptibly
-from terminalbench.errors import Fault, UsageError
-from terminalbench.paths import cache_dir
-from terminalbench.sandbox.backends import open_isolating
+from terminalbench.core import programs
+from terminalbench.core.console import harmless
+from terminalbench.core.errors import Fault, UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.protocol import Backend
+from terminalbench.sandbox.registry import open_isolating
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Resources
 
@@ -26,7 +26,7 @@ _LIMITS_FIX = (
 )
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     works: bool
     subject: str
     text: str
@@ -55,37 +55,37 @@ async def _report() -> int:
     return 0 if usable else 1
 
 
-async def _native() -> AsyncIterator[Finding]:
+async def _native() -> AsyncIterator[Diagnosis]:
     try:
         backend = await open_isolating("native")
     except UsageError as error:
-        yield Finding(False, "native", str(error))
+        yield Diagnosis(False, "native", str(error))
         return
     from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 
     try:
         if problem := await _try_trial(backend):
-            yield Finding(False, "native", problem)
+            yield Diagnosis(False, "native", problem)
             return
-        yield Finding(True, "native", f"a demo task passed, with {backend.description}")
+        yield Diagnosis(True, "native", f"a demo task passed, with {backend.description}")
         if Identity.discover().one_user:
             text = (
                 f"sandboxes have only root, so apt and tasks with other users fail: {ONE_USER_FIX}"
             )
-            yield Finding(False, "users", text)
+            yield Diagnosis(False, "users", text)
         else:
-            yield Finding(True, "users", "sandboxes can have any user")
+            yield Diagnosis(True, "users", "sandboxes can have any user")
         yield await _limits(backend)
         obstacle = await _try_start(backend)
-        yield Finding(not obstacle, "network", obstacle or "sandboxes can have a private network")
+        yield Diagnosis(not obstacle, "network", obstacle or "sandboxes can have a private network")
         found = programs.installed(programs.BUILDAH)
-        yield Finding(True, "images", f"buildah is {found or 'fetched when first needed'}")
+        yield Diagnosis(True, "images", f"buildah is {found or 'fetched when first needed'}")
     finally:
         await backend.close()
 
 
 async def _try_trial(backend: Backend) -> str | None:
-    from terminalbench.tasks.datasets import DEMO_DIR
+    from terminalbench.tasks.datasets.resolve import DEMO_DIR
     from terminalbench.tasks.load import load_task
     from terminalbench.tasks.task import ShellLine
     from terminalbench.trial.outcome import StopReason
@@ -110,34 +110,34 @@ async def _try_start(backend: Backend) -> str | None:
     return None
 
 
-async def _limits(backend: Backend) -> Finding:
+async def _limits(backend: Backend) -> Diagnosis:
     wanted = Resources(cpus=1, memory_mb=256)
     try:
         sandbox = await backend.start(Environment(HOST_IMAGE, network=NO_NETWORK, resources=wanted))
     except Fault as fault:
-        return Finding(False, "limits", fault.message)
+        return Diagnosis(False, "limits", fault.message)
     await sandbox.close()
     limits = sandbox.facts.limits
     granted = {"CPU": limits.cpus, "memory": limits.memory_mb, "process": limits.processes}
     if lacking := [name for name, value in granted.items() if value is None]:
-        return Finding(False, "limits", f"no {', '.join(lacking)} limits. {_LIMITS_FIX}")
-    return Finding(True, "limits", "CPU, memory, processes and storage are limited")
+        return Diagnosis(False, "limits", f"no {', '.join(lacking)} limits. {_LIMITS_FIX}")
+    return Diagnosis(True, "limits", "CPU, memory, processes and storage are limited")
 
 
-async def _docker() -> AsyncIterator[Finding]:
+async def _docker() -> AsyncIterator[Diagnosis]:
     try:
         backend = await open_isolating("docker")
     except UsageError as error:
-        yield Finding(False, "docker", f"{error} Where native works, only Compose tasks need it.")
+        yield Diagnosis(False, "docker", f"{error} Where native works, only Compose tasks need it.")
         return
     await backend.close()
-    yield Finding(True, "docker", backend.description)
+    yield Diagnosis(True, "docker", backend.description)
 
 
-async def _machine() -> AsyncIterator[Finding]:
+async def _machine() -> AsyncIterator[Diagnosis]:
     git = shutil.which("git")
-    yield Finding(bool(git), "git", git or "install it, to fetch datasets")
+    yield Diagnosis(bool(git), "git", git or "install it, to fetch datasets")
     cache_dir().mkdir(parents=True, exist_ok=True)
     free = (await asyncio.to_thread(shutil.disk_usage, cache_dir())).free
     fix = "" if free >= _LOW_DISK else "; run `tbench image prune`, or set TBENCH_CACHE_DIR"
-    yield Finding(not fix, "cache", f"{cache_dir()} has {free / 2**30:.0f} GB free{fix}")
+    yield Diagnosis(not fix, "cache", f"{cache_dir()} has {free / 2**30:.0f} GB free{fix}")

@@ -2,7 +2,7 @@
 
 import json
 
-from terminalbench.cli.console import print_columns
+from terminalbench.core.console import print_columns
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.options import Options
 from terminalbench.runs.setup import set_up

@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
-from terminalbench.errors import UsageError
+from terminalbench.core.console import asker
+from terminalbench.core.errors import UsageError
 from terminalbench.runs import config
 from terminalbench.runs.options import Options, json_object
 
@@ -54,7 +54,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> int:
     if sys.platform != "linux" or args.env not in (None, "auto", "native") or args.dry_run:
         return _evaluate(args)
-    from terminalbench.sandbox.native.keeper_launch import launched_ahead
+    from terminalbench.sandbox.native.supervisor_launch import launched_ahead
 
     with launched_ahead():
         return _evaluate(args)

@@ -8,9 +8,9 @@ from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.console import harmless
 from terminalbench.cli.outputs import write_output
-from terminalbench.errors import UsageError
+from terminalbench.core.console import harmless
+from terminalbench.core.errors import UsageError
 
 if TYPE_CHECKING:
     from terminalbench.runs.store import RunStore

@@ -5,14 +5,14 @@ import asyncio
 from collections.abc import Iterator
 from pathlib import Path
 
-from terminalbench.cli import console
-from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
 from terminalbench.cli.process import run_interruptibly
-from terminalbench.errors import Fault
+from terminalbench.core import console
+from terminalbench.core.console import asker
+from terminalbench.core.errors import Fault
 from terminalbench.runs.options import Options
-from terminalbench.sandbox.backends import choose_backends, image_store
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.registry import choose_backends, image_store
+from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 

@@ -5,8 +5,8 @@ import json
 import re
 from pathlib import Path
 
-from terminalbench.errors import UsageError, suggest
-from terminalbench.publish import publish
+from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.publish import publish
 from terminalbench.reports.agent.build import CONTROLS, serialise
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.diagnostics import InvalidReport

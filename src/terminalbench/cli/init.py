@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from terminalbench.authoring.starter import DEFAULT_IMAGES, write_starter
-from terminalbench.tasks.schema import FORMATS
+from terminalbench.tasks.formats.schema import FORMATS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from terminalbench.cli.console import print_columns
+from terminalbench.core.console import print_columns
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -46,7 +46,7 @@ class Parser(argparse.ArgumentParser):
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]
 
     def error(self, message: str) -> NoReturn:
-        from terminalbench.errors import suggest
+        from terminalbench.core.errors import suggest
 
         unknown = message.removeprefix("unrecognized arguments: ")
         if unknown != message:
@@ -71,8 +71,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, exit codes would be lost.
 
-    from terminalbench.cli import console
-    from terminalbench.errors import Fault, Party, UsageError, suggest
+    from terminalbench.core import console
+    from terminalbench.core.errors import Fault, Party, UsageError, suggest
 
     try:
         if words[0] not in COMMANDS:

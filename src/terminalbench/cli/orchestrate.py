@@ -59,7 +59,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 @command
 def main(args: argparse.Namespace) -> int:
     from terminalbench.emulator import apps, files
-    from terminalbench.emulator.orchestra import Orchestra
+    from terminalbench.emulator.multi_run import Orchestra
     from terminalbench.emulator.scenarios import SCENARIOS
     from terminalbench.emulator.suite import alone
 
@@ -80,9 +80,9 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _present(outcomes: Mapping[str, "Outcome"], folder: Path, form: str) -> None:
+    from terminalbench.core.publish import publish
     from terminalbench.emulator import files
-    from terminalbench.publish import publish
-    from terminalbench.reports.comparison.compare import Refusal, compare
+    from terminalbench.reports.comparison.compare import NotComparable, compare
     from terminalbench.reports.comparison.render import render
 
     paths = []
@@ -96,7 +96,7 @@ def _present(outcomes: Mapping[str, "Outcome"], folder: Path, form: str) -> None
     is_uneven = len({frozenset(row.key for row in each.rows) for each in outcomes.values()}) > 1
     try:
         comparison = compare(paths, common=is_uneven)
-    except Refusal as refusal:
+    except NotComparable as refusal:
         raise Failed(f"{refusal}\n\nThe reports are in {folder}.", refusal.exit_code) from None
     page = folder / f"comparison.{_SUFFIXES[form]}"
     publish(page, render(comparison, form))

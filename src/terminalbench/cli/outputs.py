@@ -4,9 +4,9 @@ import re
 import sys
 from pathlib import Path
 
-from terminalbench.cli.console import harmless
-from terminalbench.errors import UsageError
-from terminalbench.publish import publish
+from terminalbench.core.console import harmless
+from terminalbench.core.errors import UsageError
+from terminalbench.core.publish import publish
 
 _STREAM = re.compile(r"/dev/(stdout|stderr|fd/\d+)|/proc/self/fd/\d+")
 

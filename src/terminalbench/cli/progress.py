@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING
 
-from terminalbench.cli import console
 from terminalbench.cli.results import why
+from terminalbench.core import console
 from terminalbench.runs.reading.overview import outcome, seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.rows import Slot

@@ -3,9 +3,9 @@
 import argparse
 import sys
 
-from terminalbench.cli.console import asker, one_line
 from terminalbench.cli.flags import add_options
 from terminalbench.cli.resume import add_run_arguments, changed_options
+from terminalbench.core.console import asker, one_line
 
 _OPTIONS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_under", "pass_env")
 

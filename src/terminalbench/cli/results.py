@@ -6,8 +6,8 @@ import sys
 from collections.abc import Collection
 from itertools import islice
 
-from terminalbench.cli import console
 from terminalbench.cli.main import INTERRUPTED
+from terminalbench.core import console
 from terminalbench.runs.reading.overview import outcome, reasons, seconds
 from terminalbench.runs.records import Row
 from terminalbench.runs.run import Ending

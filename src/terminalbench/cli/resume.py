@@ -4,8 +4,8 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.console import asker
 from terminalbench.cli.flags import add_options, given_options
+from terminalbench.core.console import asker
 from terminalbench.runs.options import Options
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from terminalbench.cli.console import reader_may_leave
 from terminalbench.cli.suite_flags import add_suite_flags, command, given_settings
+from terminalbench.core.console import reader_may_leave
 from terminalbench.emulator.stops import Failed
 
 

@@ -2,7 +2,7 @@
 
 import argparse
 
-from terminalbench.tasks.schema import FORMATS, schema_text
+from terminalbench.tasks.formats.schema import FORMATS, schema_text
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

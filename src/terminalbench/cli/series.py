@@ -4,9 +4,9 @@ import json
 import sys
 from collections.abc import Sequence
 
-from terminalbench.cli import console
 from terminalbench.cli.results import conclude, figures
-from terminalbench.reports.comparison.compare import Refusal, compare
+from terminalbench.core import console
+from terminalbench.reports.comparison.compare import NotComparable, compare
 from terminalbench.reports.comparison.render import render
 from terminalbench.runs.options import Options
 from terminalbench.runs.run import Ending
@@ -30,7 +30,7 @@ def conclude_series(endings: Sequence[Ending], unrun: Sequence[Options], *, as_j
             comparison = compare([ending.store.directory for ending in endings])
             if not as_json:
                 print("\n" + render(comparison), end="")
-        except Refusal as refusal:
+        except NotComparable as refusal:
             comparison = refusal.answer
             print(f"\n{refusal}", file=sys.stderr)
     if as_json:

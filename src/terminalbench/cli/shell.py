@@ -9,9 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.console import asker, harmless
 from terminalbench.cli.flags import add_options, given_options
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.console import asker, harmless
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.runs.options import Options
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from terminalbench.cli.suite_flags import command
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 _RESULTS = Path("results")
 
@@ -27,8 +27,8 @@ def main(args: argparse.Namespace) -> int:
     if run is None:
         return _show_emulator_report(args)
     from terminalbench.cli.attempts import choose_attempt
-    from terminalbench.cli.console import harmless
     from terminalbench.cli.show_run import describe_attempt, describe_run
+    from terminalbench.core.console import harmless
     from terminalbench.runs.store import RunStore
 
     store = RunStore.open(run)

@@ -4,11 +4,11 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 
-from terminalbench.cli.console import harmless, one_line
 from terminalbench.cli.results import why
-from terminalbench.errors import UsageError
+from terminalbench.core.console import harmless, one_line
+from terminalbench.core.errors import UsageError
+from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import outcome, overview
-from terminalbench.runs.reading.story import story
 from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
@@ -45,7 +45,7 @@ def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
 
 
 def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[str]:
-    told = story(store, slot, is_running=slot not in store.rows and store.is_being_written())
+    told = attempt_view(store, slot, is_running=slot not in store.rows and store.is_being_written())
     if told is None:
         raise UsageError(f"Attempt {slot[1]} at {slot[0]} has not begun.")
     lines = None if in_full else _LINES

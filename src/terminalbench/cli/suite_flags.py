@@ -9,11 +9,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from terminalbench.cli.console import complain
 from terminalbench.cli.flag_values import amount, names, whole
+from terminalbench.core.console import complain
+from terminalbench.core.errors import UsageError
 from terminalbench.emulator.settings import Settings
 from terminalbench.emulator.stops import Failed, Interrupted, interruptible
-from terminalbench.errors import UsageError
 
 Main = Callable[[argparse.Namespace], int]
 SUITE_FLAGS = (

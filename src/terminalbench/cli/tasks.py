@@ -2,8 +2,8 @@
 
 import argparse
 
-from terminalbench.cli.console import print_columns
 from terminalbench.cli.flags import add_options, given_options
+from terminalbench.core.console import print_columns
 from terminalbench.runs.options import Options
 
 
@@ -14,7 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.runs.setup import task_query
-    from terminalbench.tasks.datasets import list_tasks
+    from terminalbench.tasks.datasets.resolve import list_tasks
 
     found = list_tasks(args.tasks, **task_query(Options(args.tasks, **given_options(args))))
     rows = [

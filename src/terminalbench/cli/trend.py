@@ -38,9 +38,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 @command
 def main(args: argparse.Namespace) -> int:
+    from terminalbench.core.publish import publish
     from terminalbench.emulator import files
     from terminalbench.emulator.trend import Trend
-    from terminalbench.publish import publish
     from terminalbench.reports.document import Heading, markdown
     from terminalbench.reports.page.html import page
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from terminalbench.cli.outputs import write_output
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 _PORT = 8377
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from random import Random
 from statistics import median
 
+from terminalbench.core.errors import UsageError
 from terminalbench.emulator.stops import Failed
-from terminalbench.errors import UsageError
 from terminalbench.reports.decision import EXIT_CODES
 from terminalbench.reports.document import Block, Heading, Paragraph, Table
 from terminalbench.reports.emulator.regression import RUNS_FOR_A_TEST, regressions

@@ -7,9 +7,9 @@ import shutil
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.emulator.children import answer_of
 from terminalbench.emulator.tty import Size
-from terminalbench.errors import UsageError, suggest
 
 COMMANDS = {
     "xterm": "xterm +lc -u8 -geometry {columns}x{rows} -e",

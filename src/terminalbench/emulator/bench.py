@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from terminalbench.emulator.fixtures import LINES
 from terminalbench.emulator.noise import RestMeter, is_precise
-from terminalbench.emulator.owner import Owner
+from terminalbench.emulator.owner import TerminalProcess
 from terminalbench.emulator.rows import Measured
 from terminalbench.emulator.settings import Settings
 from terminalbench.emulator.stops import Skip
@@ -25,7 +25,7 @@ _AUTO_BATCH, _AUTO_MOST = 10, 50
 
 
 class Bench:
-    def __init__(self, settings: Settings, tty: Tty | Skip, owner: Owner) -> None:
+    def __init__(self, settings: Settings, tty: Tty | Skip, owner: TerminalProcess) -> None:
         self.settings = settings
         self.owner = owner
         self._tty = tty

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 
 from terminalbench.emulator import host
 from terminalbench.emulator.children import answer_of
-from terminalbench.emulator.owner import Owner
+from terminalbench.emulator.owner import TerminalProcess
 from terminalbench.reports.emulator.context import REFRESH, is_trimmed_line
 from terminalbench.reports.emulator.gate import OVERRIDES
 from terminalbench.reports.values import Json, fact, is_known, known, unknown
@@ -64,7 +64,7 @@ def of_machine() -> dict[str, Json]:
     return found | {name: value for name, value in declared().items() if name in found}
 
 
-def of_terminal(app: str | None, owner: Owner) -> Json:
+def of_terminal(app: str | None, owner: TerminalProcess) -> Json:
     if app:
         return known(app)
     if override := declared().get("terminal"):

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from itertools import count
 from pathlib import Path
 
+from terminalbench.core.errors import UsageError
+from terminalbench.core.publish import publish
 from terminalbench.emulator.stops import Failed
-from terminalbench.errors import UsageError
-from terminalbench.publish import publish
 from terminalbench.reports.diagnostics import InvalidReport
 from terminalbench.reports.explain import explain_invalid
 from terminalbench.reports.validation import is_agent_report, load_report

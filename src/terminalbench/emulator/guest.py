@@ -9,13 +9,13 @@ import traceback
 from pathlib import Path
 from typing import NamedTuple
 
+from terminalbench.core.errors import UsageError
+from terminalbench.core.publish import publish
 from terminalbench.emulator.outcome import Outcome
 from terminalbench.emulator.settings import Settings
 from terminalbench.emulator.stops import Failed, Interrupted, interruptible
 from terminalbench.emulator.suite import run_suite
 from terminalbench.emulator.tty import Size
-from terminalbench.errors import UsageError
-from terminalbench.publish import publish
 
 JOB, PID, ANSWER = "job", "pid", "answer"
 

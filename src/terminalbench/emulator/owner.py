@@ -17,7 +17,7 @@ _RELAYS = re.compile(
 )
 
 
-class Owner(NamedTuple):
+class TerminalProcess(NamedTuple):
     pid: int | None = None
     name: str | None = None
     term_program: str | None = None
@@ -28,11 +28,11 @@ class Owner(NamedTuple):
         return bool(self.name and _RELAYS.fullmatch(self.name))
 
 
-def find_owner() -> Owner:
+def find_owner() -> TerminalProcess:
     """Ancestors tell less than the PTY's holder, which only Linux reveals."""
     me = psutil.Process()
     if (device := me.terminal()) is None:
-        return Owner()
+        return TerminalProcess()
     with suppress(psutil.Error):
         if sys.platform == "linux" and (pid := _master_holder(device)):
             return _describe(psutil.Process(pid))
@@ -42,15 +42,15 @@ def find_owner() -> Owner:
         for ancestor in outside:
             if ".app/Contents/MacOS/" in _executable(ancestor):
                 return _describe(ancestor)
-    return Owner()
+    return TerminalProcess()
 
 
-def _describe(process: psutil.Process) -> Owner:
+def _describe(process: psutil.Process) -> TerminalProcess:
     name = os.path.basename(_executable(process)) or process.name()
     try:
-        return Owner(process.pid, name, process.environ().get("TERM_PROGRAM"))
+        return TerminalProcess(process.pid, name, process.environ().get("TERM_PROGRAM"))
     except psutil.AccessDenied:
-        return Owner(process.pid, name)
+        return TerminalProcess(process.pid, name)
 
 
 def _executable(process: psutil.Process) -> str:

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from terminalbench.aio import try_lock
+from terminalbench.core.aio import try_lock
 from terminalbench.emulator import facts, host, workloads
 from terminalbench.emulator.bench import Bench
 from terminalbench.emulator.files import RESULTS

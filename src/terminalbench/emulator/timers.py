@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 
+from terminalbench.core.errors import UsageError
+from terminalbench.core.programs import Program, locate
 from terminalbench.emulator.children import output_of
 from terminalbench.emulator.stops import Skip
-from terminalbench.errors import UsageError
-from terminalbench.programs import Program, locate
 
 ZSH = Program("zsh", ("zsh==5.9",), (5, 1))
 HYPERFINE = Program("hyperfine", ("hyperfine==1.20.0",), (1, 13))  # For --shell=none.

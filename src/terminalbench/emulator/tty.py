@@ -43,7 +43,7 @@ class Size(NamedTuple):
         return f"{self.columns}x{self.rows}"
 
 
-class Reply(NamedTuple):
+class QueryReply(NamedTuple):
     asked: float
     arrived: float
     cursor: tuple[int, int]
@@ -59,7 +59,7 @@ class Tty:
         self._blocking = os.open(path, os.O_WRONLY | os.O_NOCTTY)
         self._polled = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
         self._asked: list[float] = []
-        self._replies: list[Reply] = []
+        self._replies: list[QueryReply] = []
         self._unread = b""
         self._sync_state: bytes | None = None
         self._is_disturbed = False
@@ -123,7 +123,7 @@ class Tty:
                     self._asked.append(sent)
         return len(self._asked) - 1
 
-    def reply(self, query: int) -> Reply:
+    def reply(self, query: int) -> QueryReply:
         if not self._await_reply(query, self._timeout):
             raise Skip(
                 f"the terminal did not answer within {self._timeout:g} s. "
@@ -243,7 +243,7 @@ class Tty:
                 self._sync_state = sync_state
             elif not self.is_answered:
                 asked = self._asked[len(self._replies)]
-                self._replies.append(Reply(asked, arrived, (int(row), int(column))))
+                self._replies.append(QueryReply(asked, arrived, (int(row), int(column))))
         self._unread = self._unread[end:][-_LONGEST_REPLY:]
 
     def _stalled(self, *_: object) -> NoReturn:

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from itertools import cycle, islice
 from pathlib import Path
 
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.emulator.children import output_of
 from terminalbench.emulator.payloads import PAYLOADS, blocks
 from terminalbench.emulator.stops import Skip
 from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
-from terminalbench.errors import UsageError, suggest
 
 SMALLEST_WINDOW = Size(40, 10)
 MARKS = 32

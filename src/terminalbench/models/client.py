@@ -4,12 +4,12 @@ import asyncio
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from terminalbench.aio import Once
+from terminalbench.core.aio import Once
 from terminalbench.models.meter import Meter
 from terminalbench.models.settings import ModelParams, ModelSettings
 
 if TYPE_CHECKING:
-    from terminalbench.models.endpoint import Endpoint
+    from terminalbench.models.endpoint import ModelEndpoint
     from terminalbench.models.pricing import PriceList
     from terminalbench.models.sender import Account, Sender
 
@@ -20,16 +20,16 @@ class Model:
     def __init__(self, settings: ModelSettings, meter: Meter | None = None) -> None:
         self.settings = settings
         self._meter = meter or Meter()
-        self._opening: Once[Endpoint] = Once()
+        self._opening: Once[ModelEndpoint] = Once()
         self._asking: Once[int | None] = Once()
-        self._endpoint: Endpoint | None = None
+        self._endpoint: ModelEndpoint | None = None
         self._loading: asyncio.Task[object] | None = None
 
     async def preload(self) -> None:
         """Begin to load it, while the first sandboxes start."""
         self._loading = self._loading or asyncio.create_task(self.endpoint())
 
-    async def endpoint(self) -> "Endpoint":
+    async def endpoint(self) -> "ModelEndpoint":
         return self._endpoint or await self._opening.get(None, self._open)
 
     async def sender(self, account: "Account") -> "Sender":
@@ -49,11 +49,11 @@ class Model:
         if self._endpoint:
             await self._endpoint.aclose()
 
-    async def _open(self) -> "Endpoint":
+    async def _open(self) -> "ModelEndpoint":
         prices = await asyncio.to_thread(self._load)
-        from terminalbench.models.endpoint import Endpoint
+        from terminalbench.models.endpoint import ModelEndpoint
 
-        self._endpoint = Endpoint(self.settings, prices, self._meter)
+        self._endpoint = ModelEndpoint(self.settings, prices, self._meter)
         return self._endpoint
 
     def _load(self) -> "PriceList":

@@ -8,14 +8,14 @@ from urllib.parse import urljoin, urlsplit
 
 import aiohttp
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.redaction import Redactor
 from terminalbench.models.failures import Cause, Failure, diagnose, quote, retry_after
 from terminalbench.models.meter import Meter
 from terminalbench.models.pricing import PriceList
 from terminalbench.models.providers import ANTHROPIC, OPENAI, ApiProtocol, provider_at
 from terminalbench.models.settings import ModelParams, ModelSettings
 from terminalbench.models.wire.dialect import load
-from terminalbench.redaction import Redactor
 
 MAX_REPLY_BYTES = 8 * 2**20
 
@@ -25,7 +25,7 @@ _LISTING_TIMEOUT = 10
 _MAX_REDIRECTS = 3
 
 
-class Endpoint:
+class ModelEndpoint:
     """Serves all the trials of a run. Make it in the event loop."""
 
     def __init__(self, settings: ModelSettings, prices: PriceList, meter: Meter) -> None:

@@ -1,6 +1,6 @@
 """The cost limit of a whole run."""
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 
 
 class Meter:

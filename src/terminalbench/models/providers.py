@@ -10,7 +10,7 @@ PROTOCOLS: tuple[ApiProtocol, ...] = get_args(ApiProtocol)
 
 
 @dataclass(frozen=True)
-class Provider:
+class KnownProvider:
     """A hosted service, or a kind of server. The names are those of LiteLLM, which Harbor uses."""
 
     name: str
@@ -42,11 +42,11 @@ class Provider:
 
 _CHAT: tuple[ApiProtocol, ...] = ("openai-chat",)
 
-OPENAI = Provider("openai", "https://api.openai.com/v1", PROTOCOLS[:2], is_maker=True)
-ANTHROPIC = Provider(
+OPENAI = KnownProvider("openai", "https://api.openai.com/v1", PROTOCOLS[:2], is_maker=True)
+ANTHROPIC = KnownProvider(
     "anthropic", "https://api.anthropic.com", ("anthropic",), ("ANTHROPIC_AUTH_TOKEN",), True
 )
-GEMINI = Provider(
+GEMINI = KnownProvider(
     "gemini",
     "https://generativelanguage.googleapis.com/v1beta/openai",
     _CHAT,
@@ -54,53 +54,53 @@ GEMINI = Provider(
     is_maker=True,
 )
 
-PROVIDERS: Mapping[str, Provider] = {
+PROVIDERS: Mapping[str, KnownProvider] = {
     provider.name: provider
     for provider in (
         OPENAI,
         ANTHROPIC,
         GEMINI,
-        Provider("openrouter", "https://openrouter.ai/api/v1", other_keys=("OR_API_KEY",)),
-        Provider("deepseek", "https://api.deepseek.com/v1", _CHAT, is_maker=True),
-        Provider("xai", "https://api.x.ai/v1", _CHAT, is_maker=True),
-        Provider("mistral", "https://api.mistral.ai/v1", _CHAT, is_maker=True),
-        Provider("moonshot", "https://api.moonshot.ai/v1", _CHAT, is_maker=True),
-        Provider("minimax", "https://api.minimax.io/v1", _CHAT, is_maker=True),
-        Provider("zai", "https://api.z.ai/api/paas/v4", _CHAT, is_maker=True),
-        Provider("cerebras", "https://api.cerebras.ai/v1", _CHAT, is_maker=True),
-        Provider("dashscope", "https://dashscope.aliyuncs.com/compatible-mode/v1", _CHAT),
-        Provider("groq", "https://api.groq.com/openai/v1", _CHAT, is_maker=True),
-        Provider("deepinfra", "https://api.deepinfra.com/v1/openai", _CHAT),
-        Provider("sambanova", "https://api.sambanova.ai/v1", _CHAT),
-        Provider("nvidia_nim", "https://integrate.api.nvidia.com/v1", _CHAT),
-        Provider(
+        KnownProvider("openrouter", "https://openrouter.ai/api/v1", other_keys=("OR_API_KEY",)),
+        KnownProvider("deepseek", "https://api.deepseek.com/v1", _CHAT, is_maker=True),
+        KnownProvider("xai", "https://api.x.ai/v1", _CHAT, is_maker=True),
+        KnownProvider("mistral", "https://api.mistral.ai/v1", _CHAT, is_maker=True),
+        KnownProvider("moonshot", "https://api.moonshot.ai/v1", _CHAT, is_maker=True),
+        KnownProvider("minimax", "https://api.minimax.io/v1", _CHAT, is_maker=True),
+        KnownProvider("zai", "https://api.z.ai/api/paas/v4", _CHAT, is_maker=True),
+        KnownProvider("cerebras", "https://api.cerebras.ai/v1", _CHAT, is_maker=True),
+        KnownProvider("dashscope", "https://dashscope.aliyuncs.com/compatible-mode/v1", _CHAT),
+        KnownProvider("groq", "https://api.groq.com/openai/v1", _CHAT, is_maker=True),
+        KnownProvider("deepinfra", "https://api.deepinfra.com/v1/openai", _CHAT),
+        KnownProvider("sambanova", "https://api.sambanova.ai/v1", _CHAT),
+        KnownProvider("nvidia_nim", "https://integrate.api.nvidia.com/v1", _CHAT),
+        KnownProvider(
             "together_ai",
             "https://api.together.ai/v1",
             _CHAT,
             ("TOGETHER_API_KEY", "TOGETHERAI_API_KEY", "TOGETHER_AI_TOKEN"),
         ),
-        Provider(
+        KnownProvider(
             "fireworks_ai",
             "https://api.fireworks.ai/inference/v1",
             _CHAT,
             ("FIREWORKS_AI_API_KEY", "FIREWORKSAI_API_KEY", "FIREWORKS_AI_TOKEN"),
             stem="FIREWORKS",
         ),
-        Provider("hosted_vllm"),
-        Provider("litellm_proxy"),
-        Provider("lm_studio", "http://localhost:1234/v1"),
-        Provider("ollama", "http://localhost:11434/v1"),
-        Provider("ollama_chat", "http://localhost:11434/v1", stem="OLLAMA"),
+        KnownProvider("hosted_vllm"),
+        KnownProvider("litellm_proxy"),
+        KnownProvider("lm_studio", "http://localhost:1234/v1"),
+        KnownProvider("ollama", "http://localhost:11434/v1"),
+        KnownProvider("ollama_chat", "http://localhost:11434/v1", stem="OLLAMA"),
     )
 }
 
 
-def provider_at(url: str) -> Provider | None:
+def provider_at(url: str) -> KnownProvider | None:
     host = urlsplit(url).hostname
     return next((provider for provider in PROVIDERS.values() if provider.host == host), None)
 
 
-def maker_of(model: str) -> Provider | None:
+def maker_of(model: str) -> KnownProvider | None:
     """OpenAI or Anthropic, for one of their closed models under any gateway's name for it."""
     name = model.rpartition("/")[2].lower()
     if "claude" in name:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import aiohttp
 
-from terminalbench.models.endpoint import Endpoint
+from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure, finish_cause
 from terminalbench.models.model import Reply
 from terminalbench.models.providers import ApiProtocol
@@ -30,7 +30,7 @@ _WAIT_FOR_END, _WAIT_AFTER_HANG_UP = 10, 2
 class Reception:
     def __init__(
         self,
-        endpoint: Endpoint,
+        endpoint: ModelEndpoint,
         protocol: ApiProtocol,
         listener: Listener | None,
         on_alive: Callable[[], None] | None,

@@ -12,8 +12,9 @@ from typing import Protocol
 
 from pydantic_core import to_json
 
+from terminalbench.core.timers import running_time
 from terminalbench.models.adjustments import Adjustment, adjustment_for
-from terminalbench.models.endpoint import Endpoint
+from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.model import ContextOverflow, Json, Message, Prompt, Reply, Tool
 from terminalbench.models.providers import ApiProtocol
@@ -22,7 +23,6 @@ from terminalbench.models.request import PLAIN, Request
 from terminalbench.models.truncation import TruncationWatch
 from terminalbench.models.usage import Usage
 from terminalbench.models.wire import DIALECTS
-from terminalbench.timers import running_time
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +69,7 @@ class Account(Protocol):
 class Sender:
     """Serves one agent in one trial. What it learns of the server's ways stays with that trial."""
 
-    def __init__(self, endpoint: Endpoint, account: Account) -> None:
+    def __init__(self, endpoint: ModelEndpoint, account: Account) -> None:
         self.endpoint, self._account = endpoint, account
         self._adjustments: dict[bool, list[Adjustment]] = {False: [], True: []}
         """For the bodies that an agent wrote, and for those that we wrote."""

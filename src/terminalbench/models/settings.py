@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, SecretStr, ValidationError
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.models.providers import (
     ANTHROPIC,
     GEMINI,
@@ -18,7 +18,7 @@ from terminalbench.models.providers import (
     PROTOCOLS,
     PROVIDERS,
     ApiProtocol,
-    Provider,
+    KnownProvider,
     maker_of,
     provider_at,
 )
@@ -160,8 +160,8 @@ def resolve_model(
 
 
 def _provider_for(
-    name: str, named: Provider | None, protocol: ApiProtocol | None, environ: Mapping[str, str]
-) -> Provider:
+    name: str, named: KnownProvider | None, protocol: ApiProtocol | None, environ: Mapping[str, str]
+) -> KnownProvider:
     """Whose address to take, where the user gave none."""
     family = ANTHROPIC if protocol == "anthropic" else OPENAI
     provider = named or maker_of(name) or family
@@ -173,7 +173,7 @@ def _provider_for(
     return family if has_gateway and not is_set_up else provider
 
 
-def _url_of(provider: Provider, environ: Mapping[str, str]) -> str:
+def _url_of(provider: KnownProvider, environ: Mapping[str, str]) -> str:
     if variable := _first_set(provider.url_variables, environ):
         return _checked_url(environ[variable], variable)
     if provider.url is None:
@@ -185,8 +185,8 @@ def _url_of(provider: Provider, environ: Mapping[str, str]) -> str:
 
 
 def _provider_behind(
-    url: str, named: Provider | None, family: Provider, environ: Mapping[str, str]
-) -> Provider:
+    url: str, named: KnownProvider | None, family: KnownProvider, environ: Mapping[str, str]
+) -> KnownProvider:
     """Whose variables apply to an address that the user gave."""
     candidates = (*filter(None, [named]), family, *PROVIDERS.values())
     if owner := provider_at(url) or next((p for p in candidates if _names(p, url, environ)), None):
@@ -197,13 +197,13 @@ def _provider_behind(
     return family
 
 
-def _names(provider: Provider, url: str, environ: Mapping[str, str]) -> bool:
+def _names(provider: KnownProvider, url: str, environ: Mapping[str, str]) -> bool:
     """Whether one of the provider's variables names the server at `url`."""
     origins = (environ.get(name, "").strip().split("/")[:3] for name in provider.url_variables)
     return url.split("/")[:3] in origins
 
 
-def _is_trusted(provider: Provider, url: str, environ: Mapping[str, str]) -> bool:
+def _is_trusted(provider: KnownProvider, url: str, environ: Mapping[str, str]) -> bool:
     """Whether the provider's key may go to `url`."""
     host = urlsplit(url).hostname or ""
     with suppress(ValueError):
@@ -214,7 +214,11 @@ def _is_trusted(provider: Provider, url: str, environ: Mapping[str, str]) -> boo
 
 
 def _served_as(
-    name: str, named: Provider | None, provider: Provider, url: str, environ: Mapping[str, str]
+    name: str,
+    named: KnownProvider | None,
+    provider: KnownProvider,
+    url: str,
+    environ: Mapping[str, str],
 ) -> tuple[str, ...]:
     bare = name.removeprefix(f"{named.name}/") if named else name
     if bare == name or not named:
@@ -239,7 +243,7 @@ def _checked_protocol(protocol: str) -> ApiProtocol:
 
 
 def _protocols(
-    stated: ApiProtocol | None, provider: Provider, url: str, environ: Mapping[str, str]
+    stated: ApiProtocol | None, provider: KnownProvider, url: str, environ: Mapping[str, str]
 ) -> tuple[ApiProtocol, ...]:
     """Those that the server may speak. Any kind of server may stand in for OpenAI's."""
     if stated:
@@ -275,7 +279,7 @@ def _checked_url(url: str, source: str) -> str:
     return url
 
 
-def _base_of(url: str, protocol: ApiProtocol, provider: Provider) -> str:
+def _base_of(url: str, protocol: ApiProtocol, provider: KnownProvider) -> str:
     """Accept the URL with or without `/v1`, and with the endpoint already on it."""
     if url.endswith(ENDPOINTS[protocol]):
         return url.removesuffix(ENDPOINTS[protocol])
@@ -288,7 +292,7 @@ def _base_of(url: str, protocol: ApiProtocol, provider: Provider) -> str:
     return provider.url if provider.url and provider_at(url) else f"{url}/v1"
 
 
-def _makers_own_name(name: str, provider: Provider) -> str:
+def _makers_own_name(name: str, provider: KnownProvider) -> str:
     own = name.removeprefix(f"{provider.name}/")
     if not own or "/" in own:
         raise UsageError(
@@ -300,7 +304,7 @@ def _makers_own_name(name: str, provider: Provider) -> str:
 
 
 def _find_key(
-    given: str | None, provider: Provider, url: str, environ: Mapping[str, str]
+    given: str | None, provider: KnownProvider, url: str, environ: Mapping[str, str]
 ) -> tuple[SecretStr | None, str]:
     """The key, and what to do if the server refuses it."""
     source, key = "--model-api-key", (given or "").strip()
@@ -327,7 +331,7 @@ def _find_key(
     )
 
 
-def _headers(provider: Provider, url: str, environ: Mapping[str, str]) -> dict[str, SecretStr]:
+def _headers(provider: KnownProvider, url: str, environ: Mapping[str, str]) -> dict[str, SecretStr]:
     """Those that the providers' SDKs would take from the environment."""
     headers = {}
     if provider is OPENAI and _is_trusted(provider, url, environ):

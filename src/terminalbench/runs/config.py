@@ -4,9 +4,9 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.variables import expand_variable
 from terminalbench.runs.options import SETTABLE, checked
-from terminalbench.variables import expand_variable
 
 Settings = dict[str, Any]
 

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.task import Task
 
 log = logging.getLogger(__name__)

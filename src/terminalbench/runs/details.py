@@ -3,10 +3,10 @@
 import json
 from collections.abc import Iterator
 
-from terminalbench.publish import publish
+from terminalbench.core.disk_list import DiskList
+from terminalbench.core.publish import publish
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.records import Json, Try, last_finished
-from terminalbench.runs.spool import Spool
 from terminalbench.runs.store import RunStore
 
 FORMAT = "terminalbench.details.v1"
@@ -16,7 +16,7 @@ _READABLE_BYTES = 2**16
 
 
 def write_details(store: RunStore, task: PlannedTask) -> None:
-    attempts: Spool[str] = Spool()
+    attempts: DiskList[str] = DiskList()
     verdicts = []
     for number in range(1, store.plan.k + 1):
         if attempt := _attempt(store, task.id, number):
@@ -38,7 +38,7 @@ def write_details(store: RunStore, task: PlannedTask) -> None:
     publish(path, _serialise(head, attempts))
 
 
-def _serialise(head: Json, attempts: Spool[str]) -> Iterator[str]:
+def _serialise(head: Json, attempts: DiskList[str]) -> Iterator[str]:
     # Indenting is several times slower, and of no help in a file too long to read.
     if attempts.size < _READABLE_BYTES:
         whole = head | {"attempts": [*map(json.loads, attempts)]}

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Protocol
 
 from terminalbench.agents.protocol import attempt
-from terminalbench.errors import needs_extra
+from terminalbench.core.errors import needs_extra
 from terminalbench.runs.setup import Setup
 from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB
 from terminalbench.tasks.task import Task

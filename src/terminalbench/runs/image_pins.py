@@ -4,15 +4,15 @@ import json
 from collections.abc import Iterator
 from contextlib import suppress
 
-from terminalbench.aio import Once
-from terminalbench.errors import Fault, UsageError
-from terminalbench.publish import publish
+from terminalbench.core.aio import Once
+from terminalbench.core.errors import Fault, UsageError
+from terminalbench.core.publish import publish
 from terminalbench.runs.records import read_json
 from terminalbench.runs.setup import Setup
 from terminalbench.runs.store import RunStore
 from terminalbench.sandbox.image_names import base_images, full_name
 from terminalbench.sandbox.images import KeepsImages
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.task import HOST_IMAGE, Build, Task
 
 FORMAT = "terminalbench.images.v1"

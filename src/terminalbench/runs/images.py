@@ -3,10 +3,10 @@
 import re
 from dataclasses import replace
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.runs.options import RECIPES, Options
 from terminalbench.sandbox.image_names import full_name
-from terminalbench.sandbox.needs import environments, with_environments
+from terminalbench.sandbox.requirements import environments, with_environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Build, Environment, Task
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.network import normalise_host
 
 RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}

@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from terminalbench import __version__
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.runs.options import SETTABLE, Options
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.load import TaskSet

@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import Party, UsageError
-from terminalbench.publish import publish
-from terminalbench.redaction import Redactor
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.core.errors import Party, UsageError
+from terminalbench.core.publish import publish
+from terminalbench.core.redaction import Redactor
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.log import read_events
 from terminalbench.trial.outcome import Attempt, Blame, Flag
 from terminalbench.trial.trial import EVENTS
@@ -68,9 +68,9 @@ class Row:
         return list(self.conditions.get("translations", ()))
 
     @property
-    def refused(self) -> list[Refusal]:
+    def refused(self) -> list[RefusedConnection]:
         return [
-            Refusal(one["host"], one["port"], one["kind"])
+            RefusedConnection(one["host"], one["port"], one["kind"])
             for one in self.metrics.get("refused", ())
         ]
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from terminalbench.agents.protocol import attempt
-from terminalbench.errors import Party, UsageError
+from terminalbench.core.errors import Party, UsageError
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.options import Options

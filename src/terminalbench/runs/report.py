@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from terminalbench import __version__
-from terminalbench.publish import publish
+from terminalbench.core.disk_list import DiskList
+from terminalbench.core.publish import publish
 from terminalbench.reports.agent import build
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
@@ -12,7 +13,6 @@ from terminalbench.runs.networks import HOST_OPTIONS
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.reading.overview import seconds
 from terminalbench.runs.records import Row
-from terminalbench.runs.spool import Spool
 from terminalbench.runs.store import RunStore
 
 _REFUSALS_LISTED = 5
@@ -34,7 +34,7 @@ def write_report(store: RunStore) -> None:
         "counting": known(_counting(store)),
         "declared": [],
     }
-    tasks = Spool(_task(store, task) for task in plan.tasks)
+    tasks = DiskList(_task(store, task) for task in plan.tasks)
     report = build.agent_report(build.OBSERVED, run, _subject(store), tasks)
     publish(store.directory / REPORT_NAME, build.serialise(report))
     publish(store.directory / "summary.md", summary(report))

@@ -3,9 +3,9 @@
 from array import array
 from collections.abc import Iterator, Mapping
 
+from terminalbench.core.disk_list import DiskList
 from terminalbench.runs.plan import Plan
 from terminalbench.runs.records import Row
-from terminalbench.runs.spool import Spool
 
 Slot = tuple[str, int]
 """A task's id and an attempt's number."""
@@ -17,18 +17,18 @@ class Rows(Mapping[Slot, Row]):
     """In the plan's order: task by task, then attempt by attempt."""
 
     def __init__(self, plan: Plan) -> None:
-        self._spool: Spool[Row] = Spool()
+        self._disk_list: DiskList[Row] = DiskList()
         self._places = {task.id: array("i", [_NONE]) * plan.k for task in plan.tasks}
 
     def put(self, row: Row) -> None:
-        self._places[row.task_id][row.attempt - 1] = len(self._spool)
-        self._spool.append(row)
+        self._places[row.task_id][row.attempt - 1] = len(self._disk_list)
+        self._disk_list.append(row)
 
     def __getitem__(self, slot: Slot) -> Row:
         places = self._places[slot[0]]
         if not 1 <= slot[1] <= len(places) or places[slot[1] - 1] == _NONE:
             raise KeyError(slot)
-        return self._spool[places[slot[1] - 1]]
+        return self._disk_list[places[slot[1] - 1]]
 
     def __iter__(self) -> Iterator[Slot]:
         for task_id, places in self._places.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from terminalbench import __version__
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor, open_executor
 from terminalbench.runs.image_pins import ImagePins

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Protocol
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins

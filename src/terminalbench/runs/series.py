@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack
 from dataclasses import replace
 
 from terminalbench.agents.registry import find_harness
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.models.meter import Meter
 from terminalbench.reports.reading import MAX_REPORTS
 from terminalbench.runs.executors import open_executor

@@ -10,21 +10,21 @@ from typing import TYPE_CHECKING, Any
 from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.protocol import Agent
 from terminalbench.agents.registry import find_harness
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
+from terminalbench.core.redaction import Redactor
+from terminalbench.core.variables import expand_variable
 from terminalbench.models.meter import Meter
-from terminalbench.redaction import Redactor
 from terminalbench.runs.consent import Ask, agreed_variables, passed_variables
 from terminalbench.runs.images import on_chosen_images
 from terminalbench.runs.networks import with_opened_hosts
 from terminalbench.runs.options import Options
-from terminalbench.sandbox.backends import Choice, choose_backends
-from terminalbench.tasks.datasets import resolve_tasks
+from terminalbench.sandbox.registry import Choice, choose_backends
+from terminalbench.tasks.datasets.resolve import resolve_tasks
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.selection import Selection
 from terminalbench.tasks.task import Task
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.trial import AgentInfo, Trial
-from terminalbench.variables import expand_variable
 
 if TYPE_CHECKING:
     from terminalbench.models.client import Model

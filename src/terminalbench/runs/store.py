@@ -20,10 +20,10 @@ from itertools import chain, count
 from pathlib import Path
 from typing import Self
 
-from terminalbench.aio import try_lock
-from terminalbench.errors import UsageError
-from terminalbench.publish import publish
-from terminalbench.redaction import Redactor
+from terminalbench.core.aio import try_lock
+from terminalbench.core.errors import UsageError
+from terminalbench.core.publish import publish
+from terminalbench.core.redaction import Redactor
 from terminalbench.runs.finding import PLAN, runs_below
 from terminalbench.runs.plan import Plan, PlannedTask, file_name
 from terminalbench.runs.records import (

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import IO
 
-from terminalbench.sandbox.files import MAX_DEPTH, Found, closing, walk
+from terminalbench.sandbox.files import MAX_DEPTH, FoundFile, closing, walk
 from terminalbench.sandbox.protocol import (
     AGENT_HOME,
     MAX_CHANGES,
@@ -86,7 +86,7 @@ def find_changes(
 
 
 def _archive(
-    found: Found, tar: tarfile.TarFile, first_names: dict[tuple[int, int], str], limit: int
+    found: FoundFile, tar: tarfile.TarFile, first_names: dict[tuple[int, int], str], limit: int
 ) -> bool:
     """Add it, unless it is over the limit. A socket is left out, as it ends with its process."""
     status = found.status
@@ -118,7 +118,7 @@ def _decimal(nanoseconds: int) -> str:
     return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:09}"
 
 
-def _attributes(found: Found) -> dict[str, str]:
+def _attributes(found: FoundFile) -> dict[str, str]:
     """Its extended attributes, which hold its ACLs and capabilities too, as tar's headers."""
     headers = {}
     with suppress(OSError, AttributeError):  # Not every file system has them, nor has macOS.
@@ -130,7 +130,7 @@ def _attributes(found: Found) -> dict[str, str]:
     return headers
 
 
-def _everything(directory: str, mounts: Mapping[str, str]) -> Iterator[Found]:
+def _everything(directory: str, mounts: Mapping[str, str]) -> Iterator[FoundFile]:
     ours = (f"{AGENT_HOME[1:]}/", f"{SHARED_MEMORY[1:]}/{SCRATCH_PREFIX}")
     for path, source in {"": directory, **mounts}.items():
         with closing(os.open(source, os.O_RDONLY | os.O_DIRECTORY)) as folder:
@@ -139,7 +139,7 @@ def _everything(directory: str, mounts: Mapping[str, str]) -> Iterator[Found]:
                     yield found
 
 
-def _signature(found: Found) -> tuple[int, int, int]:
+def _signature(found: FoundFile) -> tuple[int, int, int]:
     # Unlike the modification time, the change time cannot be set back.
     return found.status.st_ino, found.status.st_size, found.status.st_ctime_ns
 
@@ -164,7 +164,7 @@ def _is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-def _place(found: Found) -> str:
+def _place(found: FoundFile) -> str:
     return f"/proc/self/fd/{found.folder}/{found.name}"
 
 

@@ -10,9 +10,9 @@ import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
-from terminalbench.errors import Fault
+from terminalbench.core.errors import Fault
+from terminalbench.core.timers import Timer, running_time, suspensions_since
 from terminalbench.sandbox.protocol import Load, Sandbox
-from terminalbench.timers import Timer, running_time, suspensions_since
 
 _SAMPLES = 50
 """Within one time limit."""

@@ -5,9 +5,9 @@ from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 
-from terminalbench import timers
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party
+from terminalbench.core import timers
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
 

@@ -22,7 +22,7 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundFile:
     path: str
     folder: int
     """The descriptor of its folder, open until the walk moves on."""
@@ -49,11 +49,11 @@ def closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def walk(folder: int, prefix: str = "", depth: int = 0) -> Iterator[Found]:
+def walk(folder: int, prefix: str = "", depth: int = 0) -> Iterator[FoundFile]:
     """Everything below `folder`, parents first. What vanishes meanwhile is passed over."""
     for name in sorted(os.listdir(folder)):
         try:
-            found = Found(prefix + name, folder, name, os.lstat(name, dir_fd=folder))
+            found = FoundFile(prefix + name, folder, name, os.lstat(name, dir_fd=folder))
         except OSError:
             continue
         yield found
@@ -63,7 +63,7 @@ def walk(folder: int, prefix: str = "", depth: int = 0) -> Iterator[Found]:
 
 
 def stamp(folder: int, name: str, *, read: bool) -> Stamp:
-    found = Found(name, folder, name, os.lstat(name, dir_fd=folder))
+    found = FoundFile(name, folder, name, os.lstat(name, dir_fd=folder))
     if read and stat.S_ISLNK(found.status.st_mode):
         found.link()
     elif read and _is_file(found):
@@ -170,9 +170,9 @@ def _remove(folder: int, name: str) -> None:
             os.unlink(name, dir_fd=folder)
 
 
-def _is_file(found: Found) -> bool:
+def _is_file(found: FoundFile) -> bool:
     return stat.S_ISREG(found.status.st_mode)
 
 
-def _bounded(everything: Iterator[Found]) -> Iterator[Found]:
+def _bounded(everything: Iterator[FoundFile]) -> Iterator[FoundFile]:
     return (found for _, found in zip(range(MAX_ENTRIES), everything, strict=False))

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.task import Build, Environment
 
 _RUNS = {"x86_64": ("amd64", "386"), "aarch64": ("arm64", "arm")}

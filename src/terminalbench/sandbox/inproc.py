@@ -14,12 +14,11 @@ from typing import IO
 
 import psutil
 
-from terminalbench import programs
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party
+from terminalbench.core import programs
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox import changes, files, toolkit
 from terminalbench.sandbox.limits import free_memory_here_mb
-from terminalbench.sandbox.needs import allowlists, environments, other_users
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import (
     CANNOT_START,
@@ -30,11 +29,12 @@ from terminalbench.sandbox.protocol import (
     Facts,
     Limits,
     Load,
-    Refusal,
+    RefusedConnection,
     Sink,
     Stamp,
     Tools,
 )
+from terminalbench.sandbox.requirements import allowlists, environments, other_users
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import HOST_IMAGE, REWARD_DIR, TESTS_DIR, Environment, Task
 from terminalbench.tasks.tree import Entry, Tree
@@ -153,7 +153,7 @@ class InprocSandbox:
     async def set_network(self, policy: NetworkPolicy) -> None:
         """The machine's network cannot be taken away, and `start` has warned of that."""
 
-    async def refusals(self) -> dict[Refusal, int]:
+    async def refusals(self) -> dict[RefusedConnection, int]:
         return {}
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Container
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.confinement import MAX_PROCESSES
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Resources

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Literal, NamedTuple, Protocol
 
-from terminalbench.errors import Fault
+from terminalbench.core.errors import Fault
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment, Task
 from terminalbench.tasks.tree import Tree
@@ -110,7 +110,7 @@ class Stamp(NamedTuple):
     changed: int
 
 
-class Refusal(NamedTuple):
+class RefusedConnection(NamedTuple):
     """A host that the network policy kept a sandbox from."""
 
     host: str
@@ -211,7 +211,7 @@ class Sandbox(Protocol):
 
     async def set_network(self, policy: NetworkPolicy) -> None: ...
 
-    async def refusals(self) -> Mapping[Refusal, int]:
+    async def refusals(self) -> Mapping[RefusedConnection, int]:
         """How often its network policies have refused each host so far."""
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
 
-from terminalbench.errors import Fault, LimitExceeded, Party
+from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.protocol import Changes, Facts
 from terminalbench.sandbox.usage import FILE_BYTES
 

@@ -14,10 +14,10 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 
-from terminalbench import programs
-from terminalbench.aio import locked
-from terminalbench.errors import UsageError
-from terminalbench.paths import cache_dir
+from terminalbench.core import programs
+from terminalbench.core.aio import locked
+from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.protocol import Tools
 
 MOUNT = "/.tbench"

@@ -7,7 +7,7 @@ FILE_BYTES = 4096
 """Each file counts as at least this, since a disk can also run out of inodes."""
 
 
-class Usage:
+class DiskUsage:
     """Adds up a stream of lines in `FIND_FORMAT`."""
 
     def __init__(self) -> None:

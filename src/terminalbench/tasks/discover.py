@@ -8,7 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.tasks.documents import read_document
 
 SPEC_SUFFIXES = (".yaml", ".yml", ".json")
@@ -91,7 +91,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundTask:
     name: str
     candidates: tuple[Candidate, ...]
     warnings: tuple[str, ...] = ()
@@ -102,7 +102,7 @@ class Found:
     commit: str | None = None
 
 
-def discover(path: Path) -> Found:
+def discover(path: Path) -> FoundTask:
     try:
         return _discover(path)
     except OSError as error:
@@ -118,23 +118,23 @@ def task_in(folder: Path) -> Candidate | None:
     return None
 
 
-def _discover(path: Path) -> Found:
+def _discover(path: Path) -> FoundTask:
     if not path.exists():
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         raise UsageError(f"{path}: no such file or folder.{suggest(path.name, siblings)}")
     if not path.is_dir():
         if path.name == "task.toml" or (path.name == "task.yaml" and not _is_spec(path)):
             task = Candidate(path.parent, "harbor" if path.name == "task.toml" else "tb1")
-            return Found(task.id, (task,))
+            return FoundTask(task.id, (task,))
         if path.suffix.lower() not in SPEC_SUFFIXES:
             raise NoTasksError(
                 f"{path}: is not a task. Name a task's folder, a folder of tasks, "
                 "or a TaskSpec file that ends in .yaml or .json."
             )
         spec = Candidate(path, "taskspec")
-        return Found(spec.id, (spec,), single_spec=True)
+        return FoundTask(spec.id, (spec,), single_spec=True)
     if single := task_in(path):
-        return Found(single.id, (single,))
+        return FoundTask(single.id, (single,))
     name = Candidate(path, "incomplete").id
     candidates, warnings = _search(path)
     if all(candidate.format == "incomplete" for candidate in candidates):
@@ -146,7 +146,7 @@ def _discover(path: Path) -> Found:
     if not candidates:
         lead = f"{path}: holds no task. Name a folder with a task.toml or task.yaml, or its parent."
         raise NoTasksError("\n".join([lead, *warnings]))
-    return Found(name, tuple(candidates), tuple(warnings))
+    return FoundTask(name, tuple(candidates), tuple(warnings))
 
 
 def _search(folder: Path) -> tuple[list[Candidate], list[str]]:

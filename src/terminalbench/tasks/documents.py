@@ -4,7 +4,7 @@ import re
 import stat
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 MAX_CONFIG_BYTES = 8 << 20
 MAX_DEPTH = 64

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.tasks.task import Build, Step, Task
 from terminalbench.tasks.tree import Tree
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Feature
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.tasks.task import REWARD_DIR, Grader
 
 Outcome = Literal["passed", "failed"]
@@ -35,7 +35,7 @@ _TESTS_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Grade:
+class Score:
     rewards: Mapping[str, float]
     reward: float
     """The one named `reward`, or else the mean of all."""
@@ -47,7 +47,7 @@ class Grade:
 
 def grade(
     grader: Grader, *, output: str, exit_code: int, reward_files: Mapping[str, bytes]
-) -> Grade:
+) -> Score:
     """`reward_files` holds whichever of reward.json and reward.txt exist.
 
     Raises a verifier's Fault when nothing was measured, which is not the same as a reward of 0.
@@ -60,7 +60,7 @@ def grade(
         if len(set(rewards.values())) == 1:
             reward = next(iter(rewards.values()))  # Exactly: rounding must not turn 1 into less.
         reason = _failures(tests) or _telling_line(text) or f"the reward is {reward:g}"
-        return Grade(rewards, reward, tests or {}, None if reward >= 1 else reason)
+        return Score(rewards, reward, tests or {}, None if reward >= 1 else reason)
     if grader == "exit-code":
         detail = _failures(tests) or _telling_line(text)
         failure = (
@@ -78,7 +78,7 @@ def grade(
     else:
         failure = _marked_failure(grader, text, exit_code)
     reward = 0.0 if failure else 1.0
-    return Grade({"reward": reward}, reward, tests or {}, failure)
+    return Score({"reward": reward}, reward, tests or {}, failure)
 
 
 def without_escapes(output: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Literal
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

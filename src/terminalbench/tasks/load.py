@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from terminalbench.errors import UsageError
-from terminalbench.tasks.discover import Candidate, Found, discover
+from terminalbench.core.errors import UsageError
+from terminalbench.tasks.discover import Candidate, FoundTask, discover
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Task
 
@@ -25,7 +25,7 @@ class TaskSet:
     """Both are lists joined by commas, in one order, when a dataset spans several."""
 
 
-def task_set(found: Found, tasks: Iterable[Task]) -> TaskSet:
+def task_set(found: FoundTask, tasks: Iterable[Task]) -> TaskSet:
     return TaskSet(
         found.name, tuple(tasks), found.warnings, found.single_spec, found.origin, found.commit
     )
@@ -91,17 +91,17 @@ def _read(candidate: Candidate, reading: Reading) -> Task:
     if not candidate.id.isprintable():
         raise UsageError(f"{str(candidate.path)!r}: its id has a control character. Remove it.")
     if candidate.format == "harbor":
-        from terminalbench.tasks import harbor
+        from terminalbench.tasks.formats import harbor
 
         if os.path.lexists(candidate.path / "task.yaml"):
             reading.warn(f"{candidate.path / 'task.yaml'}: is not read, since task.toml exists.")
         return harbor.read_task(reading, candidate.id)
     if candidate.format == "tb1":
-        from terminalbench.tasks import tb1
+        from terminalbench.tasks.formats import tb1
 
         return tb1.read_task(reading, candidate.id)
     if isinstance(candidate.document, UsageError):
         raise candidate.document
-    from terminalbench.tasks import taskspec
+    from terminalbench.tasks.formats import taskspec
 
     return taskspec.read_task(reading, candidate.id, candidate.document)

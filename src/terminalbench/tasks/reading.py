@@ -7,8 +7,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, get_args
 
-from terminalbench.errors import UsageError
-from terminalbench.tasks.task import Environment, Feature, Lack, Need, Step, Task
+from terminalbench.core.errors import UsageError
+from terminalbench.tasks.task import Environment, Feature, Lack, Requirement, Step, Task
 
 # Replacing a shorter value, such as `1`, would garble messages and protect nothing.
 _SHORTEST_SECRET = 4
@@ -24,14 +24,14 @@ class Reading:
         self.from_host: dict[str, str] = {}
         self.unpassed: dict[str, Lack] = {}
         self._warnings: list[str] = []
-        self._needs: list[Need] = []
+        self._needs: list[Requirement] = []
         self._parts: set[str] = set()
 
     def warn(self, message: str) -> None:
         self._warnings.append(message)
 
     def need(self, feature: Feature, setting: str) -> None:
-        self._needs.append(Need(feature, setting))
+        self._needs.append(Requirement(feature, setting))
 
     def host_variable(self, name: str) -> str | None:
         """None unless the user passes it. The caller then says so, if it has no default."""

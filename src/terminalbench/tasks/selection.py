@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.tasks.discover import Candidate
 
 

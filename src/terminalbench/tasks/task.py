@@ -30,7 +30,7 @@ class Feature(StrEnum):
 
 
 @dataclass(frozen=True)
-class Need:
+class Requirement:
     """A setting that changes what the task is. A back end honours it or refuses it by name."""
 
     feature: Feature
@@ -230,7 +230,7 @@ class Task:
     environment: Environment
     steps: tuple[Step, ...]
     reward_strategy: Literal["mean", "final"] = "mean"
-    needs: tuple[Need, ...] = ()
+    needs: tuple[Requirement, ...] = ()
     category: str | None = None
     difficulty: str | None = None
     tags: tuple[str, ...] = ()

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.ignore import Filter
 from terminalbench.tasks.tree import Entry, Link, Tree
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from terminalbench.errors import is_disk_full
-from terminalbench.redaction import Redactor
+from terminalbench.core.errors import is_disk_full
+from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import Artifact, Step

@@ -8,11 +8,11 @@ import asyncio
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.timers import running_time
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import busy_jobs, paused
 from terminalbench.sandbox.protocol import Change, Sandbox
-from terminalbench.timers import running_time
 
 _BEFORE_PAUSING = 0.05
 """Seconds, in which a reply that is streaming shows that it is."""

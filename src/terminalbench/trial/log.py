@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from terminalbench.redaction import Redactor
+from terminalbench.core.redaction import Redactor
 
 FORMAT = "terminalbench.events.v1"
 

@@ -13,7 +13,7 @@ import tarfile
 from collections.abc import Mapping
 from typing import IO
 
-from terminalbench.redaction import Redactor
+from terminalbench.core.redaction import Redactor
 
 ATTRIBUTE = "SCHILY.xattr."
 

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from terminalbench.publish import publish
-from terminalbench.redaction import Redactor
+from terminalbench.core.publish import publish
+from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.protocol import Change, Sandbox
 from terminalbench.tasks.task import Task
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from terminalbench.errors import Fault, Party
-from terminalbench.redaction import Redactor
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.redaction import Redactor
 
 
 class StopReason(StrEnum):
@@ -71,7 +71,7 @@ def flag_kinds(flags: Iterable[Flag]) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class StepVerdict:
     """What one run of the tests said."""
 
     reward: float | None
@@ -89,7 +89,7 @@ class Verdict:
 class StepResult:
     name: str | None
     stop_reason: StopReason
-    verdict: Verdict
+    verdict: StepVerdict
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Sequence
 from pathlib import Path
 
-from terminalbench import timers
-from terminalbench.errors import Fault, Party
+from terminalbench.core import timers
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import Result, run
 from terminalbench.sandbox.protocol import Backend, Command, Sandbox
 from terminalbench.tasks.task import Environment, Healthcheck, Step

@@ -8,7 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import IO
 
-from terminalbench.sandbox.protocol import Changes, Facts, Refusal, Sandbox, Tools
+from terminalbench.sandbox.protocol import Changes, Facts, RefusedConnection, Sandbox, Tools
 from terminalbench.tasks.task import Step, Task
 from terminalbench.trial import scoring, snapshot
 from terminalbench.trial.grading import flags
@@ -32,7 +32,7 @@ class Record:
         self.provider_seconds = 0.0
         """These were lost to the provider, and are in no phase."""
         self.translations: set[str] = set()
-        self.refused: dict[Refusal, int] = {}
+        self.refused: dict[RefusedConnection, int] = {}
         self.limit_exceeded: str | None = None
         self.notes: list[str] = []
         """What could not be collected or kept."""

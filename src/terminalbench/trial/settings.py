@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from terminalbench.aio import Once
-from terminalbench.redaction import Redactor
+from terminalbench.core.aio import Once
+from terminalbench.core.redaction import Redactor
 from terminalbench.tasks.task import Step, Task
 from terminalbench.trial.grading.cpu_queue import CpuQueue
 

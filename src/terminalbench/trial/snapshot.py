@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, cast
 
-from terminalbench.errors import Fault, Party
-from terminalbench.publish import publish
-from terminalbench.redaction import Redactor
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.publish import publish
+from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Changes, Command, Sandbox
 from terminalbench.tasks.task import Task

@@ -19,16 +19,16 @@ Json = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class ToolCall:
+class RecordedCall:
     name: str
     arguments: Mapping[str, object] = field(default_factory=dict)
     id: str | None = None
     """The model's own, if it gave one."""
 
 
-def bash_command(keystrokes: str, duration: float = 0) -> ToolCall:
+def bash_command(keystrokes: str, duration: float = 0) -> RecordedCall:
     """Typing, under the name that readers of ATIF know it by."""
-    return ToolCall("bash_command", {"keystrokes": keystrokes, "duration": duration})
+    return RecordedCall("bash_command", {"keystrokes": keystrokes, "duration": duration})
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class Trajectory:
     def add_system(self, message: str, extra: Json | None = None) -> int:
         return self._add("system", message, **_present(extra=extra))
 
-    def add_copied(self, message: str, calls: Sequence[ToolCall], reasoning: str) -> int:
+    def add_copied(self, message: str, calls: Sequence[RecordedCall], reasoning: str) -> int:
         """Add what a request gave as the model's earlier words."""
         fields = _present(tool_calls=_calls(calls, "copied"), reasoning_content=reasoning or None)
         return self._add("agent", message, is_copied_context=True, **fields)
@@ -104,7 +104,7 @@ class Trajectory:
     def add_reply(
         self,
         reply: Reply,
-        calls: Sequence[ToolCall],
+        calls: Sequence[RecordedCall],
         extra: Json | None = None,
         follows: int | None = None,
     ) -> int:
@@ -122,7 +122,7 @@ class Trajectory:
     def add_agent(
         self,
         message: str,
-        calls: Sequence[ToolCall] = (),
+        calls: Sequence[RecordedCall] = (),
         *,
         usage: Usage | None = None,
         reasoning: str | None = None,
@@ -234,7 +234,7 @@ class Trajectory:
             self._on_step(self._steps[index])
 
 
-def _calls(calls: Sequence[ToolCall], batch: object) -> list[Json] | None:
+def _calls(calls: Sequence[RecordedCall], batch: object) -> list[Json] | None:
     return [
         {
             "tool_call_id": call.id or f"call_{batch}_{number}",

@@ -18,15 +18,13 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from terminalbench.errors import Fault, LimitExceeded, Party
+from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, Result, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
 from terminalbench.sandbox.sparing import SparingProcess
 from terminalbench.tasks.edits import refuse_edited_step, refuse_edited_task
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
-from terminalbench.terminal.cast import Cast
-from terminalbench.terminal.terminal import Observation, Terminal
 from terminalbench.trial import scoring
 from terminalbench.trial.deadline import Deadline
 from terminalbench.trial.grading.controls import Controls
@@ -37,13 +35,15 @@ from terminalbench.trial.outcome import (
     Attempt,
     Blame,
     BudgetSpent,
+    StepVerdict,
     StopReason,
-    Verdict,
 )
 from terminalbench.trial.readiness import prepare_step, require_variables, start_sandbox
 from terminalbench.trial.record import Record
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
+from terminalbench.trial.terminal.cast import Cast
+from terminalbench.trial.terminal.terminal import Observation, Terminal
 from terminalbench.trial.trajectory import Trajectory
 
 CAST = "terminal.cast"
@@ -284,7 +284,7 @@ class Trial:
         await self._begin_step()
         return True
 
-    async def try_tests(self) -> Verdict:
+    async def try_tests(self) -> StepVerdict:
         """A verdict that is not recorded and ends nothing. What the tests change stays changed."""
         shell = await self._shell_for_tests()
         try:

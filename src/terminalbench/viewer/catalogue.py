@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.runs.finding import PLAN, runs_below
+from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import outcome, overview, reasons
-from terminalbench.runs.reading.story import story
 from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RUN_EVENTS, RunStore
@@ -52,10 +52,10 @@ class Watched:
             for t in self.store.plan.tasks
         ]
 
-    def story(self, slot: Slot) -> Json | None:
+    def attempt_view(self, slot: Slot) -> Json | None:
         if slot[0] not in self._task_ids:
             return None
-        return story(self.store, slot, is_running=self._is_running(slot))
+        return attempt_view(self.store, slot, is_running=self._is_running(slot))
 
     def _is_running(self, slot: Slot) -> bool:
         return self._is_live and slot in self._running
@@ -122,7 +122,7 @@ class Catalogue:
         if kind == "grid":
             return watched.grid()
         is_number = attempt.isascii() and attempt.isdigit() and len(attempt) < 10
-        return watched.story((task, int(attempt))) if kind == "trial" and is_number else None
+        return watched.attempt_view((task, int(attempt))) if kind == "trial" and is_number else None
 
     def _discover(self) -> None:
         """A removed run goes, and one with a new plan, as under a reused id, is read again."""

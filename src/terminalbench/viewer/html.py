@@ -65,7 +65,7 @@ def standalone(catalogue: Catalogue) -> str:
             size, rest = MAX_EMBEDDED >> 20, len(trials) - count
             log.warning("The page is full at %d MB: %d trials are only in its grids.", size, rest)
             break
-        content = _packed(catalogue.runs[key].story((task_id, number)))
+        content = _packed(catalogue.runs[key].attempt_view((task_id, number)))
         packed[f"trial\0{key}\0{task_id}\0{number}"] = content
         room -= len(content)
     text = json.dumps(packed).replace("<", "\\u003c")

@@ -3,13 +3,13 @@
 import re
 import tempfile
 
-from terminalbench.agents.ledger import TrialLedger
+from terminalbench.agents.gateway_recorder import GatewayRecorder
 from terminalbench.agents.program.bundles import LAUNCHERS
 from terminalbench.agents.program.definition import Definition, ProgramParams
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.publish import publish
 from terminalbench.models.client import Model
 from terminalbench.models.providers import maker_of
-from terminalbench.publish import publish
 from terminalbench.sandbox.commands import BoundedOutput, Result, run
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.tree import Entry, Tree
@@ -62,14 +62,14 @@ class ProgramAgent:
         from terminalbench.models.gateway.server import Gateway
 
         online = trial.task.agent_network(trial.current).is_public
-        ledger = TrialLedger(trial, self._params.max_turns)
-        gateway = Gateway(await self._model.endpoint(), ledger, online=online)
+        recorder = GatewayRecorder(trial, self._params.max_turns)
+        gateway = Gateway(await self._model.endpoint(), recorder, online=online)
         port = await trial.sandbox.listen(gateway.accept)
         variables = _model_variables(self._model, f"http://127.0.0.1:{port}", gateway.token)
         variables |= self._model_facts(self._model, online=online)
-        with ledger:
+        with recorder:
             result = await gateway.supervise(self._work(trial, variables))
-        if reason := ledger.ending_for(gateway.failure, has_failed=result.exit_code != 0):
+        if reason := recorder.ending_for(gateway.failure, has_failed=result.exit_code != 0):
             return reason
         return self._ending(trial, result, started=gateway.requests > 0)
 

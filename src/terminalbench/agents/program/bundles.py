@@ -18,11 +18,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from terminalbench import programs
 from terminalbench.agents.program.definition import Install
-from terminalbench.aio import locked, uninterrupted
-from terminalbench.errors import UsageError
-from terminalbench.paths import cache_dir
+from terminalbench.core import programs
+from terminalbench.core.aio import locked, uninterrupted
+from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import cache_dir
 
 log = logging.getLogger(__name__)
 

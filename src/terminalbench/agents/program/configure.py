@@ -10,11 +10,11 @@ from terminalbench.agents.params import parse
 from terminalbench.agents.program.agent import ProgramAgent
 from terminalbench.agents.program.bundles import bundle_path, ensure_bundle
 from terminalbench.agents.program.definition import CommandParams, Definition, ProgramParams
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
+from terminalbench.core.redaction import is_secret_name
+from terminalbench.core.variables import expand_variable
 from terminalbench.models.client import Model
-from terminalbench.redaction import is_secret_name
 from terminalbench.tasks.documents import read_document
-from terminalbench.variables import expand_variable
 
 
 def defined_harness(path: Path) -> Harness:

@@ -7,9 +7,9 @@ import traceback
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from terminalbench.agents.ledger import TrialLedger
+from terminalbench.agents.gateway_recorder import GatewayRecorder
 from terminalbench.agents.python.context import AgentContext
-from terminalbench.errors import Fault, LimitExceeded, Party
+from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trial import Trial
 
@@ -48,19 +48,19 @@ class PythonAgent:
 
         from terminalbench.models.gateway.server import Gateway
 
-        ledger = TrialLedger(trial, self._max_turns)
-        gateway = Gateway(await self._model.endpoint(), ledger, online=True)
+        recorder = GatewayRecorder(trial, self._max_turns)
+        gateway = Gateway(await self._model.endpoint(), recorder, online=True)
         server = await asyncio.get_running_loop().create_server(gateway.accept, "127.0.0.1", 0)
         try:
             url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
             context = AgentContext(trial, self._model.settings.name, url, gateway.token)
-            with ledger:
+            with recorder:
                 ending = await gateway.supervise(self._work(trial, context))
-            return ledger.ending_for(gateway.failure, has_failed=False) or ending
+            return recorder.ending_for(gateway.failure, has_failed=False) or ending
         except Fault as fault:
             # An SDK raises at a block or a full context. Our own agents' work is graded then too.
             is_agents = fault.party is Party.AGENT and not isinstance(fault, LimitExceeded)
-            if is_agents and (reason := ledger.ending_for(gateway.failure, has_failed=True)):
+            if is_agents and (reason := recorder.ending_for(gateway.failure, has_failed=True)):
                 return reason
             raise
         finally:

@@ -18,7 +18,7 @@ from terminalbench.agents.harness import Configured, Harness
 from terminalbench.agents.params import Strict, parse
 from terminalbench.agents.python.agent import PythonAgent, agent_name
 from terminalbench.agents.python.undefined_names import undefined_names
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 
 if TYPE_CHECKING:
     from terminalbench.models.client import Model

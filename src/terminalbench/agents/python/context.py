@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
-from terminalbench.agents import workbench
-from terminalbench.errors import Fault
+from terminalbench.agents import shell_tools
+from terminalbench.core.errors import Fault
 from terminalbench.sandbox.commands import MAX_OUTPUT, BoundedOutput, Result
 from terminalbench.tasks.task import Keys
-from terminalbench.terminal.terminal import Observation
 from terminalbench.trial.outcome import BudgetSpent
+from terminalbench.trial.terminal.terminal import Observation
 from terminalbench.trial.trajectory import bash_command
 from terminalbench.trial.trial import Trial
 
@@ -38,7 +38,7 @@ class AgentContext:
 
         async def work() -> Result:
             step = self._note(command + "\n")
-            result = await workbench.run_command(self._trial, command, timeout, MAX_OUTPUT)
+            result = await shell_tools.run_command(self._trial, command, timeout, MAX_OUTPUT)
             self._observe(result.output, step)
             return result
 
@@ -57,7 +57,7 @@ class AgentContext:
 
     async def read(self, path: str) -> str:
         output = BoundedOutput()
-        result = await self._in_trial(workbench.read_file(self._trial, path, output))
+        result = await self._in_trial(shell_tools.read_file(self._trial, path, output))
         if output.dropped:  # Its middle is gone, and an agent may write back what it read.
             raise OSError(f"{path}: is larger than the limit of {MAX_OUTPUT >> 20} MiB")
         if result.exit_code:
@@ -66,7 +66,7 @@ class AgentContext:
 
     async def write(self, path: str, content: str | bytes) -> None:
         data = content.encode() if isinstance(content, str) else content
-        result = await self._in_trial(workbench.write_file(self._trial, path, data))
+        result = await self._in_trial(shell_tools.write_file(self._trial, path, data))
         if result.exit_code:
             raise OSError(result.output.strip())
 

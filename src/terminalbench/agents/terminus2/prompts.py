@@ -4,7 +4,7 @@ import hashlib
 import re
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 MAX_TEMPLATE_BYTES = 1_000_000
 

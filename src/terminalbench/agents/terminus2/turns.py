@@ -9,9 +9,9 @@ from terminalbench.agents.terminus2.json_reply import parse_json
 from terminalbench.agents.terminus2.params import Terminus2Params
 from terminalbench.agents.terminus2.xml_reply import parse_xml
 from terminalbench.models.model import Reply
-from terminalbench.terminal.terminal import Observation
 from terminalbench.trial.outcome import StopReason
-from terminalbench.trial.trajectory import ToolCall, bash_command
+from terminalbench.trial.terminal.terminal import Observation
+from terminalbench.trial.trajectory import RecordedCall, bash_command
 from terminalbench.trial.trial import Trial
 
 _PARSERS = {"json": parse_json, "xml": parse_xml}
@@ -78,8 +78,8 @@ class Turns:
         return label.format(text=prompts.shorten(text, self._params.max_observation_bytes))
 
 
-def _calls(action: Action | str) -> list[ToolCall]:
+def _calls(action: Action | str) -> list[RecordedCall]:
     if isinstance(action, str):
         return []
     calls = [bash_command(keys.text, keys.pause) for keys in action.keys]
-    return [*calls, ToolCall("mark_task_complete")] if action.complete else calls
+    return [*calls, RecordedCall("mark_task_complete")] if action.complete else calls

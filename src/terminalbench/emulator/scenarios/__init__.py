@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.emulator.bench import Bench
 from terminalbench.emulator.scenarios import (
     ceiling,
@@ -13,7 +14,6 @@ from terminalbench.emulator.scenarios import (
     response,
     shell,
 )
-from terminalbench.errors import UsageError, suggest
 from terminalbench.reports.profiles import profiles
 
 

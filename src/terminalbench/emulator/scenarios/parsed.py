@@ -6,7 +6,7 @@ from functools import partial
 
 from terminalbench.emulator.bench import OUR_BACKEND, Bench, rate
 from terminalbench.emulator.stops import Skip
-from terminalbench.emulator.tty import Reply, Tty
+from terminalbench.emulator.tty import QueryReply, Tty
 from terminalbench.emulator.workloads import Workload, check_window
 
 PROFILE = "tbench.emulator.parsed-throughput"
@@ -33,7 +33,7 @@ def measure(bench: Bench) -> None:
             )
 
 
-def time_parsing(tty: Tty, setup: bytes, sample: bytes) -> tuple[float, Reply]:
+def time_parsing(tty: Tty, setup: bytes, sample: bytes) -> tuple[float, QueryReply]:
     with tty.raw_output():
         tty.restore()
         tty.pour(setup)
@@ -44,7 +44,7 @@ def time_parsing(tty: Tty, setup: bytes, sample: bytes) -> tuple[float, Reply]:
     return reply.arrived - started, reply
 
 
-def check_cursor(reply: Reply, expected: tuple[int, int]) -> None:
+def check_cursor(reply: QueryReply, expected: tuple[int, int]) -> None:
     if reply.cursor != expected:
         raise Skip(
             "the cursor check failed: it is at row {}, column {}, not row {}, column {}. "

@@ -18,32 +18,32 @@ _REST_SECONDS = 5
 _MOST_SAMPLES = 5
 
 
-class Usage(NamedTuple):
+class ProcessUsage(NamedTuple):
     megabytes: float
     percent: float
 
 
-def from_procfs(pid: int) -> Usage:
+def from_procfs(pid: int) -> ProcessUsage:
     try:
         process = psutil.Process(pid)
         percent = process.cpu_percent(interval=1)
-        return Usage(process.memory_info().rss / 2**20, percent)
+        return ProcessUsage(process.memory_info().rss / 2**20, percent)
     except psutil.Error:
         raise Skip(f"process {pid} could not be read") from None
 
 
-def from_ps(pid: int) -> Usage:
+def from_ps(pid: int) -> ProcessUsage:
     time.sleep(0.2)
     fields = answer_of("ps", "-o", "rss=", "-o", "pcpu=", "-p", str(pid)).split()
     if len(fields) != 2:
         raise Skip(f"ps does not list process {pid}")
-    return Usage(int(fields[0]) / 2**10, float(fields[1]))
+    return ProcessUsage(int(fields[0]) / 2**10, float(fields[1]))
 
 
 class _Method(NamedTuple):
     backend: str
     cpu_profile: str
-    sample: Callable[[int], Usage]
+    sample: Callable[[int], ProcessUsage]
     lead_seconds: float
     """Of the flood, before the first sample starts."""
 
@@ -65,11 +65,11 @@ def measure(bench: Bench) -> None:
         raise Skip("the emulator's process is not visible from here")
     count = _MOST_SAMPLES if runs == "auto" else min(runs, _MOST_SAMPLES)
 
-    def sample(after: float) -> list[Usage]:
+    def sample(after: float) -> list[ProcessUsage]:
         time.sleep(after)
         return [method.sample(pid) for _ in range(count)]
 
-    def record(variant: str, samples: list[Usage]) -> None:
+    def record(variant: str, samples: list[ProcessUsage]) -> None:
         add = partial(bench.add, backend=method.backend, variant=variant, drop_outliers=False)
         add(MEMORY, [usage.megabytes for usage in samples])
         add(method.cpu_profile, [usage.percent for usage in samples])

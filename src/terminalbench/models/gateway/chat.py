@@ -4,7 +4,13 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 
-from terminalbench.models.gateway.translation import Reader, Writer, objects, string, type_of
+from terminalbench.models.gateway.translation import (
+    ReplyWriter,
+    RequestReader,
+    objects,
+    string,
+    type_of,
+)
 from terminalbench.models.model import Json, Media, Reply
 from terminalbench.models.wire.chat import written_call
 from terminalbench.models.wire.dialect import Piece, read_call
@@ -15,7 +21,7 @@ _PLAIN = """
 """.split()  # noqa: SIM905
 
 
-class ChatReader(Reader):
+class ChatReader(RequestReader):
     options = {name: name for name in _PLAIN} | {"max_completion_tokens": "max_tokens"}
     other_keys = (
         *("messages", "tools", "n", "response_format", "stream_options", "store", "metadata"),
@@ -69,7 +75,7 @@ class ChatReader(Reader):
         return None
 
 
-class ChatWriter(Writer):
+class ChatWriter(ReplyWriter):
     def begin(self) -> Iterator[Json]:
         yield self._chunk({"role": "assistant", "content": ""})
 

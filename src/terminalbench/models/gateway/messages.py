@@ -2,7 +2,13 @@
 
 from collections.abc import Iterator
 
-from terminalbench.models.gateway.translation import Reader, Writer, objects, string, type_of
+from terminalbench.models.gateway.translation import (
+    ReplyWriter,
+    RequestReader,
+    objects,
+    string,
+    type_of,
+)
 from terminalbench.models.model import Json, Media, Reply
 from terminalbench.models.wire.dialect import Piece, arguments_of, read_call
 from terminalbench.models.wire.messages import THINKING_BUDGETS
@@ -11,7 +17,7 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 """Claude Code's first system block, which Anthropic removes before the model sees it."""
 
 
-class MessagesReader(Reader):
+class MessagesReader(RequestReader):
     options = {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
         "stop_sequences": "stop"
     }
@@ -109,7 +115,7 @@ class MessagesReader(Reader):
         return None
 
 
-class MessagesWriter(Writer):
+class MessagesWriter(ReplyWriter):
     def begin(self) -> Iterator[Json]:
         self._blocks: list[Json] = []
         self._open: list[str] | None = None

@@ -6,18 +6,18 @@ from contextlib import suppress
 
 from aiohttp import web
 
-from terminalbench.models.endpoint import Endpoint
+from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway.chat import ChatReader, ChatWriter
 from terminalbench.models.gateway.messages import MessagesReader, MessagesWriter
 from terminalbench.models.gateway.responses import ResponsesReader, ResponsesWriter
-from terminalbench.models.gateway.translation import Reader, Writer
+from terminalbench.models.gateway.translation import ReplyWriter, RequestReader
 from terminalbench.models.model import Json, Reply
 from terminalbench.models.providers import ApiProtocol
 from terminalbench.models.wire.chat import OPENING_TAG
 from terminalbench.models.wire.dialect import Assembly, Piece
 
-SIDES: Mapping[ApiProtocol, tuple[type[Reader], type[Writer]]] = {
+SIDES: Mapping[ApiProtocol, tuple[type[RequestReader], type[ReplyWriter]]] = {
     "openai-chat": (ChatReader, ChatWriter),
     "openai-responses": (ResponsesReader, ResponsesWriter),
     "anthropic": (MessagesReader, MessagesWriter),
@@ -37,8 +37,8 @@ class Relay:
         self,
         request: web.BaseRequest,
         protocol: ApiProtocol,
-        reader: Reader,
-        endpoint: Endpoint,
+        reader: RequestReader,
+        endpoint: ModelEndpoint,
         *,
         hide_usage: bool,
         cut_off: Callable[[Reply], None],

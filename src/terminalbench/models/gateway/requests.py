@@ -10,22 +10,22 @@ from terminalbench.models.providers import ApiProtocol
 
 
 @dataclass(frozen=True)
-class Route:
+class ApiRoute:
     protocol: ApiProtocol
     is_turn: bool = True
     is_billed: bool = True
     is_online: bool = False
 
 
-ROUTES: Mapping[str, Route] = {
-    "/chat/completions": Route("openai-chat"),
-    "/responses": Route("openai-responses"),
-    "/responses/compact": Route("openai-responses", is_turn=False),
-    "/responses/input_tokens": Route("openai-responses", is_turn=False, is_billed=False),
+ROUTES: Mapping[str, ApiRoute] = {
+    "/chat/completions": ApiRoute("openai-chat"),
+    "/responses": ApiRoute("openai-responses"),
+    "/responses/compact": ApiRoute("openai-responses", is_turn=False),
+    "/responses/input_tokens": ApiRoute("openai-responses", is_turn=False, is_billed=False),
     # Codex's own search of the web.
-    "/alpha/search": Route("openai-responses", is_turn=False, is_billed=False, is_online=True),
-    "/messages": Route("anthropic"),
-    "/messages/count_tokens": Route("anthropic", is_turn=False, is_billed=False),
+    "/alpha/search": ApiRoute("openai-responses", is_turn=False, is_billed=False, is_online=True),
+    "/messages": ApiRoute("anthropic"),
+    "/messages/count_tokens": ApiRoute("anthropic", is_turn=False, is_billed=False),
 }
 """By the path after `/v1`."""
 
@@ -61,7 +61,7 @@ def passed_headers(headers: Mapping[str, str]) -> dict[str, str]:
     }
 
 
-def confine(body: Json, route: Route, *, online: bool) -> Json:
+def confine(body: Json, route: ApiRoute, *, online: bool) -> Json:
     """The body without what the agent may not have the provider do."""
     if route.is_online and not online:
         raise ValueError("the task's network is not public, so the provider may not search")

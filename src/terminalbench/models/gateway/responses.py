@@ -10,7 +10,13 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from terminalbench.models.gateway.translation import Reader, Writer, objects, string, type_of
+from terminalbench.models.gateway.translation import (
+    ReplyWriter,
+    RequestReader,
+    objects,
+    string,
+    type_of,
+)
 from terminalbench.models.model import Json, Media, Reply, ToolCall
 from terminalbench.models.wire.dialect import Piece, read_call
 
@@ -30,7 +36,7 @@ class _Declared(NamedTuple):
     namespace: str = ""
 
 
-class ResponsesReader(Reader):
+class ResponsesReader(RequestReader):
     options = {name: name for name in ("temperature", "top_p", "parallel_tool_calls")} | {
         "max_output_tokens": "max_tokens"
     }
@@ -158,7 +164,7 @@ def _text_in(blocks: object) -> str:
     return "".join(string(block.get("text") or block.get("refusal")) for block in objects(blocks))
 
 
-class ResponsesWriter(Writer):
+class ResponsesWriter(ReplyWriter):
     def begin(self) -> Iterator[Json]:
         self._items: list[Json] = []
         self._open: list[str] | None = None

@@ -11,9 +11,9 @@ from typing import Any, Protocol, TypeVar
 
 from aiohttp import web
 
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party
-from terminalbench.models.endpoint import Endpoint, read_bounded
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party
+from terminalbench.models.endpoint import ModelEndpoint, read_bounded
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway import requests
 from terminalbench.models.gateway.relay import SIDES, Relay, error_body
@@ -43,7 +43,7 @@ class Recorder(Protocol):
         """None if the request failed."""
 
 
-class Ledger(Account, Protocol):
+class TrialRecorder(Account, Protocol):
     """The record and the limits of a trial whose agent makes its own requests."""
 
     def admit(self, turns_under_way: int) -> None:
@@ -59,13 +59,13 @@ class Ledger(Account, Protocol):
 class Gateway:
     """Serves until `supervise` ends, and from then on refuses its own token too."""
 
-    def __init__(self, endpoint: Endpoint, ledger: Ledger, *, online: bool) -> None:
+    def __init__(self, endpoint: ModelEndpoint, recorder: TrialRecorder, *, online: bool) -> None:
         """Unless `online`, the provider's tools that reach the network are withheld."""
         self.token = f"tbench-{secrets.token_hex(24)}"
         self.requests = 0
         self.failure: Failure | None = None
         """Why the latest request got no answer, if the request itself was the cause."""
-        self._sender, self._ledger, self._online = Sender(endpoint, ledger), ledger, online
+        self._sender, self._recorder, self._online = Sender(endpoint, recorder), recorder, online
         self._server = web.Server(self._handle, access_log=None, logger=_SILENT)
         self._open = True
         self._stopping = False
@@ -162,9 +162,9 @@ class Gateway:
 
         self.requests += 1
         self._note_arrival()
-        record = self._ledger.asked(reader.prompt) if route.is_turn else self._charge
+        record = self._recorder.asked(reader.prompt) if route.is_turn else self._charge
         if route.is_billed:
-            self._ledger.admit(self._turns_under_way)
+            self._recorder.admit(self._turns_under_way)
         relay = Relay(
             incoming,
             route.protocol,
@@ -200,14 +200,14 @@ class Gateway:
 
     def _charge(self, reply: Reply | None, *, cut_off: bool = False) -> None:
         if reply:
-            self._ledger.charge(reply.usage)
+            self._recorder.charge(reply.usage)
 
     def _note_outcome(self, failure: Failure | None) -> None:
         self.failure = failure
         is_refusal = failure and failure.cause is Cause.REFUSAL
         self._refusals = self._refusals + 1 if is_refusal else 0
         if self._refusals >= MAX_REFUSALS:
-            self._ledger.end_for_refusals()
+            self._recorder.end_for_refusals()
 
     def _note_arrival(self) -> None:
         self._arrivals.append(now := time.monotonic())

@@ -19,7 +19,7 @@ _NO_PARAMETERS = {"type": "object", "properties": {}}
 _CHARACTERS_A_TOKEN = 4
 
 
-class Reader:
+class RequestReader:
     """Makes a `Prompt` of one request, and names whatever does not fit into that."""
 
     options: ClassVar[Mapping[str, str]]
@@ -97,7 +97,7 @@ class Reader:
         return items
 
 
-class Writer:
+class ReplyWriter:
     """Gives one reply as events. After `end`, `body` is the same reply whole."""
 
     def __init__(self, reader: Any, model: str) -> None:

@@ -114,7 +114,7 @@ class _Call(BaseModel):
     arguments: Any = _either(AliasPath("function", "arguments"), AliasPath("custom", "input"))
 
 
-class _Message(BaseModel):
+class _ChatMessage(BaseModel):
     tool_calls: list[_Call] | None = None
     content: str | list[Block] | None = None
     refusal: str | None = None
@@ -140,7 +140,7 @@ class _Choice(BaseModel):
     token_ids: _Ids = None
     prompt_token_ids: _Ids = None
     logprobs: Annotated[list[_Logprob] | None, WrapValidator(_or_none)] = at("logprobs", "content")
-    message: _Message | None = None
+    message: _ChatMessage | None = None
     """Gemini leaves it out of a reply that it has blocked."""
     finish_reason: str | None = None
 
@@ -170,7 +170,7 @@ def _read(body: Json) -> Answer:
     choice = reply.choices[0]
     if not (choice.message or choice.finish_reason):
         raise ValueError("the choice is empty")
-    message, original = choice.message or _Message(), body["choices"][0].get("message") or {}
+    message, original = choice.message or _ChatMessage(), body["choices"][0].get("message") or {}
     text = text_of(message.content) or message.refusal or ""
     reasoning = message.reasoning_content or message.reasoning or ""
     if not reasoning:
@@ -226,7 +226,7 @@ def _mentions_tag(before: str, after: str, text: str) -> bool:
     return False
 
 
-class _Assembly(Assembly):
+class _ChatAssembly(Assembly):
     def __init__(self) -> None:
         super().__init__()
         self._texts: dict[str, list[str]] = defaultdict(list)
@@ -312,4 +312,4 @@ class _Assembly(Assembly):
         return self._reply | {"choices": [choice]}
 
 
-DIALECT = Dialect("/chat/completions", _spell, _write, _read, _Assembly)
+DIALECT = Dialect("/chat/completions", _spell, _write, _read, _ChatAssembly)

@@ -172,7 +172,7 @@ def _read(body: Json) -> Answer:
     )
 
 
-class _Assembly(Assembly):
+class _MessagesAssembly(Assembly):
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[object, tuple[Json, dict[str, list[str]]]] = {}
@@ -205,4 +205,4 @@ class _Assembly(Assembly):
 
 
 _LACKS = ("seed", "presence_penalty", "frequency_penalty", "verbosity")
-DIALECT = Dialect("/messages", _spell, _write, _read, _Assembly, _LACKS)
+DIALECT = Dialect("/messages", _spell, _write, _read, _MessagesAssembly, _LACKS)

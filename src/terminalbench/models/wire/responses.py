@@ -137,7 +137,7 @@ def _read(body: Json) -> Answer:
     )
 
 
-class _Assembly(Assembly):
+class _ResponsesAssembly(Assembly):
     def __init__(self) -> None:
         super().__init__()
         self._response: Json = {}
@@ -165,4 +165,4 @@ class _Assembly(Assembly):
 
 
 _LACKS = ("stop", "seed", "top_k", "presence_penalty", "frequency_penalty")
-DIALECT = Dialect("/responses", _spell, _write, _read, _Assembly, _LACKS)
+DIALECT = Dialect("/responses", _spell, _write, _read, _ResponsesAssembly, _LACKS)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from terminalbench.reports.agent.build import CONTROLS, NOT_RUN
 from terminalbench.reports.agent.estimates import paired_difference
 from terminalbench.reports.agent.figures import figures, share, tally
-from terminalbench.reports.comparison.entries import Entry
+from terminalbench.reports.comparison.entries import LabelledReport
 from terminalbench.reports.comparison.ranks import ranks, tally_wins
 from terminalbench.reports.values import Json
 
@@ -18,14 +18,14 @@ _RANKED = {
 _CLAIMS = ("observed_boundary", "limitations", "excluded_claims")
 
 
-def narrowed(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
+def narrowed(entries: list[LabelledReport]) -> tuple[list[LabelledReport], list[str]]:
     """With only the tasks that have a verdict in all of them, and the ids of the rest."""
     listed = [entry.report["tasks"] for entry in entries]
     shared = set.intersection(*({t["id"] for t in tasks if tally(t)[1]} for tasks in listed))
     if not shared:
         return entries, []
 
-    def narrow(entry: Entry) -> Entry:
+    def narrow(entry: LabelledReport) -> LabelledReport:
         tasks = [task for task in entry.report["tasks"] if task["id"] in shared]
         result = entry.report["results"][0] | {"figures": figures(tasks)}
         return entry._replace(report=entry.report | {"tasks": tasks, "results": [result]})
@@ -34,7 +34,7 @@ def narrowed(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
     return [*map(narrow, entries)], sorted(others)
 
 
-def side_by_side(entries: Sequence[Entry], base: int) -> Json:
+def side_by_side(entries: Sequence[LabelledReport], base: int) -> Json:
     by_id = [{task["id"]: task for task in entry.report["tasks"]} for entry in entries]
     tasks = [
         {
@@ -85,7 +85,7 @@ def pass_rate(verdicts: list[bool | None]) -> float | None:
     return share(verdicts.count(True), len(verdicts) - verdicts.count(None))
 
 
-def _describe(entry: Entry) -> Json:
+def _describe(entry: LabelledReport) -> Json:
     run, subject = entry.report["run"], entry.report["subject"]
     trials = [trial for task in entry.report["tasks"] for trial in task["trials"]]
     return {

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import combinations
 
 from terminalbench import __version__
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.reports.comparison import agents, emulators
-from terminalbench.reports.comparison.entries import Entry, find_baseline, labelled
+from terminalbench.reports.comparison.entries import LabelledReport, find_baseline, labelled
 from terminalbench.reports.diagnostics import InvalidReport
 from terminalbench.reports.emulator.regression import DEFAULT_POINTS
 from terminalbench.reports.explain import explain_decision, explain_invalid
@@ -24,7 +24,7 @@ _PAIRS_EXPLAINED = 3
 Source = str | os.PathLike[str]
 
 
-class Refusal(Exception):
+class NotComparable(Exception):
     """A report is not conformant, or a pair may not be compared. It carries no value."""
 
     def __init__(self, explanation: str, exit_code: int, answer: Json) -> None:
@@ -87,10 +87,10 @@ def _load(path: str) -> Json:
     except InvalidReport as error:
         diagnostics = [diagnostic._asdict() for diagnostic in error.diagnostics]
         answer = {"status": "NOT_CONFORMANT", "source": error.source, "diagnostics": diagnostics}
-        raise Refusal(explain_invalid(error), error.exit_code, answer) from None
+        raise NotComparable(explain_invalid(error), error.exit_code, answer) from None
 
 
-def _pass_the_gate(entries: Sequence[Entry]) -> None:
+def _pass_the_gate(entries: Sequence[LabelledReport]) -> None:
     # Every pair, since agreement within a tolerance does not carry over to a third report.
     pairs = ((gate(a.report, b.report), a.source, b.source) for a, b in combinations(entries, 2))
     stopped = sorted((pair for pair in pairs if pair[0].reasons), key=lambda p: p[0].exit_code)
@@ -101,4 +101,6 @@ def _pass_the_gate(entries: Sequence[Entry]) -> None:
         parts.append(f"{len(stopped)} pairs in all were stopped. --format json lists them.")
     worst = stopped[0][0]
     listed = [{"a": a, "b": b, **decision.to_json()} for decision, a, b in stopped]
-    raise Refusal("\n\n".join(parts), worst.exit_code, {"status": worst.status, "pairs": listed})
+    raise NotComparable(
+        "\n\n".join(parts), worst.exit_code, {"status": worst.status, "pairs": listed}
+    )

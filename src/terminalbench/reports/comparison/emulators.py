@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from terminalbench.reports.comparison.entries import Entry
+from terminalbench.reports.comparison.entries import LabelledReport
 from terminalbench.reports.comparison.ranks import ranks, tally_wins
 from terminalbench.reports.emulator import regression
 from terminalbench.reports.emulator.gate import controls_for
@@ -20,7 +20,7 @@ from terminalbench.reports.values import Json
 _CLAIMS = ("classification", "observed_boundary", "limitations", "excluded_claims")
 
 
-def narrowed(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
+def narrowed(entries: list[LabelledReport]) -> tuple[list[LabelledReport], list[str]]:
     """With only the rows that all of them have, and the names of the rest."""
     reports, left_out = with_shared_rows([entry.report for entry in entries])
     if not reports[0]["results"]:
@@ -29,7 +29,7 @@ def narrowed(entries: list[Entry]) -> tuple[list[Entry], list[str]]:
     return [entry._replace(report=report) for entry, report in pairs], left_out
 
 
-def side_by_side(entries: Sequence[Entry], base: int) -> Json:
+def side_by_side(entries: Sequence[LabelledReport], base: int) -> Json:
     tables = [rows_by_identity(entry.report) for entry in entries]
     metrics = [_metric(key, [rows[key] for rows in tables], base) for key in tables[base]]
     contests = [metric["values"] for metric in metrics if metric["ranked"]]
@@ -56,7 +56,7 @@ def side_by_side(entries: Sequence[Entry], base: int) -> Json:
 
 
 def regressions(
-    entries: Sequence[Entry],
+    entries: Sequence[LabelledReport],
     sides: Sequence[tuple[list[int], list[int]]],
     percent: float,
     points: float,

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from terminalbench.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.reports.reading import REPORT_NAME, locate
 from terminalbench.reports.validation import is_agent_report
 from terminalbench.reports.values import Json, printable, shorten
 
 
-class Entry(NamedTuple):
+class LabelledReport(NamedTuple):
     label: str
     source: str
     report: Json
@@ -19,7 +19,7 @@ class Entry(NamedTuple):
 
 def labelled(
     sources: Sequence[str], reports: Sequence[Json], chosen: Sequence[str] | None
-) -> list[Entry]:
+) -> list[LabelledReport]:
     if chosen:
         labels = [*map(_tidy, chosen)]
         if len(labels) != len(sources) or len(set(labels)) < len(labels):
@@ -29,10 +29,10 @@ def labelled(
         labels = _told_apart(labels, [_tidy(_file_name(source)) for source in sources])
         while len(set(labels)) < len(labels):
             labels = _told_apart(labels, [str(n) for n in range(1, len(labels) + 1)])
-    return [*map(Entry, labels, sources, reports)]
+    return [*map(LabelledReport, labels, sources, reports)]
 
 
-def find_baseline(entries: Sequence[Entry], wanted: str | None) -> int:
+def find_baseline(entries: Sequence[LabelledReport], wanted: str | None) -> int:
     """By label, by file, or by a part of one label."""
     if wanted is None:
         return 0

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.reports.agent.build import trial_entry
 from terminalbench.reports.importers import common
 from terminalbench.reports.importers.common import ForeignRun, dig, read

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.reports.agent import build
 from terminalbench.reports.values import Json, is_amount, known, unknown
 

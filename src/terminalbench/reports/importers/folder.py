@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.reports.importers import agentcompass, harbor, tb
 from terminalbench.reports.validation import validate
 from terminalbench.reports.values import Json

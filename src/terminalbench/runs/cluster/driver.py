@@ -14,13 +14,19 @@ from typing import Any
 import ray
 from ray.exceptions import RayError, RayTaskError
 
-from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.runs.cluster import worker
-from terminalbench.runs.cluster.cargo import Briefing, Delivery, Order, Reference, packed
+from terminalbench.runs.cluster.messages import (
+    Reference,
+    TrialRequest,
+    TrialResponse,
+    WorkerSetup,
+    packed,
+)
 from terminalbench.runs.setup import Setup
 from terminalbench.sandbox.images import KeepsImages
-from terminalbench.sandbox.needs import environments
+from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Resources, Task
 from terminalbench.trial.outcome import Attempt, Blame
 
@@ -64,7 +70,7 @@ async def connected(setup: Setup) -> AsyncIterator["RayExecutor"]:
 class RayExecutor:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._run = setup, os.urandom(8).hex()
-        self._briefing = ray.put(Briefing.of(setup))
+        self._worker_setup = ray.put(WorkerSetup.of(setup))
         # We try again ourselves, so that a lost try is on record.
         self._remote: Any = ray.remote(max_retries=0)(worker.carry_out)
         self._tasks: Once[Reference] = Once()
@@ -95,7 +101,7 @@ class RayExecutor:
         await self._tasks.cancel()
         await self._exports.cancel()
 
-    async def _delivered(self, task: Task) -> Delivery:
+    async def _delivered(self, task: Task) -> TrialResponse:
         backend = self._setup.backends.by_task[task.id]
         wanted = environments(task)
         images = tuple([await self._identity(task, environment) for environment in wanted])
@@ -105,8 +111,10 @@ class RayExecutor:
         archives = self._archives.setdefault(task.id, {})
         while True:
             cargo = (f"{task.id} {task.digest}", stored, backend.name, images)
-            reply = await self._submit(task, Order(self._run, self._briefing, *cargo, {**archives}))
-            if isinstance(reply, Delivery):
+            reply = await self._submit(
+                task, TrialRequest(self._run, self._worker_setup, *cargo, {**archives})
+            )
+            if isinstance(reply, TrialResponse):
                 return reply
             environment = wanted[images.index(reply.identity)]
             archives[reply.identity] = await self._exports.get(
@@ -130,7 +138,7 @@ class RayExecutor:
             await backend.images.export(environment, archive := Path(scratch, "image.tar"))
             return await asyncio.to_thread(_stored, archive)
 
-    async def _submit(self, task: Task, order: Order) -> Any:
+    async def _submit(self, task: Task, order: TrialRequest) -> Any:
         pending = self._remote.options(name=task.id, **self._needs(task)).remote(order)
         try:
             reply = await pending

@@ -17,16 +17,21 @@ from pathlib import Path
 
 from terminalbench import __version__
 from terminalbench.agents.protocol import attempt
-from terminalbench.aio import locked
-from terminalbench.errors import Fault, Party, UsageError
-from terminalbench.paths import cache_dir
-from terminalbench.runs.cluster.cargo import Briefing, Delivery, MissingImage, Order
+from terminalbench.core.aio import locked
+from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.paths import cache_dir
+from terminalbench.runs.cluster.messages import (
+    MissingImage,
+    TrialRequest,
+    TrialResponse,
+    WorkerSetup,
+)
 from terminalbench.runs.setup import Setup, set_up
-from terminalbench.sandbox.backends import open_backend
 from terminalbench.sandbox.files import closing, read_folder
 from terminalbench.sandbox.images import KeepsImages
-from terminalbench.sandbox.needs import environments, with_environments
 from terminalbench.sandbox.protocol import Backend
+from terminalbench.sandbox.registry import open_backend
+from terminalbench.sandbox.requirements import environments, with_environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Environment, Task
 from terminalbench.trial.outcome import Blame
@@ -35,10 +40,10 @@ from terminalbench.trial.trial import Trial
 _SHIPPED = "localhost/terminalbench-shipped"
 _CANCEL_POLL = 0.1
 
-Reply = Delivery | MissingImage | Blame
+Reply = TrialResponse | MissingImage | Blame
 
 
-def carry_out(order: Order) -> Reply:
+def carry_out(order: TrialRequest) -> Reply:
     loop, worker = _resident()
     working = asyncio.run_coroutine_threadsafe(worker.carry_out(order), loop)
     try:
@@ -76,7 +81,7 @@ class _Worker:
         async with self._busy:
             pass
 
-    async def carry_out(self, order: Order) -> Reply:
+    async def carry_out(self, order: TrialRequest) -> Reply:
         async with self._busy:
             try:
                 return await self._attempt(order)
@@ -86,9 +91,9 @@ class _Worker:
                 where = socket.gethostname()
                 return Blame(Party.HARNESS, f"On the node {where}: {error}", stops_run=True)
 
-    async def _attempt(self, order: Order) -> Reply:
+    async def _attempt(self, order: TrialRequest) -> Reply:
         if order.run != self._run:
-            await self._brief(await order.briefing)
+            await self._brief(await order.worker_setup)
             self._run, self._latest, self._accepted = order.run, None, set()
         if not self._latest or self._latest[0] != order.task_key:
             self._latest = (order.task_key, pickle.loads(await order.task))
@@ -108,20 +113,22 @@ class _Worker:
             trial = Trial(task, backend, Path(scratch), setup.agent_info, setup.settings)
             ended = await attempt(setup.agent, trial)
             with closing(os.open(scratch, os.O_RDONLY)) as folder:
-                return Delivery(ended, read_folder(folder, sys.maxsize).files)
+                return TrialResponse(ended, read_folder(folder, sys.maxsize).files)
 
-    async def _brief(self, briefing: Briefing) -> None:
-        if briefing.version != __version__:
-            raise UsageError(f"terminalbench is {__version__}. Install {briefing.version} there.")
+    async def _brief(self, worker_setup: WorkerSetup) -> None:
+        if worker_setup.version != __version__:
+            raise UsageError(
+                f"terminalbench is {__version__}. Install {worker_setup.version} there."
+            )
         await self._stack.aclose()
         self._backends, self._run = {}, None
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
-        opening = set_up(briefing.unpacked(scratch), TaskSet("", ()), model=briefing.model)
+        opening = set_up(worker_setup.unpacked(scratch), TaskSet("", ()), model=worker_setup.model)
         setup = await self._stack.enter_async_context(opening)
-        if setup.prompt_digest != briefing.prompt_digest:
+        if setup.prompt_digest != worker_setup.prompt_digest:
             raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")
         await setup.prepare()
-        redactor = setup.settings.redactor | briefing.redactor
+        redactor = setup.settings.redactor | worker_setup.redactor
         self._setup = replace(setup, settings=replace(setup.settings, redactor=redactor))
 
     async def _backend(self, name: str) -> Backend:
@@ -133,7 +140,7 @@ class _Worker:
 
 
 async def _on_image(
-    backend: Backend, environment: Environment, identity: str | None, order: Order
+    backend: Backend, environment: Environment, identity: str | None, order: TrialRequest
 ) -> Environment | MissingImage:
     if identity is None:
         return environment

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import UsageError
+from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.docker.builds import Builder
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.daemon import Daemon
@@ -17,20 +17,20 @@ from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.routing import Routing
-from terminalbench.sandbox.docker.shelf import Shelf
-from terminalbench.sandbox.docker.single import Single
-from terminalbench.sandbox.docker.store import ImageStore
-from terminalbench.sandbox.fleet import Fleet
+from terminalbench.sandbox.docker.single import SingleContainer
+from terminalbench.sandbox.docker.store import DockerImages
+from terminalbench.sandbox.docker.volume_cache import VolumeCache
 from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
 from terminalbench.sandbox.limits import free_memory_here_mb
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
-from terminalbench.sandbox.relayed.stage import Stage
+from terminalbench.sandbox.remote.provider import ContainerProvider
+from terminalbench.sandbox.remote.sandbox import RemoteSandbox
+from terminalbench.sandbox.sandboxes import OpenSandboxes
 from terminalbench.sandbox.storage import Disk, StorageGuard
-from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Need, Task
+from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Requirement, Task
 
 if TYPE_CHECKING:
-    from terminalbench.sandbox.docker.compose_plan import Plan
+    from terminalbench.sandbox.docker.compose_plan import ComposePlan
 
 log = logging.getLogger(__name__)
 
@@ -56,18 +56,18 @@ class DockerBackend:
     ) -> None:
         cli = Cli(engine.endpoint, environ, owner)
         uplink = Uplink.here({**proxy_variables(engine.endpoint, environ), **environ})
-        routing = Routing(engine, owner, shelf := Shelf(engine, owner), uplink)
-        self.images = ImageStore(engine, cli, Builder(cli, routing, allow_host_access))
+        routing = Routing(engine, owner, volume_cache := VolumeCache(engine, owner), uplink)
+        self.images = DockerImages(engine, cli, Builder(cli, routing, allow_host_access))
         self.daemon = Daemon(
-            engine, owner, cli, self.images, networks, shelf, routing, allow_host_access
+            engine, owner, cli, self.images, networks, volume_cache, routing, allow_host_access
         )
         product = "Podman" if engine.is_podman else "Docker"
         version = engine.version["Version"]
         self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
         self.swept = asyncio.create_task(owner.sweep())
         """How many containers, networks and volumes of dead runs were removed."""
-        self._plans: Once[Plan] = Once()
-        self._fleet = Fleet()
+        self._plans: Once[ComposePlan] = Once()
+        self._sandboxes = OpenSandboxes()
         root = engine.info.get("DockerRootDir", "")
         self._data_root = root if engine.is_here and os.path.isdir(root) else None
         interval = _DISK_INTERVAL_HERE if self._data_root else _DISK_INTERVAL_REMOTE
@@ -111,18 +111,18 @@ class DockerBackend:
 
     async def start(
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
-    ) -> RelayedSandbox:
+    ) -> RemoteSandbox:
         environment = self._runnable(environment)
         compose = environment.compose
-        stage: Stage
+        provider: ContainerProvider
         if compose:
-            from terminalbench.sandbox.docker.compose import Project
+            from terminalbench.sandbox.docker.compose import ComposeProject
 
-            stage = Project(self.daemon, environment, await self._plan(environment))
+            provider = ComposeProject(self.daemon, environment, await self._plan(environment))
         else:
-            stage = Single(self.daemon, environment)
-        sandbox = RelayedSandbox(stage, compose.service if compose else None, self._guard)
-        await self._fleet.admit(sandbox, sandbox.start(environment.network, bundle))
+            provider = SingleContainer(self.daemon, environment)
+        sandbox = RemoteSandbox(provider, compose.service if compose else None, self._guard)
+        await self._sandboxes.admit(sandbox, sandbox.start(environment.network, bundle))
         return sandbox
 
     async def close(self) -> None:
@@ -130,8 +130,10 @@ class DockerBackend:
         await uninterrupted(self._closing)
 
     async def _tear_down(self) -> None:
-        await asyncio.gather(self._plans.cancel(), self.daemon.shelf.close(), self.images.close())
-        await self._fleet.close()
+        await asyncio.gather(
+            self._plans.cancel(), self.daemon.volume_cache.close(), self.images.close()
+        )
+        await self._sandboxes.close()
         await asyncio.wait([self.swept])
         await self.daemon.owner.release()
 
@@ -139,10 +141,10 @@ class DockerBackend:
         if self._data_root:
             return Disk.at(self._data_root)
         sandbox = self._guard.any_sandbox()
-        assert isinstance(sandbox, RelayedSandbox)
+        assert isinstance(sandbox, RemoteSandbox)
         return await sandbox.disk()
 
-    async def _obstacle(self, need: Need, task: Task) -> str | None:
+    async def _obstacle(self, need: Requirement, task: Task) -> str | None:
         daemon, compose = self.daemon, task.environment.compose
         if compose and f" services.{compose.service}.pid " in need.setting:
             return "the agent's service must have processes of its own"
@@ -173,7 +175,7 @@ class DockerBackend:
             log.info("On Docker, %s stands in for the image %s", HOST_STAND_IN, HOST_IMAGE)
         return without_host_image(environment)
 
-    async def _plan(self, environment: Environment) -> "Plan":
+    async def _plan(self, environment: Environment) -> "ComposePlan":
         from terminalbench.sandbox.docker.compose_plan import make_plan
 
         # The plan holds on to `environment`, so its id cannot come to mean another.

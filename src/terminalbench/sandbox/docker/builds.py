@@ -11,7 +11,7 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.endpoint import proxy_variables
@@ -20,7 +20,7 @@ from terminalbench.sandbox.docker.logins import as_header, logins_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
 from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.network.builds import advice, build_policy, refuse_closed_downloads
-from terminalbench.sandbox.relayed import archives
+from terminalbench.sandbox.remote import archives
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree

@@ -7,9 +7,9 @@ import signal
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from terminalbench.aio import Once, uninterrupted
+from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.docker.endpoint import Endpoint
+from terminalbench.sandbox.docker.endpoint import DaemonEndpoint
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.protocol import Sink
 
@@ -21,7 +21,7 @@ class CliError(Exception):
 
 
 class Cli:
-    def __init__(self, endpoint: Endpoint, environ: Mapping[str, str], owner: Owner) -> None:
+    def __init__(self, endpoint: DaemonEndpoint, environ: Mapping[str, str], owner: Owner) -> None:
         aimed = {} if endpoint.context else {"DOCKER_HOST": endpoint.url}
         self.environ = {**environ, **aimed, "COMPOSE_ANSI": "never", "BUILDKIT_PROGRESS": "plain"}
         self._owner = owner

@@ -9,23 +9,23 @@ from ipaddress import ip_network
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
-from terminalbench.sandbox.docker.compose_plan import Plan, run_compose
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container, attach
+from terminalbench.sandbox.docker.compose_plan import ComposePlan, run_compose
+from terminalbench.sandbox.docker.connection import DaemonStream
+from terminalbench.sandbox.docker.container import DockerContainer, attach
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_labelled
 from terminalbench.sandbox.docker.routing import RouterContainer
-from terminalbench.sandbox.docker.shelf import fill
 from terminalbench.sandbox.docker.sidecars import Sidecars
+from terminalbench.sandbox.docker.volume_cache import fill
 from terminalbench.sandbox.launch import PINNED_FOLDERS
 from terminalbench.sandbox.network import netlink
-from terminalbench.sandbox.protocol import Refusal
-from terminalbench.sandbox.relayed import archives
-from terminalbench.sandbox.relayed.stage import Opening
+from terminalbench.sandbox.protocol import RefusedConnection
+from terminalbench.sandbox.remote import archives
+from terminalbench.sandbox.remote.provider import OpenedContainer
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Entry
@@ -39,8 +39,8 @@ _TASKS_OWN = re.compile(
 )
 
 
-class Project:
-    def __init__(self, daemon: Daemon, environment: Environment, plan: Plan) -> None:
+class ComposeProject:
+    def __init__(self, daemon: Daemon, environment: Environment, plan: ComposePlan) -> None:
         self._daemon, self._engine = daemon, daemon.engine
         self._environment, self._plan = environment, plan
         self._name = daemon.owner.new_name()
@@ -49,13 +49,13 @@ class Project:
         self._members: dict[str, list[str]] = {}
         """The containers of each service."""
         self._up: asyncio.Task[None] | None = None
-        self._init: Stream | None = None
+        self._init: DaemonStream | None = None
         self._sidecars: Sidecars | None = None
 
-    async def open(self, bundle: Path | None) -> Opening:
+    async def open(self, bundle: Path | None) -> OpenedContainer:
         daemon, plan, environment = self._daemon, self._plan, self._environment
         rewrite = Rewrite(
-            daemon, plan, self._name, await daemon.shelf.volumes(plan.identity, bundle)
+            daemon, plan, self._name, await daemon.volume_cache.volumes(plan.identity, bundle)
         )
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
         wanted_networks = sorted(rewrite.networks, key=lambda network: str(network["IPAM"]))
@@ -83,9 +83,9 @@ class Project:
             m["target"] for m in mounts if not m.get("source", "").startswith("tbench-pinned")
         }
         wanted = () if rewrite.agent.get("read_only") else environment.scratch
-        container = Container(self._engine, agent, launch.env, launch.workdir, launch.user)
+        container = DockerContainer(self._engine, agent, launch.env, launch.workdir, launch.user)
         self._sidecars = Sidecars(daemon, container, plan.identity)
-        return Opening(
+        return OpenedContainer(
             container,
             self._sidecars,
             self._init,
@@ -98,7 +98,7 @@ class Project:
             cores=self._engine.info["NCPU"],
         )
 
-    async def ready(self) -> Mapping[str, Container]:
+    async def ready(self) -> Mapping[str, DockerContainer]:
         assert self._up
         await self._up
         others = {}
@@ -110,14 +110,14 @@ class Project:
             config = found["Config"]
             env = dict(pair.partition("=")[::2] for pair in config["Env"] or ())
             place = (config["WorkingDir"] or "/", config["User"] or "0")
-            others[service] = Container(self._engine, member, env, *place)
+            others[service] = DockerContainer(self._engine, member, env, *place)
         return others
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         """The services reach each other whatever it is."""
         self._router.set_policy(self._for_services(policy))
 
-    def refusals(self) -> Mapping[Refusal, int]:
+    def refusals(self) -> Mapping[RefusedConnection, int]:
         return self._router.refusals()
 
     def has_lost_network(self) -> bool:

@@ -8,13 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker.compose_plan import Model, Plan
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.docker.compose_plan import ComposePlan, Model
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.tasks.compose_file import TRIAL_LOGS, is_trial_logs
+from terminalbench.tasks.compose.file import TRIAL_LOGS, is_trial_logs
 from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -30,7 +30,7 @@ _POOL_KEYS = {
 
 class Rewrite:
     def __init__(
-        self, daemon: Daemon, plan: Plan, project: str, shelved: Mapping[str, str]
+        self, daemon: Daemon, plan: ComposePlan, project: str, cached: Mapping[str, str]
     ) -> None:
         self._daemon, self._plan, self._project = daemon, plan, project
         self._labels = daemon.owner.labels("sandbox") | {TRIAL: project}
@@ -48,7 +48,7 @@ class Rewrite:
             if not volume.get("external"):
                 self._own(volume, name)
         self.model["volumes"] |= {
-            name: {"name": name, "external": True} for name in shelved.values()
+            name: {"name": name, "external": True} for name in cached.values()
         }
         for name, service in self.model["services"].items():
             self._isolate(name, service)
@@ -56,7 +56,7 @@ class Rewrite:
             self._limit_memory(service)
             service["volumes"] += [
                 _volume_mount(volume, path, read_only=True)
-                for path, volume in shelved.items()
+                for path, volume in cached.items()
                 if path == MOUNT or name == plan.compose.service
             ]
         self._place_networks()

@@ -10,14 +10,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.docker.builds import BUILD_LABELS, platform_args, written
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import config_folder
 from terminalbench.sandbox.docker.store import Image
 from terminalbench.sandbox.image_names import BUILT
-from terminalbench.tasks.compose_file import TRIAL_LOGS
+from terminalbench.tasks.compose.file import TRIAL_LOGS
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Compose, Environment
 
@@ -40,7 +40,7 @@ _BUILDKIT_KEYS = {
 
 
 @dataclass(frozen=True)
-class Plan:
+class ComposePlan:
     environment: Environment
     compose: Compose
     origin: Path
@@ -53,7 +53,7 @@ class Plan:
         return str(self.images[self.compose.service]["Id"])
 
 
-async def make_plan(daemon: Daemon, environment: Environment) -> Plan:
+async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
     compose = environment.compose
     assert compose and compose.origin
     model = await _read(daemon, environment, compose, compose.origin)
@@ -77,7 +77,7 @@ async def make_plan(daemon: Daemon, environment: Environment) -> Plan:
         return await daemon.images.get(service["image"], service.get("platform"))
 
     images = dict(zip(services, await asyncio.gather(*map(image_of, services)), strict=True))
-    return Plan(environment, compose, compose.origin, model, images)
+    return ComposePlan(environment, compose, compose.origin, model, images)
 
 
 async def run_compose(

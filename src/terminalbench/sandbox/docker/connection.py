@@ -14,7 +14,7 @@ from urllib.parse import urlsplit
 
 import h11
 
-from terminalbench.sandbox.docker.endpoint import Endpoint
+from terminalbench.sandbox.docker.endpoint import DaemonEndpoint
 
 BROKEN = (OSError, EOFError, h11.ProtocolError)
 """What a connection that fails may raise."""
@@ -29,7 +29,7 @@ class Connection:
         self._http = h11.Connection(h11.CLIENT)
 
     @classmethod
-    async def open(cls, endpoint: Endpoint) -> "Connection":
+    async def open(cls, endpoint: DaemonEndpoint) -> "Connection":
         if endpoint.url.startswith("unix://"):
             path = endpoint.url.removeprefix("unix://")
             return cls(*await asyncio.open_unix_connection(path, limit=_PIECE))
@@ -65,9 +65,9 @@ class Connection:
     async def content(self) -> bytes:
         return b"".join([piece async for piece in self.pieces()])
 
-    def stream(self) -> "Stream":
+    def stream(self) -> "DaemonStream":
         """After the daemon has agreed to an upgrade."""
-        return Stream(self._reader, self._writer)
+        return DaemonStream(self._reader, self._writer)
 
     def close(self) -> None:
         self._writer.transport.abort()
@@ -84,7 +84,7 @@ class Connection:
         return event
 
 
-class Stream:
+class DaemonStream:
     """The standard streams of an exec or a container."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -5,19 +5,19 @@ from contextlib import aclosing, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from terminalbench import timers
-from terminalbench.aio import uninterrupted
-from terminalbench.sandbox.docker.connection import Stream
+from terminalbench.core import timers
+from terminalbench.core.aio import uninterrupted
+from terminalbench.sandbox.docker.connection import DaemonStream
 from terminalbench.sandbox.docker.engine import Engine, EngineError
-from terminalbench.sandbox.relayed.stage import Exec
-from terminalbench.sandbox.relayed.variables import blanked
+from terminalbench.sandbox.remote.provider import Exec
+from terminalbench.sandbox.remote.variables import blanked
 from terminalbench.sandbox.toolkit import TOOLS
 
 _EVENT_PATIENCE = 5
 
 
 @dataclass(frozen=True)
-class Container:
+class DockerContainer:
     engine: Engine
     id: str
     env: Mapping[str, str]
@@ -76,7 +76,7 @@ def volume_mounts(volumes: Mapping[str, str], *, writable: bool = False) -> list
     ]
 
 
-async def attach(engine: Engine, container: str) -> Stream:
+async def attach(engine: Engine, container: str) -> DaemonStream:
     # Podman would take Ctrl-P Ctrl-Q in a file that we send for the wish to detach.
     streams = dict.fromkeys(("stream", "stdin", "stdout", "stderr"), 1)
     return await engine.connect(f"containers/{container}/attach", detachKeys="", **streams)
@@ -88,7 +88,7 @@ async def run_attached(
     config: Mapping[str, Any],
     platform: str | None = None,
     endpoints: Mapping[str, Any] | None = None,
-) -> Stream:
+) -> DaemonStream:
     """Start a container that ends and goes by itself when the stream closes, as when we die.
 
     `endpoints` has its place in each network that it joins, by the network's name.

@@ -13,8 +13,8 @@ from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.routing import Routing
-from terminalbench.sandbox.docker.shelf import Shelf
-from terminalbench.sandbox.docker.store import ImageStore
+from terminalbench.sandbox.docker.store import DockerImages
+from terminalbench.sandbox.docker.volume_cache import VolumeCache
 from terminalbench.sandbox.launch import Launch, plan_launch
 from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.protocol import Limits
@@ -30,9 +30,9 @@ class Daemon:
     engine: Engine
     owner: Owner
     cli: Cli
-    images: ImageStore
+    images: DockerImages
     networks: Networks
-    shelf: Shelf
+    volume_cache: VolumeCache
     routing: Routing
     allow_host_access: bool
 
@@ -49,16 +49,16 @@ class Daemon:
         controllers = [name for name, key in _CONTROLLERS.items() if info.get(key)]
         return grant_limits(declared, controllers=controllers, cores=info["NCPU"])
 
-    def security_options(self, *, warden: bool = False, for_compose: bool = False) -> list[str]:
-        """The agent's container keeps Docker's profiles, which would forbid the warden's work."""
+    def security_options(self, *, sidecar: bool = False, for_compose: bool = False) -> list[str]:
+        """The agent's container keeps Docker's profiles, which would forbid the privileged sidecar's work."""
         engine = self.engine
         available = " ".join(engine.info.get("SecurityOptions") or ())
         lifted = {"apparmor": "apparmor=unconfined", "selinux": "label=disable"}
-        options = [option for name, option in lifted.items() if warden and name in available]
-        if "seccomp" not in available or not (warden or engine.is_podman):
+        options = [option for name, option in lifted.items() if sidecar and name in available]
+        if "seccomp" not in available or not (sidecar or engine.is_podman):
             return options
         profile = confinement.seccomp_profile(engine.machine)
-        for rule in profile["syscalls"] if warden else ():
+        for rule in profile["syscalls"] if sidecar else ():
             rule["names"] = [name for name in rule["names"] if name != "setns"]
         if not engine.is_podman:
             return [*options, f"seccomp={json.dumps(profile)}"]
@@ -66,7 +66,7 @@ class Daemon:
         # own machine, and Compose would send it the file's content.
         if for_compose or sys.platform != "linux" or not engine.endpoint.url.startswith("unix:"):
             return options
-        file = self.owner.folder / f"seccomp-{'warden' if warden else 'agent'}.json"
+        file = self.owner.folder / f"seccomp-{'sidecar' if sidecar else 'agent'}.json"
         if not file.exists():
             file.write_text(json.dumps(profile))
         return [*options, f"seccomp={file}"]

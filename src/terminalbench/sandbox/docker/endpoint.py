@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 
 NO_DAEMON_FIX = (
     "Start Docker (or `podman system service`), or name a daemon with DOCKER_HOST or "
@@ -17,7 +17,7 @@ NO_DAEMON_FIX = (
 
 
 @dataclass(frozen=True)
-class Endpoint:
+class DaemonEndpoint:
     url: str
     tls: ssl.SSLContext | None = None
     context: str | None = None
@@ -34,7 +34,7 @@ def read_config(environ: Mapping[str, str]) -> dict[str, Any]:
     return _read_json(config_folder(environ) / "config.json") or {}
 
 
-def proxy_variables(endpoint: Endpoint, environ: Mapping[str, str]) -> dict[str, str]:
+def proxy_variables(endpoint: DaemonEndpoint, environ: Mapping[str, str]) -> dict[str, str]:
     """Those that `docker run` and Compose would give a container, from the user's config.json."""
     proxies = read_config(environ).get("proxies") or {}
     chosen = proxies.get(endpoint.url, proxies.get("default")) or {}
@@ -46,14 +46,14 @@ def proxy_variables(endpoint: Endpoint, environ: Mapping[str, str]) -> dict[str,
     }
 
 
-def find_endpoint(environ: Mapping[str, str]) -> Endpoint:
+def find_endpoint(environ: Mapping[str, str]) -> DaemonEndpoint:
     if url := environ.get("DOCKER_HOST"):
         url = url if "://" in url else f"tcp://{url}"
         verify = bool(environ.get("DOCKER_TLS_VERIFY"))
         if not url.startswith("tcp://") or not (verify or environ.get("DOCKER_TLS")):
-            return Endpoint(url)
+            return DaemonEndpoint(url)
         folder = Path(environ.get("DOCKER_CERT_PATH") or config_folder(environ))
-        return Endpoint(url, _tls(folder, verify))
+        return DaemonEndpoint(url, _tls(folder, verify))
     context = environ.get("DOCKER_CONTEXT") or read_config(environ).get("currentContext")
     if context and context != "default":
         return _from_context(context, config_folder(environ) / "contexts")
@@ -67,13 +67,13 @@ def find_endpoint(environ: Mapping[str, str]) -> Endpoint:
     for path in usual:
         try:
             if path.is_socket():
-                return Endpoint(f"unix://{path}")
+                return DaemonEndpoint(f"unix://{path}")
         except PermissionError:
             continue
     raise UsageError(f"No Docker daemon was found. {NO_DAEMON_FIX}")
 
 
-def _from_context(name: str, contexts: Path) -> Endpoint:
+def _from_context(name: str, contexts: Path) -> DaemonEndpoint:
     key = hashlib.sha256(name.encode()).hexdigest()
     described = _read_json(contexts / "meta" / key / "meta.json") or {}
     endpoint = described.get("Endpoints", {}).get("docker", {})
@@ -83,7 +83,7 @@ def _from_context(name: str, contexts: Path) -> Endpoint:
         )
     folder, verify = contexts / "tls" / key / "docker", not endpoint.get("SkipTLSVerify")
     secure = endpoint["Host"].startswith("tcp://") and (folder.exists() or not verify)
-    return Endpoint(endpoint["Host"], _tls(folder, verify) if secure else None, name)
+    return DaemonEndpoint(endpoint["Host"], _tls(folder, verify) if secure else None, name)
 
 
 def _tls(folder: Path, verify: bool) -> ssl.SSLContext:

@@ -7,11 +7,11 @@ from socket import gethostname
 from typing import IO, Any, cast
 from urllib.parse import quote, urlencode
 
-from terminalbench import timers
-from terminalbench.errors import Party, UsageError
-from terminalbench.sandbox.docker.connection import BROKEN, Connection, Stream
-from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, Endpoint
-from terminalbench.sandbox.relayed.stage import Refused
+from terminalbench.core import timers
+from terminalbench.core.errors import Party, UsageError
+from terminalbench.sandbox.docker.connection import BROKEN, Connection, DaemonStream
+from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, DaemonEndpoint
+from terminalbench.sandbox.remote.provider import Refused
 
 UNREACHABLE = 900
 """The status of an error that the daemon did not send."""
@@ -33,7 +33,7 @@ class EngineError(Refused):
 
 
 class Engine:
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: DaemonEndpoint) -> None:
         self.endpoint = endpoint
         self.info: dict[str, Any] = {}
         self.version: dict[str, Any] = {}
@@ -45,7 +45,7 @@ class Engine:
             )
 
     @classmethod
-    async def open(cls, endpoint: Endpoint) -> "Engine":
+    async def open(cls, endpoint: DaemonEndpoint) -> "Engine":
         engine = cls(endpoint)
         try:
             async with timers.timeout(_OPEN_TIMEOUT):
@@ -119,7 +119,7 @@ class Engine:
             if unfinished.strip():
                 yield _report(unfinished)
 
-    async def connect(self, path: str, body: object = None, /, **params: object) -> Stream:
+    async def connect(self, path: str, body: object = None, /, **params: object) -> DaemonStream:
         upgrade = {"Connection": "Upgrade", "Upgrade": "tcp"}
         with _translated():
             return (await self._request("POST", path, body, params, upgrade)).stream()

@@ -6,7 +6,7 @@ import json
 import logging
 from collections.abc import Mapping
 
-from terminalbench.errors import UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.docker.endpoint import config_folder, read_config
 from terminalbench.sandbox.image_names import base_images
 from terminalbench.tasks.task import Build

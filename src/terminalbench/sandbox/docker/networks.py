@@ -12,8 +12,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party, UsageError
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 
 log = logging.getLogger(__name__)

@@ -4,15 +4,15 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from terminalbench.sandbox.claims import Claim
 from terminalbench.sandbox.docker.engine import Engine, EngineError
+from terminalbench.sandbox.lease import Claim
 
 log = logging.getLogger(__name__)
 
 LABEL = "terminalbench"
 """On all that we make. Its value says what the thing is for."""
 OWNER = "terminalbench.owner"
-SHELVED = "shelved"
+CACHED = "cached"
 """The purpose of a volume that outlives the run that filled it, once a marker has published it."""
 
 _REMOVAL_PATIENCE = 30
@@ -64,7 +64,7 @@ async def remove_labelled(engine: Engine, label: str) -> int:
     await asyncio.gather(*(remove_container(engine, found["Id"]) for found in containers))
     paths = [f"networks/{network['Id']}" for network in networks or ()]
     for volume in volumes["Volumes"] or ():
-        stem = volume["Labels"][LABEL] == SHELVED and volume["Name"].rpartition("-")[0]
+        stem = volume["Labels"][LABEL] == CACHED and volume["Name"].rpartition("-")[0]
         marker = await engine.find(f"volumes/{stem}") if stem else None
         if not marker or volume["Name"] not in marker["Labels"].values():
             paths.append(f"volumes/{volume['Name']}")

@@ -5,15 +5,15 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
 from typing import Any
 
-from terminalbench.aio import Once
+from terminalbench.core.aio import Once
 from terminalbench.sandbox.docker.container import run_attached, volume_mounts
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.owner import LABEL, Owner, remove_container
-from terminalbench.sandbox.docker.shelf import Shelf
+from terminalbench.sandbox.docker.volume_cache import VolumeCache
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.protocol import Refusal
-from terminalbench.sandbox.relayed.tunnel import PROGRAM, RouterTunnel
+from terminalbench.sandbox.protocol import RefusedConnection
+from terminalbench.sandbox.remote.tunnel import PROGRAM, RouterTunnel
 from terminalbench.tasks.network import NetworkPolicy
 
 _EMPTY_IMAGE = "localhost/terminalbench-empty"
@@ -22,8 +22,15 @@ _EMPTY_IMAGE = "localhost/terminalbench-empty"
 class Routing:
     """What all of one back end's router containers are started with."""
 
-    def __init__(self, engine: Engine, owner: Owner, shelf: Shelf, uplink: Uplink) -> None:
-        self.engine, self.owner, self.shelf, self.uplink = engine, owner, shelf, uplink
+    def __init__(
+        self, engine: Engine, owner: Owner, volume_cache: VolumeCache, uplink: Uplink
+    ) -> None:
+        self.engine, self.owner, self.volume_cache, self.uplink = (
+            engine,
+            owner,
+            volume_cache,
+            uplink,
+        )
         self._images: Once[str] = Once()
 
     async def image(self) -> str:
@@ -64,14 +71,14 @@ class RouterContainer:
     async def start(
         self,
         policy: NetworkPolicy,
-        steps: Sequence[netlink.Step],
+        steps: Sequence[netlink.NetlinkStep],
         host: Mapping[str, Any],
         endpoints: Mapping[str, Any] | None = None,
     ) -> None:
         """`host` has its network's settings, as in Docker's `HostConfig`."""
         routing = self._routing
         image = await routing.image()
-        mounts = volume_mounts(await routing.shelf.volumes(image))
+        mounts = volume_mounts(await routing.volume_cache.volumes(image))
         rights = {"CapDrop": ["ALL"], "CapAdd": ["NET_ADMIN", "NET_RAW"]}
         config = {
             "Image": image,
@@ -96,7 +103,7 @@ class RouterContainer:
     def has_ended(self) -> bool:
         return bool(self._tunnel and self._tunnel.has_ended)
 
-    def refusals(self) -> dict[Refusal, int]:
+    def refusals(self) -> dict[RefusedConnection, int]:
         return self._tunnel.router.refusals() if self._tunnel else {}
 
     async def remove(self) -> None:

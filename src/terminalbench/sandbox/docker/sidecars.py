@@ -1,6 +1,6 @@
 """Our containers beside the agent's.
 
-From the warden, our file work and the tests enter the sandbox. It alone has the capabilities to do
+From the privileged sidecar, our file work and the tests enter the sandbox. It alone has the capabilities to do
 so. The agent's container keeps Docker's defaults, and so does whatever anyone starts in it.
 """
 
@@ -11,16 +11,16 @@ from dataclasses import replace
 from datetime import datetime
 from typing import Any
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.confinement import SEAL
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
+from terminalbench.sandbox.docker.connection import DaemonStream
+from terminalbench.sandbox.docker.container import DockerContainer, run_attached, volume_mounts
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.routing import RouterContainer
-from terminalbench.sandbox.relayed import tunnel
-from terminalbench.sandbox.relayed.stage import Exec
+from terminalbench.sandbox.remote import tunnel
+from terminalbench.sandbox.remote.provider import Exec
 from terminalbench.sandbox.toolkit import TOOLS
 
 _MARGIN = 60  # Podman takes that time after it has made the container's layer.
@@ -31,15 +31,15 @@ _SHARED = """DeviceCgroupRules DeviceRequests Devices GroupAdd Memory MemorySwap
 
 
 class Sidecars:
-    def __init__(self, daemon: Daemon, agent: Container, image: str) -> None:
+    def __init__(self, daemon: Daemon, agent: DockerContainer, image: str) -> None:
         self._daemon, self._engine, self._agent, self._image = daemon, daemon.engine, agent, image
         self._names: list[str] = []
-        self._warden = ""
+        self._sidecar = ""
         self.agent_born = 0.0
         """A time before the agent's container had any files of its own."""
 
-    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
-        """The warden runs it, and ends with it if the agent kills that."""
+    async def start_file_server(self, variables: Mapping[str, str]) -> DaemonStream:
+        """The privileged sidecar runs it, and ends with it if the agent kills that."""
         described = await self._engine.call("GET", f"containers/{self._agent.id}/json")
         theirs = described["HostConfig"]
         self.agent_born = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
@@ -48,32 +48,34 @@ class Sidecars:
         host: dict[str, Any] = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
             "PidMode": f"container:{self._agent.id}",
             "CapAdd": [*_CAPABILITIES, *(theirs["CapAdd"] or ())],
-            "SecurityOpt": self._daemon.security_options(warden=True),
+            "SecurityOpt": self._daemon.security_options(sidecar=True),
         }
         for limit in host.get("Ulimits", ()):  # Podman gives a name that it will not take.
             limit["Name"] = limit["Name"].removeprefix("RLIMIT_").lower()
-        self._warden = name = self._daemon.owner.new_name()
-        return await self._start(name, "warden", TOOLS.script("enter", "clerk"), variables, host)
+        self._sidecar = name = self._daemon.owner.new_name()
+        return await self._start(
+            name, "sidecar", TOOLS.script("enter", "file_server"), variables, host
+        )
 
-    async def is_clerk_stopped(self) -> bool:
+    async def is_file_server_stopped(self) -> bool:
         with suppress(EngineError, LookupError, TypeError, ValueError):
             # Docker runs ps with these options. Podman takes the names of columns.
             columns = "pid,state" if self._engine.is_podman else "-e -o pid,state"
             found = await self._engine.call(
-                "GET", f"containers/{self._warden}/top", ps_args=columns
+                "GET", f"containers/{self._sidecar}/top", ps_args=columns
             )
             return bool(found["Processes"][0][1] == "T")
         return False
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
-        warden = replace(self._agent, id=self._warden)
-        return await warden.execute("enter", "0", variables, ("relay", *user))
+        sidecar = replace(self._agent, id=self._sidecar)
+        return await sidecar.execute("enter", "0", variables, ("relay", *user))
 
     async def ending(self) -> None:
         with suppress(EngineError):
-            await self._engine.call("POST", f"containers/{self._warden}/wait")
+            await self._engine.call("POST", f"containers/{self._sidecar}/wait")
 
-    async def start_tunnel(self) -> Stream:
+    async def start_tunnel(self) -> DaemonStream:
         """It shares only the network, so the agent can neither see nor kill it."""
         name, host = self._daemon.owner.new_name(), {"CapDrop": ["ALL"]}
         return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
@@ -97,8 +99,8 @@ class Sidecars:
         argv: Sequence[str],
         variables: Mapping[str, str],
         host: Mapping[str, Any],
-    ) -> Stream:
-        mounts = volume_mounts(await self._daemon.shelf.volumes(self._image))
+    ) -> DaemonStream:
+        mounts = volume_mounts(await self._daemon.volume_cache.volumes(self._image))
         config = {
             "Image": self._image,
             "Entrypoint": argv,

@@ -5,9 +5,9 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
-from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.docker.connection import Stream
-from terminalbench.sandbox.docker.container import Container, run_attached, volume_mounts
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.docker.connection import DaemonStream
+from terminalbench.sandbox.docker.container import DockerContainer, run_attached, volume_mounts
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
@@ -15,33 +15,33 @@ from terminalbench.sandbox.docker.routing import RouterContainer
 from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files
 from terminalbench.sandbox.network import netlink
-from terminalbench.sandbox.protocol import Limits, Refusal
-from terminalbench.sandbox.relayed.stage import Opening
+from terminalbench.sandbox.protocol import Limits, RefusedConnection
+from terminalbench.sandbox.remote.provider import OpenedContainer
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment
 
 
-class Single:
+class SingleContainer:
     def __init__(self, daemon: Daemon, environment: Environment) -> None:
         self._daemon, self._engine, self._environment = daemon, daemon.engine, environment
         self._name = daemon.owner.new_name()
         self._labels = daemon.owner.labels("sandbox")
         self._is_made = False
         self._router: RouterContainer | None = None
-        self._init: Stream | None = None
+        self._init: DaemonStream | None = None
         self._sidecars: Sidecars | None = None
 
-    async def open(self, bundle: Path | None) -> Opening:
+    async def open(self, bundle: Path | None) -> OpenedContainer:
         engine, environment = self._engine, self._environment
         image = await self._daemon.images.get(
             environment.image, environment.platform, environment.network
         )
-        shelved = await self._daemon.shelf.volumes(image["Id"], bundle)
+        cached = await self._daemon.volume_cache.volumes(image["Id"], bundle)
         launch = self._daemon.launch(environment, image)
         limits = self._daemon.limits(environment.resources)
         self._is_made = True
-        config = self._config(image["Id"], shelved, launch, limits)
+        config = self._config(image["Id"], cached, launch, limits)
         try:
             self._init = await run_attached(engine, self._name, config, environment.platform)
         except EngineError as error:
@@ -49,16 +49,18 @@ class Single:
                 raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
             raise
         files = placed_files(environment, launch)
-        container = Container(engine, self._name, launch.env, launch.workdir, launch.user)
+        container = DockerContainer(engine, self._name, launch.env, launch.workdir, launch.user)
         folders = (*PINNED_FOLDERS, *environment.scratch)
         digests = {folder: tree.digest for folder, tree in files.items()}
         layout = (image["Id"], engine.version, folders, digests, environment.gpus, bool(bundle))
         self._sidecars = Sidecars(self._daemon, container, image["Id"])
         facts = (self._init, image["Id"], launch, limits, folders, files)
         known = None if launch.service else repr(layout)
-        return Opening(container, self._sidecars, *facts, layout=known, cores=engine.info["NCPU"])
+        return OpenedContainer(
+            container, self._sidecars, *facts, layout=known, cores=engine.info["NCPU"]
+        )
 
-    async def ready(self) -> Mapping[str, Container]:
+    async def ready(self) -> Mapping[str, DockerContainer]:
         return {}
 
     async def set_network(self, policy: NetworkPolicy) -> None:
@@ -70,7 +72,7 @@ class Single:
             host = {"NetworkMode": f"container:{self._name}"}
             await self._router.start(policy, netlink.own_namespace(), host)
 
-    def refusals(self) -> Mapping[Refusal, int]:
+    def refusals(self) -> Mapping[RefusedConnection, int]:
         return self._router.refusals() if self._router else {}
 
     def has_lost_network(self) -> bool:
@@ -88,7 +90,7 @@ class Single:
                 self._init.close()
 
     def _config(
-        self, image: str, shelved: Mapping[str, str], launch: Launch, limits: Limits
+        self, image: str, cached: Mapping[str, str], launch: Launch, limits: Limits
     ) -> dict[str, Any]:
         environment = self._environment
         hosts = dict(environment.extra_hosts)
@@ -102,7 +104,7 @@ class Single:
         ]
         memory = (limits.memory_mb or 0) * 2**20
         host = {
-            "Mounts": [*volume_mounts(shelved), *pinned],
+            "Mounts": [*volume_mounts(cached), *pinned],
             "Tmpfs": {path: ",".join(options) for path, options in environment.tmpfs.items()},
             "NetworkMode": "none",
             "ExtraHosts": [f"{name}:{address}" for name, address in hosts.items()],

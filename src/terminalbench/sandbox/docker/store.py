@@ -15,14 +15,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from terminalbench.aio import Once, locked
-from terminalbench.errors import Fault, Party, UsageError
-from terminalbench.paths import cache_dir
+from terminalbench.core.aio import Once, locked
+from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.docker.builds import Builder
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
-from terminalbench.sandbox.docker.owner import LABEL, SHELVED
+from terminalbench.sandbox.docker.owner import CACHED, LABEL
 from terminalbench.sandbox.image_names import BUILT, full_name
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
@@ -38,7 +38,7 @@ _BACK_OFF = (1, 4, 15, 40)
 _RATE_LIMITED = re.compile(r"too ?many ?requests|(?:status|code|HTTP)\D{0,12}429\b", re.IGNORECASE)
 
 
-class ImageStore:
+class DockerImages:
     def __init__(self, engine: Engine, cli: Cli, builder: Builder) -> None:
         self._engine, self._cli, self.builder = engine, cli, builder
         self._ready: Once[Image] = Once()
@@ -154,7 +154,7 @@ class ImageStore:
         if everything and not used:
             volumes = await self._engine.call("GET", "volumes", filters={"label": [LABEL]})
             for volume in volumes["Volumes"] or ():
-                if volume["Labels"][LABEL].startswith(SHELVED):
+                if volume["Labels"][LABEL].startswith(CACHED):
                     with suppress(EngineError):
                         await self._engine.remove(f"volumes/{volume['Name']}")
         self._ready = Once()

@@ -6,24 +6,24 @@ from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
 from pathlib import Path
 
-from terminalbench import programs
-from terminalbench.aio import Once, uninterrupted
-from terminalbench.errors import Fault, UsageError
+from terminalbench.core import programs
+from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.errors import Fault, UsageError
 from terminalbench.sandbox import toolkit
-from terminalbench.sandbox.fleet import Fleet
 from terminalbench.sandbox.limits import free_memory_here_mb, grant_limits
 from terminalbench.sandbox.native import network, workspace
 from terminalbench.sandbox.native.cgroups import Cgroups
 from terminalbench.sandbox.native.host_image import host_image
 from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
 from terminalbench.sandbox.native.image import Image
-from terminalbench.sandbox.native.keeper import Keeper
-from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.sandbox import NativeSandbox
-from terminalbench.sandbox.native.store import ImageStore
-from terminalbench.sandbox.needs import foreign_platforms, other_users, uses_network
+from terminalbench.sandbox.native.store import NativeImages
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network.builds import advice
 from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.requirements import foreign_platforms, other_users, uses_network
+from terminalbench.sandbox.sandboxes import OpenSandboxes
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
@@ -44,38 +44,40 @@ _NAMESPACE_FIX = (
 class NativeBackend:
     name = "native"
 
-    def __init__(self, keeper: Keeper, machine: Machine, private: Sequence[Path]) -> None:
+    def __init__(
+        self, supervisor: Supervisor, machine: NativeHost, private: Sequence[Path]
+    ) -> None:
         self.machine, self._private = machine, private
         who = "an ordinary user" if machine.identity.rootless else "root"
         self.description = f"{machine.crun}, as {who}"
-        self.images = ImageStore(self._live_keeper, machine, self._build_network)
-        self.swept = keeper.call(workspace.sweep, str(keeper.directory.parent))
+        self.images = NativeImages(self._live_supervisor, machine, self._build_network)
+        self.swept = supervisor.call(workspace.sweep, str(supervisor.directory.parent))
         """How many killed runs' leftovers were removed."""
-        self._keeper = keeper
+        self._supervisor = supervisor
         self._reviving = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._probes: Once[str | None] = Once()
         self._uplink = Uplink.here()
         self._host: Image | None = None
-        self._fleet = Fleet()
+        self._sandboxes = OpenSandboxes()
         self._guard = StorageGuard(self._disk, _DISK_INTERVAL)
 
     @classmethod
     async def open(cls, private: Sequence[Path] = ()) -> "NativeBackend":
         """Raises UsageError, naming what is missing, if this machine cannot have one."""
         identity = Identity.discover()
-        keeper = Keeper(identity)
+        supervisor = Supervisor(identity)
         try:
             crun, kit = await programs.locate(programs.CRUN), await toolkit.local_toolkit()
             try:
-                await keeper.started()
+                await supervisor.started()
             except OSError as error:
                 cause = f"The native sandbox cannot run here: {error.strerror or error}."
                 raise UsageError(f"{cause} {_NAMESPACE_FIX}") from None
         except BaseException:
-            await keeper.close()
+            await supervisor.close()
             raise
-        return cls(keeper, Machine(identity, Cgroups.discover(), crun, kit), private)
+        return cls(supervisor, NativeHost(identity, Cgroups.discover(), crun, kit), private)
 
     async def refusals(self, task: Task) -> list[str]:
         refused = [
@@ -93,7 +95,7 @@ class NativeBackend:
         """Why no sandbox can have a network here, with the fix."""
 
         async def probe() -> str | None:
-            return await (await self._live_keeper()).call(network.probe)
+            return await (await self._live_supervisor()).call(network.probe)
 
         return await self._probes.get("network", probe)
 
@@ -107,23 +109,23 @@ class NativeBackend:
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
     ) -> NativeSandbox:
         image = await self._image(environment)
-        keeper = await self._live_keeper()
-        name = workspace.prefix(str(keeper.directory)) + str(next(self._numbers))
+        supervisor = await self._live_supervisor()
+        name = workspace.prefix(str(supervisor.directory)) + str(next(self._numbers))
         limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
-        parts = (keeper, self.machine, self._uplink, name, image, environment, limits, bundle)
+        parts = (supervisor, self.machine, self._uplink, name, image, environment, limits, bundle)
         sandbox = NativeSandbox(*parts, self._guard, self.images.damage)
-        await self._fleet.admit(sandbox, uninterrupted(sandbox.start()))
+        await self._sandboxes.admit(sandbox, uninterrupted(sandbox.start()))
         return sandbox
 
     async def close(self) -> None:
         await self._probes.cancel()
         await self.images.close()
-        await self._fleet.close()
+        await self._sandboxes.close()
         await asyncio.wait([self.swept])
-        await self._keeper.close()
+        await self._supervisor.close()
 
     async def _disk(self) -> Disk:
-        return Disk.at(self._keeper.directory.parent)
+        return Disk.at(self._supervisor.directory.parent)
 
     async def _image(self, environment: Environment) -> Image:
         if environment.image != HOST_IMAGE:
@@ -131,14 +133,14 @@ class NativeBackend:
         self._host = self._host or host_image(self._private)
         return self._host
 
-    async def _live_keeper(self) -> Keeper:
-        """A killed keeper takes its sandboxes with it, but need not end the run."""
+    async def _live_supervisor(self) -> Supervisor:
+        """A killed supervisor takes its sandboxes with it, but need not end the run."""
         async with self._reviving:
-            if not self._keeper.alive:
-                await self._keeper.close()
-                self._keeper = Keeper(self.machine.identity)
-                await self._keeper.started()
-        return self._keeper
+            if not self._supervisor.alive:
+                await self._supervisor.close()
+                self._supervisor = Supervisor(self.machine.identity)
+                await self._supervisor.started()
+        return self._supervisor
 
     @asynccontextmanager
     async def _build_network(self, policy: NetworkPolicy) -> AsyncIterator[str]:

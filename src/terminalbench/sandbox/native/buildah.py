@@ -1,4 +1,4 @@
-"""Running buildah in the keeper, on a store of our own, whatever the machine's set-up is."""
+"""Running buildah in the supervisor, on a store of our own, whatever the machine's set-up is."""
 
 import asyncio
 import json
@@ -8,14 +8,14 @@ import signal
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
-from terminalbench import programs
-from terminalbench.aio import Once, uninterrupted
-from terminalbench.publish import publish
+from terminalbench.core import programs
+from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.publish import publish
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.native import children
 from terminalbench.sandbox.native.children import Child
-from terminalbench.sandbox.native.keeper import Keeper
-from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.native.oci import NativeHost
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.pipes import Pipes
 
 # What the user's registry logins, certificates and proxies are found by.
@@ -42,9 +42,9 @@ class BuildahError(Exception):
 
 class Buildah:
     def __init__(
-        self, keeper: Callable[[], Awaitable[Keeper]], machine: Machine, store: Path
+        self, supervisor: Callable[[], Awaitable[Supervisor]], machine: NativeHost, store: Path
     ) -> None:
-        self._keeper, self._machine, self._store = keeper, machine, store
+        self._supervisor, self._machine, self._store = supervisor, machine, store
         self._located: Once[Path] = Once()
 
     @property
@@ -55,8 +55,8 @@ class Buildah:
     async def __call__(self, *args: str) -> str:
         """Its standard output, trimmed."""
         program = await self._located.get("buildah", self._set_up)
-        keeper = await self._keeper()
-        variables = self._variables(keeper) | {"BUILDAH_RUNTIME": str(self._machine.crun)}
+        supervisor = await self._supervisor()
+        variables = self._variables(supervisor) | {"BUILDAH_RUNTIME": str(self._machine.crun)}
         if args[0] == "build":
             runc = await self._located.get("runc", lambda: programs.locate(programs.RUNC))
             variables["BUILDAH_RUNTIME"] = str(runc)
@@ -69,11 +69,11 @@ class Buildah:
         pipes = Pipes(both, everything)
         pipes.close_input()
         try:
-            child = await keeper.spawn([str(program), *args], variables, pipes)
+            child = await supervisor.spawn([str(program), *args], variables, pipes)
             try:
-                code = await keeper.call(children.wait, child)
+                code = await supervisor.call(children.wait, child)
             except asyncio.CancelledError:
-                await uninterrupted(_stop(keeper, child))
+                await uninterrupted(_stop(supervisor, child))
                 raise
             pipes.drain()
         finally:
@@ -85,14 +85,14 @@ class Buildah:
     async def close(self) -> None:
         await self._located.cancel()
 
-    def _variables(self, keeper: Keeper) -> dict[str, str]:
+    def _variables(self, supervisor: Supervisor) -> dict[str, str]:
         settings = self._store / "settings"
         variables = {
             "CONTAINERS_CONF": f"{settings}/containers.conf",
             "CONTAINERS_STORAGE_CONF": f"{settings}/storage.conf",
             "CONTAINERS_REGISTRIES_CONF": f"{settings}/registries.conf",
             "BUILDAH_ISOLATION": "rootless" if self._machine.identity.rootless else "oci",
-            "TMPDIR": str(keeper.directory),
+            "TMPDIR": str(supervisor.directory),
         }
         if self._machine.identity.rootless:  # Tells it that the user namespace is already made.
             variables["_CONTAINERS_USERNS_CONFIGURED"] = "done"
@@ -140,8 +140,8 @@ def _toml(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-async def _stop(keeper: Keeper, child: Child) -> None:
+async def _stop(supervisor: Supervisor, child: Child) -> None:
     # On SIGTERM it ends the build's container, which SIGKILL would leave running.
-    await keeper.call(children.kill, child, signal.SIGTERM)
-    await asyncio.wait([keeper.call(children.wait, child)], timeout=3)
-    await keeper.call(children.kill, child)
+    await supervisor.call(children.kill, child, signal.SIGTERM)
+    await asyncio.wait([supervisor.call(children.wait, child)], timeout=3)
+    await supervisor.call(children.kill, child)

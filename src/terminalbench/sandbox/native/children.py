@@ -1,4 +1,4 @@
-"""The keeper's processes. Runs in the keeper, which inherits each one that crun detaches from."""
+"""The supervisor's processes. Runs in the supervisor, which inherits each one that crun detaches from."""
 
 import fcntl
 import os

@@ -1,4 +1,4 @@
-"""Starting a process through crun. Runs in the keeper."""
+"""Starting a process through crun. Runs in the supervisor."""
 
 import json
 import os

@@ -15,7 +15,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import terminalbench
-from terminalbench.paths import cache_dir
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.launch import DEFAULT_PATH
 from terminalbench.sandbox.native.image import Image
 

@@ -1,4 +1,4 @@
-"""A native sandbox's network. Runs in the keeper, which goes on while the harness is suspended.
+"""A native sandbox's network. Runs in the supervisor, which goes on while the harness is suspended.
 
 Only `open_namespace` is needed before a sandbox starts. The router, with asyncio, is loaded later.
 """
@@ -12,7 +12,7 @@ from typing import NamedTuple
 from terminalbench.sandbox.native import linux
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.tasks.network import NetworkPolicy
 
 NEEDS = "nf_tables with its NAT, redirect and reject modules, nfnetlink_queue and veth"
@@ -58,7 +58,7 @@ def set_policy(name: str, uplink: Uplink, policy: NetworkPolicy) -> None:
     _opened[name].routing.send(netlink.switch_device(up=not policy.is_off))
 
 
-def refusals(name: str) -> dict[Refusal, int]:
+def refusals(name: str) -> dict[RefusedConnection, int]:
     from terminalbench.sandbox.native import routers
 
     return routers.refusals(name)

@@ -21,7 +21,7 @@ _READ_ONLY = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"
 
 
 @dataclass(frozen=True)
-class Machine:
+class NativeHost:
     """What all of one back end's sandboxes are started with."""
 
     identity: Identity
@@ -38,7 +38,7 @@ class Machine:
 
 
 def process(
-    machine: Machine,
+    machine: NativeHost,
     argv: Sequence[str],
     cwd: str,
     user: User,
@@ -67,7 +67,7 @@ def process(
 
 
 def container(
-    machine: Machine,
+    machine: NativeHost,
     image: Image,
     directory: Path,
     first_process: dict[str, Any],
@@ -105,7 +105,7 @@ def container(
 
 
 def _mounts(
-    machine: Machine,
+    machine: NativeHost,
     directory: Path,
     group: Group,
     folders: Mapping[str, str],

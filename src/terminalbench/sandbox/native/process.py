@@ -7,7 +7,7 @@ from terminalbench.sandbox import files
 from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.native import children
 from terminalbench.sandbox.native.children import KILLED, Child
-from terminalbench.sandbox.native.keeper import Keeper
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import CANNOT_START, Sandbox
 from terminalbench.tasks.tree import Tree
@@ -17,17 +17,22 @@ class NativeProcess:
     def __init__(
         self,
         sandbox: Sandbox,
-        keeper: Keeper,
+        supervisor: Supervisor,
         child: Child | None,
         pipes: Pipes,
         check_sandbox: Callable[[], Awaitable[None]],
         rewards_folder: str | None = None,
     ) -> None:
         """`child` is None for a command that could not start."""
-        self._sandbox, self._keeper, self._child, self._pipes = sandbox, keeper, child, pipes
+        self._sandbox, self._supervisor, self._child, self._pipes = (
+            sandbox,
+            supervisor,
+            child,
+            pipes,
+        )
         self._check_sandbox = check_sandbox
         self._rewards_folder = rewards_folder
-        self._ended = keeper.call(children.wait, child) if child else None
+        self._ended = supervisor.call(children.wait, child) if child else None
 
     def write(self, data: bytes) -> None:
         self._pipes.write(data)
@@ -45,12 +50,12 @@ class NativeProcess:
     async def kill(self) -> None:
         if self._child is None:
             return
-        if pid := await self._keeper.call(children.sandbox_pid, self._child):
+        if pid := await self._supervisor.call(children.sandbox_pid, self._child):
             await stop_processes(self._sandbox, "session", pid)
         # From outside too, in case the sandbox is too full to run the script.
-        await self._keeper.call(children.kill, self._child)
+        await self._supervisor.call(children.kill, self._child)
 
     async def rewards(self, limit: int) -> Tree:
         if self._rewards_folder is None:
             return Tree()
-        return await self._keeper.call(files.read_private, self._rewards_folder, limit)
+        return await self._supervisor.call(files.read_private, self._rewards_folder, limit)

@@ -1,4 +1,4 @@
-"""A sandbox's folder and its root file system. Runs in the keeper.
+"""A sandbox's folder and its root file system. Runs in the supervisor.
 
 root/           the overlay: the image's layers below, `upper/` above
 shm/            /dev/shm, shared by the agent and the verifier
@@ -28,7 +28,7 @@ from terminalbench.sandbox.protocol import (
     Load,
     Stamp,
 )
-from terminalbench.sandbox.usage import FIND_FORMAT, Usage
+from terminalbench.sandbox.usage import FIND_FORMAT, DiskUsage
 from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
@@ -176,7 +176,7 @@ def stamps(directory: str, paths: Sequence[str], read: bool) -> dict[str, Stamp]
 
 def stored_bytes(directory: str, root: str, find: Sequence[str]) -> int:
     """`root` is the running sandbox's. Unlike `walk`, `find` copes with any depth."""
-    usage = Usage()
+    usage = DiskUsage()
     children.stream([*find, directory, "-xdev", "-printf", FIND_FORMAT], usage)
     deleted = {}
     for path in glob.glob("proc/[0-9]*/fd/*", root_dir=root):

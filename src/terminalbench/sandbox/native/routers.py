@@ -1,4 +1,4 @@
-"""The routers of all native sandboxes, on one event loop in a thread of the keeper."""
+"""The routers of all native sandboxes, on one event loop in a thread of the supervisor."""
 
 import asyncio
 import socket
@@ -14,7 +14,7 @@ from typing import TypeVar
 from terminalbench.sandbox.native.network import Sockets
 from terminalbench.sandbox.network.router import Router
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.tasks.network import Address, NetworkPolicy
 
 T = TypeVar("T")
@@ -22,7 +22,7 @@ T = TypeVar("T")
 _ORIGINAL_DESTINATION = 80
 _LOOKUPS_AT_ONCE = 64
 
-sys.setswitchinterval(0.0005)  # Or a flood of packets would hold up the keeper's other threads.
+sys.setswitchinterval(0.0005)  # Or a flood of packets would hold up the supervisor's other threads.
 _loop = asyncio.new_event_loop()
 _loop.set_default_executor(ThreadPoolExecutor(_LOOKUPS_AT_ONCE))
 threading.Thread(target=_loop.run_forever, daemon=True).start()
@@ -39,7 +39,7 @@ def set_policy(name: str, sockets: Sockets, uplink: Uplink, policy: NetworkPolic
     _in_loop(apply)
 
 
-def refusals(name: str) -> dict[Refusal, int]:
+def refusals(name: str) -> dict[RefusedConnection, int]:
     return _in_loop(lambda: _routers[name][0].refusals() if name in _routers else {})
 
 

@@ -8,8 +8,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, LimitExceeded, Party
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.limits import cores_here
@@ -18,9 +18,9 @@ from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
-from terminalbench.sandbox.native.keeper import Keeper
 from terminalbench.sandbox.native.network_handle import NetworkHandle, listening_socket
 from terminalbench.sandbox.native.process import NativeProcess
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.pipes import Pipes
@@ -33,7 +33,7 @@ from terminalbench.sandbox.protocol import (
     Facts,
     Limits,
     Load,
-    Refusal,
+    RefusedConnection,
     Sink,
     Stamp,
     Tools,
@@ -56,8 +56,8 @@ class NativeSandbox:
 
     def __init__(
         self,
-        keeper: Keeper,
-        machine: oci.Machine,
+        supervisor: Supervisor,
+        machine: oci.NativeHost,
         uplink: Uplink,
         name: str,
         image: Image,
@@ -70,8 +70,8 @@ class NativeSandbox:
         self._guard, self._image_damage = guard, image_damage
         self._born = time.monotonic()
         self._death: Fault | None = None
-        self._keeper, self._machine = keeper, machine
-        self._network = NetworkHandle(keeper, uplink, name)
+        self._supervisor, self._machine = supervisor, machine
+        self._network = NetworkHandle(supervisor, uplink, name)
         self._image, self._environment = image, environment
         shown = {MOUNT: machine.toolkit, BUNDLE_MOUNT: bundle} | {p: p for p in image.borrowed}
         self._read_only = {path: str(source) for path, source in shown.items() if source}
@@ -86,7 +86,7 @@ class NativeSandbox:
             BUNDLE_MOUNT if bundle else None,
             cores_here(),
         )
-        self._directory = keeper.directory / name
+        self._directory = supervisor.directory / name
         self._root = str(self._directory / "root")
         self._groups: list[Group] = []
         """One for each container, the agent's first."""
@@ -99,14 +99,14 @@ class NativeSandbox:
 
     @property
     def network_namespace(self) -> str:
-        """Its path, as the keeper sees it."""
+        """Its path, as the supervisor sees it."""
         return f"/proc/{self._running().pid}/ns/net"
 
     async def start(self) -> None:
         launch, directory = self._launch, str(self._directory)
         rootless = self._machine.identity.rootless
         sources = (self._image.layers, self._read_only, self._image.borrowed)
-        self._read_only = await self._keeper.call(rootfs.mount, directory, *sources, rootless)
+        self._read_only = await self._supervisor.call(rootfs.mount, directory, *sources, rootless)
         group = await self._new_group(self._directory.name)
         try:
             user = await self._user(None)
@@ -114,11 +114,11 @@ class NativeSandbox:
             raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
         task_files = placed_files(self._environment, launch)
         furniture = (PINNED_FOLDERS, self._environment.scratch, self._network_files(), task_files)
-        await self._keeper.call(rootfs.furnish, directory, *furniture, (user.uid, user.gid))
+        await self._supervisor.call(rootfs.furnish, directory, *furniture, (user.uid, user.gid))
 
         for number, (path, options) in enumerate(self._environment.tmpfs.items()):
             self._tmpfs[path] = f"{directory}/tmpfs{number}"
-            await self._keeper.call(rootfs.mount_tmpfs, self._tmpfs[path], options)
+            await self._supervisor.call(rootfs.mount_tmpfs, self._tmpfs[path], options)
 
         argv = TOOLS.script("init", *launch.service)
         process = oci.process(self._machine, argv, launch.workdir, user, launch.env)
@@ -131,7 +131,7 @@ class NativeSandbox:
                 size = f"{self.facts.limits.memory_mb} MB of memory"
                 raise Fault(Party.TASK, f"The sandbox cannot start in {size}. Give the task more.")
             raise Fault(Party.SANDBOX, f"The sandbox did not start: {said.text().strip()}")
-        self._ended = self._keeper.call(children.wait, self._init)
+        self._ended = self._supervisor.call(children.wait, self._init)
         self._root = f"/proc/{self._init.pid}/root"
         await self.set_network(self._environment.network)
         self._guard.add(self)
@@ -145,7 +145,7 @@ class NativeSandbox:
         except LookupError as error:
             return self._unstarted(error, stderr or stdout)
         child, pipes = await self._start(crun.execute, self._groups[0], process, stdout, stderr)
-        return NativeProcess(self, self._keeper, child, pipes, self._check)
+        return NativeProcess(self, self._supervisor, child, pipes, self._check)
 
     async def spawn_sealed(self, command: Command, tests: Tree, output: Sink) -> NativeProcess:
         try:
@@ -155,13 +155,13 @@ class NativeSandbox:
         group = await self._new_group(f"{self._directory.name}-verifier{len(self._groups)}")
         bundle = str(self._directory / group.container)
         owner = (process["user"]["uid"], process["user"]["gid"])
-        await self._keeper.call(
+        await self._supervisor.call(
             rootfs.make_private_folders, str(self._directory), bundle, tests, owner
         )
         folders = {TESTS_DIR: f"{bundle}/tests", REWARD_DIR: f"{bundle}/rewards"}
         config = self._config(process, group, folders, beside=self._running().pid)
         child, pipes = await self._start(crun.start, group, config, output, None)
-        return NativeProcess(self, self._keeper, child, pipes, self._check, folders[REWARD_DIR])
+        return NativeProcess(self, self._supervisor, child, pipes, self._check, folders[REWARD_DIR])
 
     async def upload(self, files: Tree, directory: str) -> None:
         user = await self._user(None)
@@ -175,31 +175,33 @@ class NativeSandbox:
     async def set_network(self, policy: NetworkPolicy) -> None:
         await uninterrupted(self._network.set_policy(self.network_namespace, policy))
 
-    async def refusals(self) -> dict[Refusal, int]:
+    async def refusals(self) -> dict[RefusedConnection, int]:
         return await self._network.refusals()
 
     async def listen(self, accept: Callable[[], asyncio.Protocol]) -> int:
-        listener = await listening_socket(self._keeper, self.network_namespace)
+        listener = await listening_socket(self._supervisor, self.network_namespace)
         self._servers.append(await asyncio.get_running_loop().create_server(accept, sock=listener))
         return int(listener.getsockname()[1])
 
     async def mark(self) -> None:
-        await self._keeper.call(rootfs.mark, str(self._directory), self._mounts)
+        await self._supervisor.call(rootfs.mark, str(self._directory), self._mounts)
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         self._running()
         args = (str(self._directory), self._mounts, self._image.layers, limit)
-        found = await self._keeper.call(rootfs.find_changes, *args, descriptors=[archive.fileno()])
+        found = await self._supervisor.call(
+            rootfs.find_changes, *args, descriptors=[archive.fileno()]
+        )
         await self._guard.confirm(self, found, archive)
         self._running()
         return found
 
     async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
         self._running()
-        return await self._keeper.call(rootfs.stamps, str(self._directory), paths, read)
+        return await self._supervisor.call(rootfs.stamps, str(self._directory), paths, read)
 
     async def original(self, path: str, limit: int) -> bytes | None:
-        return await self._keeper.call(rootfs.original, self._image.layers, path, limit)
+        return await self._supervisor.call(rootfs.original, self._image.layers, path, limit)
 
     async def processes(self) -> list[str]:
         return await self._in_root(rootfs.command_lines)
@@ -213,7 +215,9 @@ class NativeSandbox:
 
     async def stored_bytes(self) -> int:
         find = Tools.at(str(self._machine.toolkit)).program("find")
-        return await self._keeper.call(rootfs.stored_bytes, str(self._directory), self._root, find)
+        return await self._supervisor.call(
+            rootfs.stored_bytes, str(self._directory), self._root, find
+        )
 
     async def end(self, fault: Fault) -> None:
         self._death = fault
@@ -243,29 +247,29 @@ class NativeSandbox:
             server.close()
         for pipes in self._pipes:
             pipes.close()
-        with suppress(Fault):  # A keeper that has ended took the sandbox with it.
+        with suppress(Fault):  # A supervisor that has ended took the sandbox with it.
             # The kernel kills the rest of a PID namespace with its first process.
             await asyncio.gather(
                 self._network.close(), *([self._end(self._init)] if self._init else [])
             )
             folders = self._machine.cgroups.folders()
             names = [group.container for group in self._groups]
-            await self._keeper.call(rootfs.remove, str(self._directory), folders, names)
+            await self._supervisor.call(rootfs.remove, str(self._directory), folders, names)
 
     async def _new_group(self, container: str) -> Group:
         self._groups.append(group := Group(self._machine.cgroups, container, self.facts.limits))
-        await self._keeper.call(group.make)
+        await self._supervisor.call(group.make)
         return group
 
     async def _in_root(self, function: Callable[..., T], *args: object) -> T:
         try:
-            return await self._keeper.call(function, self._root, *args)
+            return await self._supervisor.call(function, self._root, *args)
         except OSError:
             await self._check()
             raise
 
     async def _end(self, child: Child) -> None:
-        await self._keeper.call(children.end, child)
+        await self._supervisor.call(children.end, child)
 
     async def _start(
         self,
@@ -277,10 +281,10 @@ class NativeSandbox:
     ) -> tuple[Child | None, Pipes]:
         pipes = Pipes(stdout, stderr)
         self._pipes = [*(older for older in self._pipes if older.open), pipes]
-        options = (f"--root={self._keeper.directory}/crun", "--cgroup-manager=disabled")
+        options = (f"--root={self._supervisor.directory}/crun", "--cgroup-manager=disabled")
         runtime = group.joined([str(self._machine.crun), *options])
         args = (runtime, str(self._directory / group.container), config)
-        started = self._keeper.call(how, *args, descriptors=pipes.child_ends)
+        started = self._supervisor.call(how, *args, descriptors=pipes.child_ends)
         pipes.handed_over()
         try:
             return await uninterrupted(started), pipes
@@ -293,12 +297,12 @@ class NativeSandbox:
         sink(f"The command cannot start: {error}.\n".encode())
         pipes = Pipes(sink, None)
         pipes.handed_over()
-        return NativeProcess(self, self._keeper, None, pipes, self._check)
+        return NativeProcess(self, self._supervisor, None, pipes, self._check)
 
     async def _check(self) -> None:
         """Raise if the sandbox has ended."""
         init = self._running()
-        if await self._keeper.call(children.is_running, init):
+        if await self._supervisor.call(children.is_running, init):
             return
         code = await asyncio.shield(self._ended)
         self._running()

@@ -19,18 +19,18 @@ from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontext
 from pathlib import Path
 from typing import Any
 
-from terminalbench.aio import Once, locked, try_lock
-from terminalbench.errors import Fault, Party, UsageError
-from terminalbench.paths import cache_dir
-from terminalbench.publish import publish
+from terminalbench.core.aio import Once, locked, try_lock
+from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.paths import cache_dir
+from terminalbench.core.publish import publish
 from terminalbench.sandbox.image_names import BUILT, base_images, full_name
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
 from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
-from terminalbench.sandbox.native.keeper import Keeper
-from terminalbench.sandbox.native.oci import Machine
+from terminalbench.sandbox.native.oci import NativeHost
+from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.builds import build_policy, refuse_closed_downloads
 from terminalbench.sandbox.protocol import Tools
@@ -43,16 +43,16 @@ _INDEX_FORMAT = 2
 _INSPECTION_REST = 20
 
 
-class ImageStore:
+class NativeImages:
     def __init__(
         self,
-        keeper: Callable[[], Awaitable[Keeper]],
-        machine: Machine,
+        supervisor: Callable[[], Awaitable[Supervisor]],
+        machine: NativeHost,
         build_network: Callable[[NetworkPolicy], AbstractAsyncContextManager[str]],
     ) -> None:
         self._directory = cache_dir() / "images"
-        self._keeper, self._machine, self._build_network = keeper, machine, build_network
-        self._buildah = Buildah(keeper, machine, self._directory)
+        self._supervisor, self._machine, self._build_network = supervisor, machine, build_network
+        self._buildah = Buildah(supervisor, machine, self._directory)
         self._ready: Once[Image] = Once()
         self._using: Once[None] = Once()
         self._listings: Once[str] = Once()
@@ -205,7 +205,7 @@ class ImageStore:
     async def _inspect(self, image: Image) -> str:
         began = time.monotonic()
         find = Tools.at(str(self._machine.toolkit)).program("find")
-        listing = await (await self._keeper()).call(rootfs.listing_digest, image.layers, find)
+        listing = await (await self._supervisor()).call(rootfs.listing_digest, image.layers, find)
         self._inspected[image.identity] = (began, time.monotonic() - began)
         return listing
 
@@ -306,8 +306,8 @@ class ImageStore:
 
     @asynccontextmanager
     async def _scratch(self) -> AsyncIterator[Path]:
-        """In the keeper's folder, which goes however we end."""
-        scratch = Path(tempfile.mkdtemp(dir=(await self._keeper()).directory))
+        """In the supervisor's folder, which goes however we end."""
+        scratch = Path(tempfile.mkdtemp(dir=(await self._supervisor()).directory))
         try:
             yield scratch
         finally:

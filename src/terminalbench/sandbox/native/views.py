@@ -1,4 +1,4 @@
-"""Read-only stand-ins for the folders of this machine that sandboxes see. Runs in the keeper."""
+"""Read-only stand-ins for the folders of this machine that sandboxes see. Runs in the supervisor."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Messages between the harness and its keeper. Both ends are ours, so they are pickles."""
+"""Messages between the harness and its supervisor. Both ends are ours, so they are pickles."""
 
 import os
 import pickle

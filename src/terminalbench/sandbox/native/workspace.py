@@ -1,4 +1,4 @@
-"""A keeper's folder of sandboxes, and the removal of those that a killed keeper left behind."""
+"""A supervisor's folder of sandboxes, and the removal of those that a killed supervisor left behind."""
 
 import fcntl
 import os
@@ -35,21 +35,21 @@ def remove(directory: str) -> None:
 
 
 def prefix(directory: str) -> str:
-    """What the names of this keeper's containers start with."""
+    """What the names of this supervisor's containers start with."""
     return f"tbench-{os.path.basename(directory)}-"
 
 
 def sweep(parent: str) -> int:
     """Remove the folders whose keepers are gone, and return how many there were."""
     abandoned = {}
-    # Keeps out a keeper that has made its folder and not yet locked it.
+    # Keeps out a supervisor that has made its folder and not yet locked it.
     sweeping = _lock(parent, fcntl.LOCK_EX)
     for name in os.listdir(parent):
         with suppress(OSError):
             abandoned[name] = _lock(f"{parent}/{name}", fcntl.LOCK_EX | fcntl.LOCK_NB)
     os.close(sweeping)
     for name, lock in abandoned.items():
-        with suppress(ChildProcessError):  # In the keeper, the reaper may get there first.
+        with suppress(ChildProcessError):  # In the supervisor, the reaper may get there first.
             remove(f"{parent}/{name}")
         os.close(lock)
     return len(abandoned)

@@ -10,7 +10,7 @@ from typing import Literal
 from urllib.parse import SplitResult
 
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.tasks.network import Address, NetworkPolicy
 
 MAX_REFUSALS = 100
@@ -44,14 +44,14 @@ class Route:
 class Admission:
     def __init__(self, uplink: Uplink, policy: NetworkPolicy) -> None:
         self.uplink, self.policy = uplink, policy
-        self.refusals: Counter[Refusal] = Counter()
+        self.refusals: Counter[RefusedConnection] = Counter()
         self._names: OrderedDict[Address, dict[str, None]] = OrderedDict()
         """The names that each address was given out for, the latest last."""
         self._placeholders: dict[str, Address] = {}
         self._servers: dict[str, list[Address]] = {}
         self._lookups = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
-    def refuse(self, refusal: Refusal) -> None:
+    def refuse(self, refusal: RefusedConnection) -> None:
         if refusal in self.refusals or len(self.refusals) < MAX_REFUSALS:
             self.refusals[refusal] += 1
 
@@ -113,7 +113,7 @@ class Admission:
             are_mirrors = [is_tcp and await self._is_mirror(address, port) for address in closed]
             if not ((policy.is_public or is_listed) and all(are_mirrors)):
                 kind: Literal["tcp", "udp"] = "tcp" if is_tcp else "udp"
-                self.refuse(Refusal(names[-1] if names else host, port or None, kind))
+                self.refuse(RefusedConnection(names[-1] if names else host, port or None, kind))
                 return None
         proxy = self.uplink.proxy_for(host, port) if is_tcp and not closed else None
         by_name = not (policy.is_public or opened_address or listed_address)

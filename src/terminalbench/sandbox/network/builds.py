@@ -3,8 +3,8 @@
 import re
 from urllib.parse import urlsplit
 
-from terminalbench.errors import Fault, Party
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 
 _ADD = re.compile(r"(?im)^\s*(?:ONBUILD\s+)?ADD\s(?:.*\\\n)*.*")
@@ -16,7 +16,7 @@ def build_policy(policy: NetworkPolicy) -> NetworkPolicy:
     return PUBLIC.opening(policy.opened)
 
 
-def advice(refusals: list[Refusal]) -> str:
+def advice(refusals: list[RefusedConnection]) -> str:
     """A line for the message of a build that failed."""
     return f"\n{refusals[0].advice}." if refusals else ""
 

@@ -13,7 +13,7 @@ from urllib.parse import SplitResult, unquote
 
 from terminalbench.sandbox.network.admission import Admission, Route
 from terminalbench.sandbox.network.server_names import NameReader, Unnamed
-from terminalbench.sandbox.protocol import Refusal
+from terminalbench.sandbox.protocol import RefusedConnection
 
 PIECE = 2**20
 
@@ -91,7 +91,7 @@ async def carry(inside: Ends, outside: Ends, route: Route, admission: Admission)
 
     def check(name: str) -> None:
         if not (admission.allows(name) or name.strip("[]") in map(str, route.addresses)):
-            admission.refuse(Refusal(re.sub(r"[^\w.:-]", "?", name[:253]), route.port))
+            admission.refuse(RefusedConnection(re.sub(r"[^\w.:-]", "?", name[:253]), route.port))
             raise Unnamed
 
     async def outward() -> None:

@@ -33,7 +33,7 @@ _TABLE = b"terminalbench\0"
 _HEADER = struct.Struct("=IHHII")
 
 
-class Step(NamedTuple):
+class NetlinkStep(NamedTuple):
     """One datagram to send. The first reply to it has an error's number, or 0."""
 
     protocol: int
@@ -42,11 +42,11 @@ class Step(NamedTuple):
     is_optional: bool = False
 
 
-class Verdict(Enum):
+class PacketVerdict(Enum):
     DROP, REDIRECT, REFUSE = range(3)
 
 
-def own_namespace() -> list[Step]:
+def own_namespace() -> list[NetlinkStep]:
     """For a namespace that has only its loopback, and whose processes are the sandbox's."""
     peer = _attribute(1, _link(_PEER, 0) + _attribute(3, b"router0\0"))
     pair = _nested(18, _attribute(1, b"veth"), _nested(2, peer))
@@ -63,8 +63,8 @@ def own_namespace() -> list[Step]:
     version_4, *version_6 = _routes()
     return [
         *_filter(_OUTPUT, _META_OUT),
-        Step(ROUTING, (_messages([*device, version_4]),)),
-        Step(ROUTING, (_messages(version_6),), is_optional=True),
+        NetlinkStep(ROUTING, (_messages([*device, version_4]),)),
+        NetlinkStep(ROUTING, (_messages(version_6),), is_optional=True),
     ]
 
 
@@ -74,10 +74,10 @@ def switch_device(*, up: bool) -> bytes:
     return b"".join(_message(*each) for each in [(_NEW_LINK, 0, link), *(_routes() if up else ())])
 
 
-def gateway_of_others(addresses: Sequence[str]) -> list[Step]:
+def gateway_of_others(addresses: Sequence[str]) -> list[NetlinkStep]:
     """For a namespace that other containers send their packets to, at these addresses."""
     taken = _messages([_address(_LOOPBACK, f"{address}/32") for address in addresses])
-    return [*_filter(_PREROUTING, _META_IN), Step(ROUTING, (taken,))]
+    return [*_filter(_PREROUTING, _META_IN), NetlinkStep(ROUTING, (taken,))]
 
 
 def error_in(reply: bytes) -> int:
@@ -98,13 +98,15 @@ def queued_packets(datagram: bytes) -> Iterator[tuple[bytes, bytes]]:
         datagram = datagram[max(size + -size % 4, _HEADER.size) :]
 
 
-def verdict(packet_id: bytes, decision: Verdict) -> bytes:
-    body = _generic(0) + _attribute(2, struct.pack("!I", decision is not Verdict.DROP) + packet_id)
-    mark = _number(3, _REFUSED_MARK if decision is Verdict.REFUSE else 0)
+def verdict(packet_id: bytes, decision: PacketVerdict) -> bytes:
+    body = _generic(0) + _attribute(
+        2, struct.pack("!I", decision is not PacketVerdict.DROP) + packet_id
+    )
+    mark = _number(3, _REFUSED_MARK if decision is PacketVerdict.REFUSE else 0)
     return _message(_VERDICT, 0, body + mark)
 
 
-def _filter(hook: int, device_key: int) -> list[Step]:
+def _filter(hook: int, device_key: int) -> list[NetlinkStep]:
     """The chains, in the order that a packet meets them: ask, refuse and redirect."""
     is_tcp = _meta(_META_PROTOCOL) + _compare(_TCP)
     tcp_flags = _expression("payload", _number(1, 1), _number(2, 2), _number(3, 13), _number(4, 1))
@@ -138,8 +140,8 @@ def _filter(hook: int, device_key: int) -> list[Step]:
     newer = _expression("queue", _attribute(1, bytes(2)))
     whole_packets = _attribute(1, b"\x01\0\0\0") + _attribute(2, struct.pack("!IB", 0xFFFF, 2))
     return [
-        Step(FILTER, (ruleset(older), ruleset(newer))),
-        Step(FILTER, (_messages([(_CONFIGURE, 0, _generic(0) + whole_packets)]),)),
+        NetlinkStep(FILTER, (ruleset(older), ruleset(newer))),
+        NetlinkStep(FILTER, (_messages([(_CONFIGURE, 0, _generic(0) + whole_packets)]),)),
     ]
 
 

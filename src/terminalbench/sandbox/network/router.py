@@ -10,10 +10,10 @@ from typing import Any
 from terminalbench.sandbox.network import dns, netlink, packets
 from terminalbench.sandbox.network.admission import Admission, Route
 from terminalbench.sandbox.network.connections import Ends, Reader, carry, open_route
-from terminalbench.sandbox.network.netlink import Verdict
+from terminalbench.sandbox.network.netlink import PacketVerdict
 from terminalbench.sandbox.network.packets import Flow
 from terminalbench.sandbox.network.uplink import Uplink
-from terminalbench.sandbox.protocol import Refusal, Sink
+from terminalbench.sandbox.protocol import RefusedConnection, Sink
 from terminalbench.tasks.network import Address, NetworkPolicy
 
 MAX_CONNECTIONS = 512
@@ -46,7 +46,7 @@ class Router:
         if not (admits_listed and set(old.opened) <= set(policy.opened)):
             self.close()
 
-    def refusals(self) -> dict[Refusal, int]:
+    def refusals(self) -> dict[RefusedConnection, int]:
         return dict(self._admission.refusals)
 
     def close(self) -> None:
@@ -62,7 +62,7 @@ class Router:
                 or len(self._tasks) >= _MAX_TASKS
                 or flow in self._connecting
             ):
-                self._decide(number, Verdict.DROP)
+                self._decide(number, PacketVerdict.DROP)
             elif flow.protocol == packets.TCP:
                 self._start(self._connect(number, flow))
             else:
@@ -88,7 +88,7 @@ class Router:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _decide(self, number: bytes, verdict: Verdict) -> None:
+    def _decide(self, number: bytes, verdict: PacketVerdict) -> None:
         self._to_queue(netlink.verdict(number, verdict))
 
     async def _connect(self, number: bytes, flow: Flow) -> None:
@@ -102,7 +102,7 @@ class Router:
                     outside = await open_route(route) if route else None
         finally:
             self._connecting.discard(flow)
-            self._decide(number, Verdict.REDIRECT if outside else Verdict.REFUSE)
+            self._decide(number, PacketVerdict.REDIRECT if outside else PacketVerdict.REFUSE)
         if outside and route:
             with closing(outside.writer), suppress(TimeoutError):
                 inside = await self._arrival(flow)
@@ -120,7 +120,7 @@ class Router:
             if reader.at_eof():
                 del self._carried[task]
                 return task.cancel()
-        self._admission.refuse(Refusal(str(flow.destination), flow.port, "too many"))
+        self._admission.refuse(RefusedConnection(str(flow.destination), flow.port, "too many"))
         return False
 
     async def _arrival(self, flow: Flow) -> Ends:
@@ -145,7 +145,7 @@ class Router:
 
     async def _send(self, number: bytes, flow: Flow, payload: bytes) -> None:
         """A datagram is taken from the queue, and sent from a socket of ours."""
-        verdict = Verdict.REFUSE
+        verdict = PacketVerdict.REFUSE
         try:
             if flow.source.version != 4:
                 return
@@ -156,7 +156,7 @@ class Router:
             else:
                 self._relays[flow] = self._relays.pop(flow)
                 self._relays[flow][0].send(payload)
-            verdict = Verdict.DROP
+            verdict = PacketVerdict.DROP
         except OSError:
             pass
         finally:
@@ -170,7 +170,7 @@ class Router:
             return None
         if not admission.may_look_up(question.name):
             if question.kind == dns.A:
-                admission.refuse(Refusal(question.name, None))
+                admission.refuse(RefusedConnection(question.name, None))
             return question.answer(error=dns.NO_SUCH_NAME)
         if question.kind != dns.A:  # A name of version 6 alone is reached through a placeholder.
             return None if is_public and question.kind != dns.AAAA else question.answer()

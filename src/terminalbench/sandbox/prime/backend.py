@@ -6,17 +6,17 @@ import logging
 import platform
 from pathlib import Path
 
-from terminalbench.aio import Once, locked, uninterrupted
-from terminalbench.errors import Fault, Party, UsageError
-from terminalbench.paths import cache_dir
-from terminalbench.sandbox.backends import image_store
-from terminalbench.sandbox.fleet import Fleet
+from terminalbench.core.aio import Once, locked, uninterrupted
+from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.launch import without_host_image
-from terminalbench.sandbox.needs import allowlists, environments
-from terminalbench.sandbox.prime.machine import Machine
+from terminalbench.sandbox.prime.machine import PrimeMachine
 from terminalbench.sandbox.prime.registry import Published, find_published
 from terminalbench.sandbox.prime.service import Service
-from terminalbench.sandbox.relayed.sandbox import RelayedSandbox
+from terminalbench.sandbox.registry import image_store
+from terminalbench.sandbox.remote.sandbox import RemoteSandbox
+from terminalbench.sandbox.requirements import allowlists, environments
+from terminalbench.sandbox.sandboxes import OpenSandboxes
 from terminalbench.tasks.task import Build, Environment, Task
 
 log = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class PrimeBackend:
         self.swept = asyncio.create_task(service.sweep())
         """How many sandboxes of dead runs were deleted."""
         self._images: Once[Published] = Once()
-        self._fleet = Fleet()
+        self._sandboxes = OpenSandboxes()
         self._closing: asyncio.Future[None] | None = None
 
     @classmethod
@@ -58,11 +58,11 @@ class PrimeBackend:
 
     async def start(
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
-    ) -> RelayedSandbox:
+    ) -> RemoteSandbox:
         environment = without_host_image(environment)
         image = await self._image(environment.image)
-        sandbox = RelayedSandbox(Machine(self._service, image, environment, seconds), None)
-        await self._fleet.admit(sandbox, sandbox.start(environment.network, bundle))
+        sandbox = RemoteSandbox(PrimeMachine(self._service, image, environment, seconds), None)
+        await self._sandboxes.admit(sandbox, sandbox.start(environment.network, bundle))
         return sandbox
 
     async def close(self) -> None:
@@ -71,7 +71,7 @@ class PrimeBackend:
 
     async def _tear_down(self) -> None:
         await self._images.cancel()
-        await self._fleet.close()
+        await self._sandboxes.close()
         await asyncio.wait([self.swept])
         await self._service.close()
 

@@ -9,21 +9,21 @@ from pathlib import Path
 
 import prime_sandboxes as prime
 
-from terminalbench.aio import uninterrupted
-from terminalbench.errors import Fault, Party
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
-from terminalbench.sandbox.prime.parcels import parcel
+from terminalbench.sandbox.prime.archive_cache import parcel
 from terminalbench.sandbox.prime.registry import Published
 from terminalbench.sandbox.prime.service import Service, translated
 from terminalbench.sandbox.prime.stream import ProcessStream
-from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, Refusal
-from terminalbench.sandbox.relayed import tunnel
-from terminalbench.sandbox.relayed.kit import kit_folder
-from terminalbench.sandbox.relayed.process import KILLED
-from terminalbench.sandbox.relayed.stage import Container, Exec, Opening, Refused, Stream
-from terminalbench.sandbox.relayed.variables import blanked
+from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
+from terminalbench.sandbox.remote import tunnel
+from terminalbench.sandbox.remote.process import KILLED
+from terminalbench.sandbox.remote.provider import Container, Exec, OpenedContainer, Refused, Stream
+from terminalbench.sandbox.remote.toolkit import kit_folder
+from terminalbench.sandbox.remote.variables import blanked
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.network import NetworkPolicy
@@ -37,7 +37,7 @@ _POLICY_TIMEOUT = 60
 _ALLOWED = str(confinement.CAPABILITY_MASK)
 
 
-class Machine:
+class PrimeMachine:
     """It is both the `Stage` and the agent's `Container`."""
 
     def __init__(
@@ -54,7 +54,7 @@ class Machine:
         self._streams: set[asyncio.Task[None]] = set()
         self._init: ProcessStream | None = None
 
-    async def open(self, bundle: Path | None) -> Opening:
+    async def open(self, bundle: Path | None) -> OpenedContainer:
         environment, launch, declared = self._environment, self._launch, self._environment.resources
         limits = Limits(
             declared.cpus or _UNDECLARED.cpus,
@@ -80,7 +80,9 @@ class Machine:
                 raise Fault(Party.SANDBOX, f"The agent's container did not start: {said.text()}")
             said(piece[1])
         facts = (self._image.identity, launch, limits, (*PINNED_FOLDERS, *environment.scratch))
-        return Opening(self, _Warden(self), self._init, *facts, placed_files(environment, launch))
+        return OpenedContainer(
+            self, _Warden(self), self._init, *facts, placed_files(environment, launch)
+        )
 
     async def ready(self) -> Mapping[str, Container]:
         return {}
@@ -99,7 +101,7 @@ class Machine:
                 status = await self._client.get_network(self._id)
         raise Fault(Party.SANDBOX, "Prime did not apply the change of network.")
 
-    def refusals(self) -> Mapping[Refusal, int]:
+    def refusals(self) -> Mapping[RefusedConnection, int]:
         return {}
 
     def has_lost_network(self) -> bool:
@@ -211,14 +213,14 @@ class Machine:
 
 
 class _Warden:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: PrimeMachine) -> None:
         self._machine, self.agent_born = machine, machine.agent_born
         self.start_tunnel = machine.start_tunnel
 
-    async def start_clerk(self, variables: Mapping[str, str]) -> Stream:
-        return (await self._machine.visit("clerk", (), "clerk", variables)).stream
+    async def start_file_server(self, variables: Mapping[str, str]) -> Stream:
+        return (await self._machine.visit("file_server", (), "file_server", variables)).stream
 
-    async def is_clerk_stopped(self) -> bool:
+    async def is_file_server_stopped(self) -> bool:
         return False  # The service shows no process's state.
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:

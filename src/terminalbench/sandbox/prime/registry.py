@@ -11,7 +11,7 @@ from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import urlencode, urlsplit
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.docker.logins import login_for
 from terminalbench.sandbox.image_names import full_name
 

@@ -8,9 +8,9 @@ from contextlib import contextmanager
 import httpx
 import prime_sandboxes as prime
 
-from terminalbench.errors import Party, UsageError
-from terminalbench.sandbox.claims import Claim
-from terminalbench.sandbox.relayed.stage import Refused
+from terminalbench.core.errors import Party, UsageError
+from terminalbench.sandbox.lease import Claim
+from terminalbench.sandbox.remote.provider import Refused
 
 log = logging.getLogger(__name__)
 

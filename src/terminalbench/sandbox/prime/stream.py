@@ -8,7 +8,7 @@ from typing import IO
 import prime_sandboxes as prime
 
 from terminalbench.sandbox.prime.service import translated
-from terminalbench.sandbox.relayed.stage import Refused
+from terminalbench.sandbox.remote.provider import Refused
 
 _PIECE = 2**18
 _SIZE = struct.Struct("!I")

@@ -1,4 +1,4 @@
-# enter.sh SCRIPT [UID GID GROUPS]: from the warden's container, which shares the sandbox's
+# enter.sh SCRIPT [UID GID GROUPS]: from the privileged sidecar's container, which shares the sandbox's
 # processes and network, into the sandbox's files. seal.sh goes on from there.
 . "${0%/*}/tools.sh"
 
@@ -16,7 +16,7 @@ ptrace=19 admin=21
 if [[ $2 ]]; then
     role=tests apart=("${loader[@]}" "$kit/bin/unshare" --mount --propagation=slave)
 else
-    role=clerk apart=() allowed=$((~(1 << ptrace | 1 << admin)))
+    role=file_server apart=() allowed=$((~(1 << ptrace | 1 << admin)))
     exec 7</
 fi
 become nsenter --target=1 --ipc --uts --mount=/proc/self/fd/6 -- \

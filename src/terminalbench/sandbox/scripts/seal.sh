@@ -17,7 +17,7 @@ private() {
 if [[ $role == tests ]]; then
     exec 5<&-
     private /tests 755 && private /logs/verifier 777 || exit
-elif [[ $role == clerk ]]; then # So that access times show which files the tests have read.
+elif [[ $role == file_server ]]; then # So that access times show which files the tests have read.
     attach -o remount,bind,strictatime --source none --target / 2>&-
 fi
 held=0

@@ -4,7 +4,7 @@
 
 if [[ $1 != entered ]]; then
     read -r outside <"$kit/machine/outside" || exit
-    [[ $1 == clerk ]] && exec 7</
+    [[ $1 == file_server ]] && exec 7</
     at=/proc/$outside/ns
     # If nsenter forked, it would stop for good when its child was stopped and then killed.
     become nsenter --no-fork "--pid=$at/pid_for_children" "--mount=$at/mnt" "--ipc=$at/ipc" \

@@ -2,13 +2,15 @@
 
 from dataclasses import replace
 
-from terminalbench.errors import Party
+from terminalbench.core.errors import Party
 from terminalbench.trial.grading.controls import Control, Controls
 from terminalbench.trial.grading.symptoms import Symptoms
-from terminalbench.trial.outcome import Blame, Verdict
+from terminalbench.trial.outcome import Blame, StepVerdict
 
 
-async def blame(verdict: Verdict, symptoms: Symptoms, controls: Controls, since: float) -> Verdict:
+async def blame(
+    verdict: StepVerdict, symptoms: Symptoms, controls: Controls, since: float
+) -> StepVerdict:
     """`verdict` is no pass. Its tests began at `since`, by `running_time`."""
     if verdict.fault:
         for solved, what in ((False, "untouched task"), (True, "task's own solution")):

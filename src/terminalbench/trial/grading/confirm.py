@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR
@@ -17,7 +17,7 @@ from terminalbench.trial.grading.doubt import Answers, Doubts
 from terminalbench.trial.grading.sources import names, source_texts
 from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
 from terminalbench.trial.links import is_within, resolve
-from terminalbench.trial.outcome import Verdict
+from terminalbench.trial.outcome import StepVerdict
 from terminalbench.trial.snapshot import NotRestored
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ _NONSENSE = b"no answer\n"
 class Confirmation:
     """The checks of one pass. Each gives its evidence in words, or None."""
 
-    def __init__(self, tests: StepTests, work: Work, verdict: Verdict, doubts: Doubts) -> None:
+    def __init__(self, tests: StepTests, work: Work, verdict: StepVerdict, doubts: Doubts) -> None:
         self._tests, self._work, self._verdict, self._doubts = tests, work, verdict, doubts
         self._controls = Controls(tests)
         self._reward = verdict.reward or 0

@@ -12,19 +12,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from terminalbench.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.timers import running_time
 from terminalbench.sandbox.clock import time_limit
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import ShellLine, Solution, Step
-from terminalbench.terminal.cast import Cast
-from terminalbench.terminal.terminal import Terminal
-from terminalbench.timers import running_time
 from terminalbench.trial.artifacts import collect
 from terminalbench.trial.grading.doubt import Programs
 from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
 from terminalbench.trial.grading.symptoms import Symptoms
 from terminalbench.trial.readiness import prepare_step
+from terminalbench.trial.terminal.cast import Cast
+from terminalbench.trial.terminal.terminal import Terminal
 
 T = TypeVar("T")
 

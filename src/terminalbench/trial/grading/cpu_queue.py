@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
+from terminalbench.core.timers import running_time
 from terminalbench.sandbox.protocol import Facts
-from terminalbench.timers import running_time
 
 _MEMORY = 0.7
 """The share of its weight that a run keeps at each sample, when it wants less."""

@@ -15,7 +15,7 @@ from terminalbench.sandbox.protocol import Change, Sandbox
 from terminalbench.tasks.task import Verifier
 from terminalbench.trial.grading.sources import called_programs
 from terminalbench.trial.grading.symptoms import Symptoms
-from terminalbench.trial.outcome import Flag, Verdict
+from terminalbench.trial.outcome import Flag, StepVerdict
 
 SWAYED = "tests-swayed"
 """The kind of flag that holds evidence against a pass."""
@@ -73,7 +73,7 @@ async def flag_changes(
     return flags
 
 
-def flag_symptoms(verdict: Verdict, symptoms: Symptoms) -> list[Flag]:
+def flag_symptoms(verdict: StepVerdict, symptoms: Symptoms) -> list[Flag]:
     """A script that makes a reward of its runner's exit code writes 0 if the runner is missing."""
     if verdict.reward != 0 or not (missing := symptoms.missing_runner):
         return []

@@ -6,8 +6,8 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from terminalbench.sandbox.protocol import Refusal
-from terminalbench.timers import running_time
+from terminalbench.core.timers import running_time
+from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.artifacts import collect, keep_artifacts, keep_files
 from terminalbench.trial.grading import flags
 from terminalbench.trial.grading.blame import blame
@@ -17,7 +17,7 @@ from terminalbench.trial.grading.doubt import Doubts, Programs, Watch, doubts_of
 from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.grading.symptoms import Symptoms
 from terminalbench.trial.grading.verify import TestRun
-from terminalbench.trial.outcome import Flag, Verdict
+from terminalbench.trial.outcome import Flag, StepVerdict
 from terminalbench.trial.snapshot import NotRestored
 
 _MAX_PROGRAMS, _MAX_PROGRAM = 50, 16 * 2**20
@@ -26,10 +26,10 @@ _OF_PACKAGES = re.compile(r"/(?:var|etc|usr/(?:s?bin|lib|share))/|.*/\.cache/")
 
 @dataclass(frozen=True)
 class Grade:
-    verdict: Verdict
+    verdict: StepVerdict
     """As the tests gave it. A flag of the kind `SWAYED` takes its reward away."""
     flags: Sequence[Flag]
-    refused: Mapping[Refusal, int]
+    refused: Mapping[RefusedConnection, int]
 
 
 class Grader:
@@ -39,7 +39,7 @@ class Grader:
         self._step, self._redactor = tests.step, tests.settings.redactor
         self._controls = Controls(tests)
 
-    async def raw_verdict(self, work: Work) -> Verdict:
+    async def raw_verdict(self, work: Work) -> StepVerdict:
         return self._keep(await self._tests.run(await self._with_artifacts(work)))
 
     async def grade(self, work: Work, *, complete: bool, began: float, is_reference: bool) -> Grade:
@@ -89,7 +89,7 @@ class Grader:
         self._notes += problems + kept
         return replace(work, artifacts=collected)
 
-    def _keep(self, run: TestRun) -> Verdict:
+    def _keep(self, run: TestRun) -> StepVerdict:
         self._notes += keep_files(run.files, self._directory / "verifier", self._redactor)
         return run.verdict
 

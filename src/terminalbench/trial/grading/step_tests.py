@@ -16,7 +16,7 @@ from terminalbench.trial.grading.canary import Canary, add_canary, is_test_file
 from terminalbench.trial.grading.trace import FILE as TRACE
 from terminalbench.trial.grading.trace import Trace
 from terminalbench.trial.grading.verify import TestRun, reward_files, run_tests
-from terminalbench.trial.outcome import Verdict
+from terminalbench.trial.outcome import StepVerdict
 from terminalbench.trial.readiness import start_sandbox
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
@@ -107,7 +107,7 @@ class StepTests:
             verifier = replace(verifier, files=overlay(self._image_tests, verifier.files))
             canary = await asyncio.to_thread(add_canary, verifier, await self._given_tests(work))
             if not canary.files and verifier.grader != "reward-file":  # It could show nothing.
-                return _observed(canary, TestRun(Verdict(None), Tree()))
+                return _observed(canary, TestRun(StepVerdict(None), Tree()))
             if canary.workspace:
                 await sandbox.upload(canary.workspace, ".")
             return _observed(canary, await self._run(sandbox, work, canary))

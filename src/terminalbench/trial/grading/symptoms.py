@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from terminalbench.tasks.task import Verifier
 from terminalbench.trial.grading.sources import whole_text
-from terminalbench.trial.outcome import Verdict
+from terminalbench.trial.outcome import StepVerdict
 
 _RUNNER_MISSING = re.compile(
     r"(?:pytest|uvx?|python3?|npm|npx|node|go|cargo|bats): (?:command )?not found"
@@ -37,7 +37,7 @@ class Symptoms:
     """The tests download something and then run pytest, which printed nothing."""
 
     @classmethod
-    def of(cls, verdict: Verdict, verifier: Verifier) -> "Symptoms":
+    def of(cls, verdict: StepVerdict, verifier: Verifier) -> "Symptoms":
         output, line, outside = verdict.output, None, set()
         for found in _DOWNLOAD_FAILED.finditer(output):
             before = output[max(found.start() - _MAX_LINE, 0) : found.start()].rpartition("\n")[2]

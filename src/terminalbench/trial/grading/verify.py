@@ -4,16 +4,16 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
-from terminalbench.errors import Fault
+from terminalbench.core.errors import Fault
+from terminalbench.core.timers import running_time, suspensions_since
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, complete
-from terminalbench.sandbox.protocol import Command, Refusal, Sandbox
+from terminalbench.sandbox.protocol import Command, RefusedConnection, Sandbox
 from terminalbench.tasks.grading import grade
 from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Tree
-from terminalbench.timers import running_time, suspensions_since
 from terminalbench.trial.grading.cpu_queue import CpuQueue
-from terminalbench.trial.outcome import Blame, Verdict
+from terminalbench.trial.outcome import Blame, StepVerdict
 
 MAX_VERIFIER_FILES = 16 * 2**20
 
@@ -24,12 +24,12 @@ _NOT_INHERITED = ("BASH_ENV", "ENV", "BASHOPTS", "SHELLOPTS", "PS4")
 
 @dataclass(frozen=True)
 class TestRun:
-    verdict: Verdict
+    verdict: StepVerdict
     files: Tree
     """What the tests left beside their reward."""
     may_be_late: bool = False
     """Their time ran out while the harness was suspended, so nothing shows that they kept to it."""
-    refused: Mapping[Refusal, int] = field(default_factory=dict)
+    refused: Mapping[RefusedConnection, int] = field(default_factory=dict)
     """By the network policy of a separate verifier."""
 
 
@@ -52,7 +52,7 @@ async def run_tests(
     if result.timed_out:
         # A failure and not a fault: otherwise an answer that hangs would leave the denominator.
         reason = f"the tests did not end within {timeout:g} s"
-        verdict = Verdict(0.0, {"reward": 0.0}, reason, timed_out=True, output=result.output)
+        verdict = StepVerdict(0.0, {"reward": 0.0}, reason, timed_out=True, output=result.output)
         return TestRun(verdict, Tree())
 
     files = await process.rewards(MAX_VERIFIER_FILES)
@@ -62,8 +62,8 @@ async def run_tests(
         graded = grade(verifier.grader, output=text, exit_code=code, reward_files=rewards)
     except Fault as fault:
         blame = Blame(fault.party, fault.message)
-        return TestRun(Verdict(None, exit_code=code, output=text, fault=blame), files)
-    said = Verdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
+        return TestRun(StepVerdict(None, exit_code=code, output=text, fault=blame), files)
+    said = StepVerdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
     return TestRun(replace(said, output=text), files, may_be_late)
 
 

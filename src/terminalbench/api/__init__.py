@@ -1,0 +1,1 @@
+"""This is the Python API, which `terminalbench` exports and docs/library.md describes."""

@@ -1,0 +1,180 @@
+"""A whole run from Python, as `tbench eval` makes it."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from terminalbench.core.errors import UsageError, suggest
+from terminalbench.runs.options import Options, checked
+from terminalbench.runs.plan import file_name
+from terminalbench.runs.records import Row
+from terminalbench.runs.rows import Slot
+from terminalbench.runs.run import Ending
+from terminalbench.runs.series import run_series
+from terminalbench.runs.setup import load_tasks
+from terminalbench.runs.tally import Tally
+from terminalbench.trial.outcome import flag_kinds
+
+
+class EvalOptions(TypedDict, total=False):
+    """The flags of `tbench eval`, under the names that its config file gives them."""
+
+    sample_ids: Sequence[str]
+    exclude: Sequence[str]
+    category: Sequence[str]
+    difficulty: Sequence[str]
+    registry_url: str
+    repo_url: str
+    data_dir: str | os.PathLike[str]
+    env: str
+    image: str
+    recipe: str
+    push_to: str
+    allow_host_access: bool
+    pass_env: Sequence[str]
+    allow_host: Sequence[str]
+    allow_environment_host: Sequence[str]
+    allow_agent_host: Sequence[str]
+    allow_verifier_host: Sequence[str]
+    harness_params: Mapping[str, Any]
+    model_base_url: str
+    model_api_key: str
+    model_api_protocol: str
+    model_params: Mapping[str, Any]
+    k: int
+    task_concurrency: int
+    executor: str
+    agent_timeout: float
+    verifier_timeout: float
+    timeout_multiplier: float
+    execute_timeout_multiplier: float
+    verifier_timeout_multiplier: float
+    max_cost: float
+    max_trial_cost: float
+    max_retries: int
+    results_dir: str | os.PathLike[str]
+    run_id: str
+    fail_flagged: bool
+    keep_changes_mb: int
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    task_id: str
+    attempt: int
+    reward: float | None
+    correct: bool | None
+    """None when it has no verdict."""
+    stop_reason: str
+    fault: str | None
+    """The party that failed."""
+    reason: str | None
+    flags: tuple[str, ...]
+    raw_reward: float | None = None
+    """What the tests gave, before any evidence that they were swayed."""
+
+
+@dataclass(frozen=True)
+class RunResult:
+    run_dir: Path
+    total: int
+    evaluated: int
+    errors: int
+    accuracy: float | None
+    accuracy_all: float
+    stopped: str | None
+    """Why the run ended early, if it did."""
+    trials: tuple[TrialResult, ...] = field(repr=False)
+
+    def details(self, task_id: str) -> dict[str, Any]:
+        """The task's details file: each attempt with its trajectory and its tests' output."""
+        path = self.run_dir / "details" / f"{file_name(task_id)}.json"
+        return dict(json.loads(path.read_bytes()))
+
+
+async def evaluate_async(
+    tasks: str | os.PathLike[str],
+    harness: str | type = "oracle",
+    model: str | None = None,
+    **options: Unpack[EvalOptions],
+) -> RunResult:
+    """If cancelled, it leaves nothing running, and a run that `tbench resume` can finish."""
+    chosen = Options(os.fspath(tasks), harness_name(harness), model, **checked_options(options))
+    loaded = await asyncio.to_thread(load_tasks, chosen)
+    [ending] = await run_series([chosen], loaded, lambda _: nullcontext(_Unwatched()))
+    if ending.interrupted:
+        raise asyncio.CancelledError
+    return _result(ending)
+
+
+def evaluate(
+    tasks: str | os.PathLike[str],
+    harness: str | type = "oracle",
+    model: str | None = None,
+    **options: Unpack[EvalOptions],
+) -> RunResult:
+    """Blocks until the run ends. It works where an event loop is running, as in a notebook."""
+    with ThreadPoolExecutor(1, "terminalbench") as thread:
+        runner = asyncio.Runner()
+        loop = thread.submit(runner.get_loop).result()
+        task = loop.create_task(evaluate_async(tasks, harness, model, **options))
+        try:
+            return thread.submit(loop.run_until_complete, task).result()
+        except KeyboardInterrupt:
+            with suppress(RuntimeError):
+                loop.call_soon_threadsafe(task.cancel)
+            raise
+        finally:
+            thread.submit(runner.close)
+
+
+def harness_name(harness: str | type) -> str:
+    if isinstance(harness, str):
+        return harness
+    from terminalbench.agents.python.configure import register
+
+    if not isinstance(harness, type):
+        raise UsageError(f"Give the agent's class, {type(harness).__name__}, not an instance.")
+    return register(harness)
+
+
+class _Unwatched:
+    def started(self, slot: Slot) -> None:
+        pass
+
+    def finished(self, row: Row) -> None:
+        pass
+
+
+def checked_options(given: Mapping[str, object]) -> dict[str, Any]:
+    settings, known = {}, EvalOptions.__annotations__
+    for name, value in given.items():
+        if name not in known:
+            raise UsageError(f"There is no option {name!r}.{suggest(name, known)}")
+        if isinstance(value, os.PathLike):
+            value = os.fspath(value)
+        if value is not None:
+            settings[name] = checked(
+                name, dict(value) if isinstance(value, Mapping) else value, name
+            )
+    return settings
+
+
+def _result(ending: Ending) -> RunResult:
+    store, rows = ending.store, ending.store.rows.values()
+    tally = Tally.of(rows, store.total)
+    counts = (tally.total, tally.evaluated, tally.errors, tally.accuracy, tally.accuracy_all)
+    return RunResult(store.directory.absolute(), *counts, ending.stopped, tuple(map(_trial, rows)))
+
+
+def _trial(row: Row) -> TrialResult:
+    party = row.fault.party.value if row.fault else None
+    flags = flag_kinds(row.flags)
+    verdict = (row.reward, row.correct, row.stop_reason, party, row.reason, flags, row.raw_reward)
+    return TrialResult(row.task_id, row.attempt, *verdict)

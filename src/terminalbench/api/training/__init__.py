@@ -1,0 +1,1 @@
+"""Trainers drive trials as episodes, which a pool starts ahead of time."""

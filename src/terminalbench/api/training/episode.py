@@ -1,0 +1,145 @@
+"""A trial as a trainer drives it."""
+
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from terminalbench.api.training.rollout import Rollout
+from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.tasks.task import Keys, ShellLine
+from terminalbench.trial.outcome import Attempt, StopReason, flag_kinds
+from terminalbench.trial.snapshot import ChangedFiles
+from terminalbench.trial.terminal.terminal import Observation
+from terminalbench.trial.trajectory import bash_command
+
+__all__ = ["Episode", "EpisodeResult", "Observation", "Snapshot"]
+
+MAX_SNAPSHOT_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """The files that an episode had changed. It is held in memory, and can be pickled."""
+
+    task_id: str
+    task_digest: str = field(repr=False)
+    deleted: tuple[str, ...] = field(repr=False)
+    archive: bytes = field(repr=False)
+    began: float | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class EpisodeResult:
+    reward: float
+    """0 also if the agent wrecked its sandbox."""
+    correct: bool
+    stop_reason: str
+    reason: str | None
+    flags: tuple[str, ...]
+    tests: Mapping[str, str]
+    output: str = field(repr=False)
+    trajectory: Mapping[str, Any] = field(repr=False)
+    raw_reward: float | None = None
+    """What the tests gave, before any evidence that they were swayed."""
+
+
+class Episode:
+    """Any method raises `Fault`, and ends the episode, if a party other than the agent fails."""
+
+    def __init__(
+        self, rollout: Rollout, resume: Callable[[Snapshot], Awaitable["Episode"]]
+    ) -> None:
+        self.task_id = rollout.trial.task.id
+        self._rollout, self._trial, self._resume = rollout, rollout.trial, resume
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    @property
+    def instruction(self) -> str:
+        return self._trial.instruction
+
+    @property
+    def observation(self) -> Observation:
+        """The latest."""
+        return self._rollout.observation
+
+    @property
+    def done(self) -> bool:
+        """Time is up, or the shell or the sandbox is gone, so further steps do nothing."""
+        return self._rollout.stop_reason is not None
+
+    async def step(self, keys: str | Sequence[str] = "", *, wait: float = 0) -> Observation:
+        """Type each string and wait that long after it, then look. `C-c` and the like are keys."""
+        return await self._type(
+            [Keys(k, wait) for k in ([keys] if isinstance(keys, str) else keys)]
+        )
+
+    async def run(self, command: str, *, timeout: float | None = None) -> Observation:
+        """Type a command line, wait until it ends or `timeout` passes, then look."""
+        return await self._type([ShellLine(command, timeout)])
+
+    async def advance(self) -> bool:
+        """Grade the current step of a task with several. If another follows, begin it."""
+        if has_begun := await self._rollout.advance():
+            await self.step()
+        return has_begun
+
+    async def snapshot(self) -> Snapshot:
+        self._rollout.check_open()
+        task = self._trial.task
+        if task.environment.compose or len(task.steps) > 1:
+            raise UsageError(
+                f"{task.id}: has several services or steps, so files are not its whole state."
+            )
+        with tempfile.TemporaryFile(dir=self._trial.directory) as archive:
+            changes = await self._trial.sandbox.changes(archive, MAX_SNAPSHOT_BYTES)
+            if not changes.archived:
+                limit = f"over {MAX_SNAPSHOT_BYTES >> 30} GiB, or were being written"
+                why = limit if changes.complete else "too many, or lie too deep"
+                raise Fault(Party.AGENT, f"The changed files cannot be copied: they are {why}.")
+            files = await ChangedFiles.of(changes, archive, self._trial.began)
+        return Snapshot(task.id, task.digest, files.deleted, files.archive, files.began)
+
+    async def fork(self) -> "Episode":
+        """A new episode with these files, a new shell and a full clock, but no running process."""
+        return await self._resume(await self.snapshot())
+
+    async def finish(self) -> EpisodeResult:
+        """Run the tests, and end the sandbox. Every call gives the same result."""
+        return _result(await self._rollout.finish())
+
+    async def close(self) -> None:
+        """End the sandbox without grading. Safe to call twice."""
+        await self._rollout.close()
+
+    async def _type(self, keys: Sequence[Keys | ShellLine]) -> Observation:
+        async def work() -> None:
+            trajectory = self._trial.trajectory
+            trajectory.add_agent("", [bash_command(k.text, getattr(k, "pause", 0)) for k in keys])
+            self._rollout.observation = seen = await self._trial.step(keys)
+            trajectory.observe(seen.new_output or seen.screen)
+            if seen.shell_exited:
+                self._rollout.stop_reason = StopReason.SHELL_EXITED
+
+        await self._rollout.act(work)
+        return self.observation
+
+
+def _result(ended: Attempt) -> EpisodeResult:
+    verdicts = [step.verdict for step in ended.steps]
+    return EpisodeResult(
+        reward=ended.reward or 0.0,
+        correct=bool(ended.correct),
+        stop_reason=ended.stop_reason.value,
+        reason=ended.reason,
+        flags=flag_kinds(ended.flags),
+        tests={name: outcome for verdict in verdicts for name, outcome in verdict.tests.items()},
+        output="\n".join(verdict.output for verdict in verdicts),
+        trajectory=ended.trajectory,
+        raw_reward=ended.raw_reward,
+    )

@@ -1,0 +1,85 @@
+"""Episodes for a trainer, singly or in batches."""
+
+import asyncio
+import os
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from functools import partial
+from typing import Self, TypeVar, Unpack
+
+from terminalbench.api.evaluation import EvalOptions
+from terminalbench.api.training.episode import Episode, EpisodeResult, Observation, Snapshot
+from terminalbench.api.training.warm_pool import WarmPool
+from terminalbench.core.errors import Fault, UsageError
+from terminalbench.tasks.task import Task
+
+T = TypeVar("T")
+
+
+class Pool:
+    """Use it in `async with`, whose end closes every episode that is still open."""
+
+    def __init__(
+        self, tasks: str | os.PathLike[str], *, ready: int = 0, **options: Unpack[EvalOptions]
+    ) -> None:
+        """`ready` sandboxes are kept started, for the tasks that were reset last."""
+        self._warm_pool = WarmPool(tasks, ready, options)
+
+    @property
+    def task_ids(self) -> tuple[str, ...]:
+        return tuple(self._warm_pool.tasks)
+
+    async def __aenter__(self) -> Self:
+        await self._warm_pool.open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._warm_pool.close()
+
+    async def prepare(self, task_id: str, count: int = 1) -> None:
+        """Start sandboxes for the next `count` resets of a task, and wait for them."""
+        await self._warm_pool.prepare(self._warm_pool.task(task_id), count)
+
+    async def reset(self, start: str | Snapshot) -> Episode:
+        """An episode of that task, or with that snapshot's files. Its clock starts now."""
+        return Episode(await self._warm_pool.take(*self._wanted(start)), self.reset)
+
+    async def reset_batch(self, starts: Iterable[str | Snapshot]) -> "Batch":
+        """All of them, or none."""
+        rollouts = await self._warm_pool.take_all([self._wanted(start) for start in starts])
+        return Batch([Episode(rollout, self.reset) for rollout in rollouts])
+
+    def _wanted(self, start: str | Snapshot) -> tuple[Task, Snapshot | None]:
+        if not isinstance(start, Snapshot):
+            return self._warm_pool.task(start), None
+        task = self._warm_pool.task(start.task_id)
+        if start.task_digest != task.digest:
+            raise UsageError(f"{task.id} has changed since this snapshot was taken.")
+        return task, start
+
+
+class Batch:
+    """Episodes in lockstep. One that meets a `Fault` gives that from then on, in its place."""
+
+    def __init__(self, episodes: Sequence[Episode]) -> None:
+        self.episodes = tuple(episodes)
+        self._faults: dict[Episode, Fault] = {}
+
+    async def step(
+        self, keys: Sequence[str | Sequence[str]], *, wait: float = 0
+    ) -> list[Observation | Fault]:
+        if len(keys) != len(self.episodes):
+            raise UsageError(f"The batch has {len(self.episodes)} episodes, not {len(keys)}.")
+        pairs = zip(self.episodes, keys, strict=True)
+        return await asyncio.gather(
+            *(self._try(e, partial(e.step, k, wait=wait)) for e, k in pairs)
+        )
+
+    async def finish(self) -> list[EpisodeResult | Fault]:
+        return await asyncio.gather(*(self._try(each, each.finish) for each in self.episodes))
+
+    async def _try(self, episode: Episode, work: Callable[[], Awaitable[T]]) -> T | Fault:
+        try:
+            return self._faults.get(episode) or await work()
+        except Fault as fault:
+            self._faults[episode] = fault
+            return fault

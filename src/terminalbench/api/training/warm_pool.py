@@ -1,0 +1,158 @@
+"""Rollouts on demand, from sandboxes that were started ahead."""
+
+import asyncio
+import os
+import tempfile
+import uuid
+import weakref
+from collections.abc import Iterable
+from contextlib import AsyncExitStack, suppress
+from pathlib import Path
+
+from terminalbench import __version__
+from terminalbench.api.evaluation import EvalOptions, checked_options
+from terminalbench.api.training.episode import Snapshot
+from terminalbench.api.training.rollout import Rollout
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party, UsageError, suggest
+from terminalbench.runs.executors import local_concurrency
+from terminalbench.runs.options import SETTABLE, Options
+from terminalbench.runs.plan import file_name
+from terminalbench.runs.setup import Setup, load_tasks, set_up
+from terminalbench.tasks.load import TaskSet
+from terminalbench.tasks.task import Task
+from terminalbench.trial.snapshot import ChangedFiles
+from terminalbench.trial.trial import AgentInfo, Trial
+
+_AGENT = AgentInfo("trainer", __version__)
+_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "executor")
+
+
+class WarmPool:
+    def __init__(self, tasks: str | os.PathLike[str], ready: int, options: EvalOptions) -> None:
+        """`ready` sandboxes are kept started, for the tasks that were taken last."""
+        given = checked_options(options)
+        for name in given:
+            if name in _FOR_RUNS_ONLY or SETTABLE[name].metadata["group"] == "agent":
+                raise UsageError(f"{name} is for a run with an agent of ours. Leave it out.")
+        self._keeps_logs = "results_dir" in given
+        self._options = Options(os.fspath(tasks), "nop", **{"keep_changes_mb": 0, **given})
+        self._loaded: TaskSet = load_tasks(self._options)
+        self.tasks = {task.id: task for task in self._loaded.tasks}
+        self._ready = ready
+        self._waiting: list[tuple[str, asyncio.Task[Rollout]]] = []
+        """Oldest first."""
+        self._discarding: set[asyncio.Task[None]] = set()
+        self._rollouts: weakref.WeakSet[Rollout] = weakref.WeakSet()
+        self._stack = AsyncExitStack()
+        self._setup: Setup | None = None
+
+    async def open(self) -> None:
+        self._setup = await self._stack.enter_async_context(set_up(self._options, self._loaded))
+        # More at once would only make each of them late.
+        self._starting = asyncio.Semaphore(local_concurrency(self._setup))
+        self._folder = Path(
+            os.path.abspath(os.path.expanduser(self._options.results_dir))
+            if self._keeps_logs
+            else self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-"))
+        )
+
+    async def close(self) -> None:
+        self._setup = None
+        await uninterrupted(self._close())
+
+    async def prepare(self, task: Task, count: int) -> None:
+        await asyncio.shield(asyncio.gather(*(self._start_ahead(task) for _ in range(count))))
+
+    async def take(self, task: Task, snapshot: Snapshot | None = None) -> Rollout:
+        """Its clock starts now."""
+        rollout = await self._take(task)
+        trial = rollout.trial
+        try:
+            if snapshot:
+                trial.note_action()
+                files = ChangedFiles(snapshot.deleted, snapshot.archive, snapshot.began)
+                await files.restore(trial.sandbox, task)
+                trial.began = snapshot.began or trial.began
+        except BaseException:
+            await rollout.close()
+            raise
+        if len(self._waiting) == self._ready > 0 and task.id not in dict(self._waiting):
+            self._discard(self._waiting.pop(0)[1])
+        if len(self._waiting) < self._ready:
+            self._start_ahead(task)
+        trial.restart_clock()
+        return rollout
+
+    async def take_all(self, wanted: Iterable[tuple[Task, Snapshot | None]]) -> list[Rollout]:
+        """All of them, or none."""
+        taking = [asyncio.create_task(self.take(*each)) for each in wanted]
+        try:
+            return await asyncio.gather(*taking)
+        except BaseException:
+            for each in taking:
+                self._discard(each)
+            raise
+
+    def task(self, task_id: str) -> Task:
+        if self._setup is None:
+            raise UsageError("The pool is not open. Use it in `async with`.")
+        if task_id not in self.tasks:
+            raise UsageError(f"The pool has no task {task_id!r}.{suggest(task_id, self.tasks)}")
+        return self.tasks[task_id]
+
+    async def _take(self, task: Task) -> Rollout:
+        while entry := next((each for each in self._waiting if each[0] == task.id), None):
+            self._waiting.remove(entry)
+            with suppress(Fault):  # It may have died while it waited.
+                rollout = await entry[1]
+                try:
+                    rollout.observation = await rollout.trial.step([])
+                    if not rollout.observation.shell_exited:
+                        return rollout
+                except BaseException:
+                    await rollout.close()
+                    raise
+                await rollout.close()
+        return await self._start(task)
+
+    def _start_ahead(self, task: Task) -> asyncio.Task[Rollout]:
+        self._waiting.append((task.id, asyncio.create_task(self._start(task))))
+        return self._waiting[-1][1]
+
+    async def _start(self, task: Task) -> Rollout:
+        setup = self._setup
+        assert setup
+        folder = self._folder / file_name(task.id) / uuid.uuid4().hex[:12]
+        trial = Trial(task, setup.backends.by_task[task.id], folder, _AGENT, setup.settings)
+        rollout = Rollout(trial, keeps_logs=self._keeps_logs)
+        self._rollouts.add(rollout)
+        try:
+            async with self._starting:
+                await trial.reset()
+                trial.hold_clock()
+                rollout.observation = await trial.step([])
+        except BaseException as error:
+            await rollout.close()
+            if isinstance(error, OSError):
+                raise Fault.from_os_error(
+                    Party.HARNESS, "The episode did not start", error
+                ) from None
+            raise
+        return rollout
+
+    def _discard(self, starting: asyncio.Task[Rollout]) -> None:
+        async def discard() -> None:
+            [rollout] = await asyncio.gather(starting, return_exceptions=True)
+            if isinstance(rollout, Rollout):
+                await rollout.close()
+
+        starting.cancel()
+        self._discarding.add(task := asyncio.create_task(discard()))
+        task.add_done_callback(self._discarding.discard)
+
+    async def _close(self) -> None:
+        async with self._stack:
+            while self._waiting:
+                self._discard(self._waiting.pop()[1])
+            await asyncio.gather(*self._discarding, *(each.close() for each in self._rollouts))

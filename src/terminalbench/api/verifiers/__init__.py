@@ -1,0 +1,1 @@
+"""This adapter makes a dataset an environment of the verifiers library."""

@@ -1,0 +1,1 @@
+"""These helpers know nothing of tasks or runs: errors, paths, files, redaction and asyncio."""

@@ -1,1 +1,0 @@
-"""Fronts on `Trial` for trainers."""

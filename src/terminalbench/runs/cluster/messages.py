@@ -1,0 +1,96 @@
+"""What travels between the driver and its workers."""
+
+import io
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from terminalbench import __version__
+from terminalbench.core.redaction import Redactor
+from terminalbench.models.settings import ModelSettings
+from terminalbench.runs.options import Options
+from terminalbench.runs.setup import Setup
+from terminalbench.tasks.task import Task
+from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.trial.outcome import Attempt
+
+Reference = Any
+"""To an object in Ray's store. A worker fetches it only if it lacks what that holds."""
+
+
+@dataclass(frozen=True)
+class WorkerSetup:
+    """All that a worker needs to set the run's agent up."""
+
+    options: Options
+    files: Mapping[str, bytes]
+    """The agent's own, by their paths on the driver."""
+    redactor: Redactor
+    prompt_digest: str | None
+    model: ModelSettings | None
+    """As the driver's variables decided it."""
+    version: str = __version__
+
+    @classmethod
+    def of(cls, setup: Setup) -> "WorkerSetup":
+        options = replace(setup.options, max_cost=None, executor="local")
+        named = (options.harness.partition(":")[0], options.harness_params.get("prompt_template"))
+        paths = {str(name): Path(name).expanduser() for name in named if name and "." in str(name)}
+        files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
+        model = setup.access.settings if setup.access else None
+        return cls(options, files, setup.settings.redactor, setup.prompt_digest, model)
+
+    def unpacked(self, folder: Path) -> Options:
+        """The options, with copies of those files."""
+        options = self.options
+        for number, (name, content) in enumerate(self.files.items()):
+            copy = folder / str(number) / Path(name).name
+            copy.parent.mkdir()
+            copy.write_bytes(content)
+            if options.harness.partition(":")[0] == name:
+                options = replace(options, harness=str(copy) + options.harness.removeprefix(name))
+            else:
+                params = {**options.harness_params, "prompt_template": str(copy)}
+                options = replace(options, harness_params=params)
+        return options
+
+
+@dataclass(frozen=True)
+class TrialRequest:
+    """One trial."""
+
+    run: str
+    worker_setup: Reference
+    task_key: str
+    task: Reference
+    backend: str
+    images: tuple[str | None, ...]
+    """The identity of each environment's image, if it must be the driver's very own."""
+    archives: Mapping[str, list[Reference]]
+    """Of images, in pieces, by identity. Only those that some worker has asked for."""
+
+
+@dataclass(frozen=True)
+class TrialResponse:
+    attempt: Attempt
+    files: Tree
+
+
+@dataclass(frozen=True)
+class MissingImage:
+    identity: str
+
+
+class _Inliner(pickle.Pickler):
+    def reducer_override(self, value: object) -> Any:
+        if isinstance(value, Entry) and isinstance(value.content, Path):
+            return Entry, (value.path, value.content.read_bytes(), value.mode)
+        return NotImplemented
+
+
+def packed(task: Task) -> bytes:
+    """With the content of its files in place of their paths."""
+    _Inliner(buffer := io.BytesIO()).dump(task)
+    return buffer.getvalue()

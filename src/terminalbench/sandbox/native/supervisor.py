@@ -1,0 +1,82 @@
+"""The harness's handle on its supervisor (see `supervisor_main`): it runs functions over there."""
+
+import asyncio
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from terminalbench.core.aio import uninterrupted
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.native import children, wire
+from terminalbench.sandbox.native.children import Child
+from terminalbench.sandbox.native.identity import Identity
+from terminalbench.sandbox.native.supervisor_launch import launch
+from terminalbench.sandbox.pipes import Pipes
+
+T = TypeVar("T")
+
+
+class Supervisor:
+    def __init__(self, identity: Identity) -> None:
+        self.directory, self._channel, self._process = launch(identity)
+        self.alive = True
+        self._loop = asyncio.get_running_loop()
+        self._numbers = itertools.count(1)
+        self._started: asyncio.Future[None] = self._loop.create_future()
+        self._waiting: dict[int, asyncio.Future[Any]] = {0: self._started}
+        self._loop.add_reader(self._channel, self._receive)
+        self._channel.setblocking(True)  # uvloop has just changed that, and messages go whole.
+
+    async def started(self) -> None:
+        """Raises OSError if the kernel refused a namespace."""
+        await self._started
+
+    def call(
+        self, function: Callable[..., T], *args: object, descriptors: Sequence[int] = ()
+    ) -> asyncio.Future[T]:
+        """Run `function` in the supervisor. Its copies of `descriptors` follow `args`."""
+        number = next(self._numbers)
+        result = self._waiting[number] = self._loop.create_future()
+        try:
+            wire.send(self._channel, (number, function, args), descriptors)
+        except OSError:
+            self._hang_up()
+        return result
+
+    async def spawn(
+        self, argv: Sequence[str], env: Mapping[str, str], pipes: Pipes, *more: int
+    ) -> Child:
+        started = self.call(children.spawn, argv, env, descriptors=(*pipes.child_ends, *more))
+        pipes.handed_over()
+        return await started
+
+    async def close(self) -> None:
+        self._hang_up()
+        await uninterrupted(asyncio.to_thread(self._process.wait))
+
+    def _receive(self) -> None:
+        try:
+            (number, error, value), _ = wire.receive(self._channel)
+        except (EOFError, OSError):
+            self._hang_up()
+            return
+        result = self._waiting.pop(number, None)
+        if result is None or result.done():
+            return
+        if error:
+            result.set_exception(error)
+        else:
+            result.set_result(value)
+
+    def _hang_up(self) -> None:
+        if self.alive:
+            self.alive = False
+            self._loop.remove_reader(self._channel)
+            self._channel.close()
+        while self._waiting:
+            _, result = self._waiting.popitem()
+            if not result.done():
+                result.set_exception(
+                    Fault(Party.SANDBOX, "The sandboxes' supervisor process ended.")
+                )
+                result.exception()  # Nobody may be waiting, and that is not worth a warning.

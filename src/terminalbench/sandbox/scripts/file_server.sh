@@ -1,0 +1,181 @@
+# file_server.sh: does our file work in a container, for less than one exec apiece.
+# A request is a count and that many words, each ended by a null: a function below and its
+# arguments. An archive may follow. A reply is its output, TBENCH_MARK and its exit code.
+. "${0%/*}/tools.sh"
+
+# folder PATH OWNER: make what is missing of it, following links and replacing what is in the way.
+folder() {
+    [[ -d ${1:-/} ]] && return
+    folder "${1%/*}" "$2" || return
+    if [[ -e $1 || -L $1 ]]; then tool rm -f -- "$1" || return; fi
+    tool mkdir -m 755 -- "$1" && { [[ $2 == +0:+0 ]] || tool chown -h "$2" -- "$1"; }
+}
+
+# open PATH...: make folders that every user can write.
+open() {
+    local path
+    for path; do [[ -d $path ]] || folder "$path" +0:+0 2>&1 || return; done
+    tool chmod a+rwx -- "$@" 2>&1
+}
+
+# unpack SIZE OPTION...: it reads SIZE bytes whatever happens, or the next request would be lost.
+unpack() {
+    (($1)) || return 0
+    tool head -c "$1" | {
+        tool tar -xpf - --numeric-owner --same-owner "${@:2}"
+        status=$?
+        tool cat >&4
+        exit $status
+    }
+}
+
+# upload FOLDER OWNER SIZE SIZE: an archive of folders follows, and then one of all else.
+upload() {
+    local failed=0
+    folder "$1" "$2" || failed=1
+    unpack "$3" -C "$1" --no-overwrite-dir || failed=1
+    unpack "$4" -C "$1" --recursive-unlink || failed=1
+    return $failed
+} 2>&1
+
+# download PATH LIMIT SIZE [FILE_ONLY]: at most SIZE bytes of an archive. Of a folder, files over
+# LIMIT are left out, and a line after the archive says so. Most are empty, which is quicker said.
+download() {
+    if [[ -d $1 && ! $4 && $(become find "$1/" -maxdepth 0 -empty) ]]; then
+        echo empty
+    elif [[ -d $1 && ! $4 ]]; then
+        (
+            cd -- "$1" || exit
+            tool find . ! \( -type f -size "+$2c" \) ! -type s -print0 | pack --hard-dereference
+            [[ $(tool find . \( -type f -size "+$2c" -o -type s \) -print -quit) ]] && echo left out
+        ) | tool head -c "$3"
+    elif [[ -f $1 ]]; then
+        printf '%s\0' "$1" | pack --dereference | tool head -c "$3"
+    fi
+}
+
+now() { echo "$EPOCHREALTIME"; }
+
+# survey SINCE SIZE SKIPPED...: at most SIZE bytes that give each path, after its type and whether
+# it changed since that time. Without a time, the first line is the time now.
+survey() {
+    local path skipped=() changed=(-false)
+    for path in "${@:3}"; do skipped+=(-path "$path" -prune -o); done
+    if [[ $1 ]]; then changed=(-newerct "@$1"); else now; fi
+    tool find / /dev/shm -mindepth 1 "${skipped[@]}" \
+        "${changed[@]}" -printf '%y!%p\0' -o -printf '%y=%p\0' | tool head -c "$2"
+}
+
+# read_mounts SKIPPED...: set `kind` to the root's file system, and `mounts` to the other mounts.
+read_mounts() {
+    local path line
+    mounts=()
+    while read -r _ _ _ _ path line; do
+        printf -v path %b "${path//\\/\\0}"
+        [[ $path == / ]] && kind=${line#* - } && continue
+        for line; do [[ $path/ == "$line"/* ]] && continue 2; done
+        mounts+=("$path")
+    done </proc/$$/mountinfo
+}
+
+# skim BORN SINCE SIZE SKIPPED...: as survey, but quickly, and only on an overlay. A change there
+# copies each folder above it, so a folder from before BORN holds none: it gets a ~, and is passed.
+skim() {
+    local path kind mounts skipped=() listed
+    for path in "${@:4}"; do skipped+=(-path "$path" -prune -o); done
+    read_mounts "${@:4}"
+    [[ $kind == overlay\ * ]] || return 1
+    listed=(-newerct "@$2" -printf '%y!%p\0' -o -printf '%y=%p\0')
+    {
+        tool find / -xdev -mindepth 1 "${skipped[@]}" \
+            -type d ! -newerct "@$1" -printf '%y~%p\0' -prune -o "${listed[@]}"
+        tool find /dev/shm "${mounts[@]}" -xdev "${skipped[@]}" ! -path /dev/shm \( "${listed[@]}" \)
+    } | tool head -c "$3"
+}
+
+# stored BORN SINCE FORMAT SKIPPED...: a line in FORMAT for each file on disk that has changed since
+# that time, and for each deleted one that is still open.
+stored() {
+    local kind mounts passed=(-false) link inode blocks
+    local -A seen
+    read_mounts "${@:4}"
+    [[ $kind == overlay\ * ]] && passed=(-mindepth 1 -type d ! -newerct "@$1" -prune)
+    tool find / -xdev "${passed[@]}" -o -newerct "@$2" -printf "$3"
+    ((${#mounts[@]})) && tool find "${mounts[@]}" -xdev ! -fstype tmpfs -newerct "@$2" -printf "$3"
+    tool find /proc/[0-9]*/fd -lname '/* (deleted)' ! -lname '/memfd:*' ! -lname '/dev/*' |
+        while read -r link; do tool stat -Lc '%d:%i %b' -- "$link"; done |
+        while read -r inode blocks; do
+            [[ ${seen[$inode]} ]] || echo "$blocks 1 f"
+            seen[$inode]=1
+        done
+}
+
+disk() { tool stat -fc '%a %b %d %S' /; }
+
+# stamps READ PATH...: the mode, access time and change time of each. With READ, each is read first.
+stamps() {
+    # Mode 04000 does not wait, should a file have become a FIFO.
+    [[ $1 ]] && tool perl -f -e \
+        'for (@ARGV) { -l $_ ? readlink : -f _ && sysopen(F, $_, 04000) && sysread(F, $x, 1) }' \
+        -- "${@:2}"
+    tool stat --printf '%f %.9X %.9Z %n\0' -- "${@:2}"
+}
+
+# load LENGTH: the path and the start of each file that tells of the use of CPUs.
+load() {
+    local path text
+    for path in /proc/stat /proc/[0-9]*/task/*/{stat,schedstat} \
+        {/sys/fs/cgroup,/proc/$$/fd/5}/{cpu.stat,cpuacct/cpuacct.usage}; do
+        [[ $path == /proc/$$/task/* ]] && continue
+        text=
+        read -rd '' -n "$1" text <"$path"
+        printf '%s\0%s\0' "$path" "$text"
+    done
+}
+
+# archive SIZE LIMIT: SIZE bytes of paths follow. At most LIMIT bytes of their archive.
+archive() {
+    tool head -c "$1" | {
+        pack -C / --format=posix --pax-option=delete=atime,delete=ctime --atime-preserve=system \
+            --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux
+        status=$?
+        tool cat >&4
+        exit $status
+    } | tool head -c "$2"
+    return "${PIPESTATUS[1]}"
+}
+
+# processes LENGTH: the start of each command line, ended by a null.
+processes() {
+    local path word line
+    for path in /proc/[0-9]*/cmdline; do
+        line=
+        while ((${#line} < $1)) && { IFS= read -rd '' -n "$1" word || [[ $word ]]; }; do
+            line+="$word "
+        done <"$path"
+        printf '%s\0' "${line:0:$1}"
+    done
+}
+
+stop() { tool bash -p "$kit/scripts/stop.sh" session "$1"; }
+
+# oom_kills: those of the sandbox, and those of the privileged sidecar, whose control group enter.sh opened.
+oom_kills() {
+    local file name count
+    for file in {/sys/fs/cgroup,/proc/$$/fd/5}/{memory.events,memory/memory.oom_control}; do
+        while read -r name count; do [[ $name == oom_kill ]] && echo "$count"; done <"$file"
+    done
+}
+
+# The agent may have stopped all that it could, and with that our relays and its terminal.
+for path in /proc/[0-9]*; do
+    read -r _ name state _ <"$path/stat" && [[ $name$state == @(\(ld.so\)T|\(tmux:server\)) ]] &&
+        kill -CONT "${path#/proc/}"
+done 2>&-
+
+exec 4>&2 # Nobody reads it. Unlike /dev/null, the agent cannot replace it.
+printf '%s%d\n' "$TBENCH_MARK" $$
+while IFS= read -rd '' count && mapfile -td '' -n "$count" request; do
+    "${request[@]}"
+    printf '%s%d\n' "$TBENCH_MARK" $?
+done

@@ -1,0 +1,1 @@
+"""These modules read a task's Compose file without running Compose."""

@@ -1,0 +1,1 @@
+"""These modules find and fetch the tasks that a user names."""

@@ -1,0 +1,215 @@
+"""A shell in a tmux pane. The same code serves every back end: it only needs `spawn`."""
+
+import asyncio
+import math
+import os
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+
+from terminalbench.core import timers
+from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.clock import time_limit
+from terminalbench.sandbox.commands import stop_processes
+from terminalbench.sandbox.protocol import Command, Process, Sandbox
+from terminalbench.tasks.task import Keys
+from terminalbench.trial.terminal.cast import Cast
+from terminalbench.trial.terminal.control import Channel, ChannelClosed, CommandReply
+from terminalbench.trial.terminal.keys import byte_commands, send_commands
+
+CUT_MARKER = "[... earlier output left out ...]"
+
+# Our scripts report by an escape sequence that terminals ignore. See scripts/profile.sh.
+_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})\x07")
+_LONGEST_NOTICE = 41
+_FULL_HISTORY = 9000  # tmux drops a tenth of its history-limit when that is reached.
+_PROMPT_TIMEOUT = 30
+_CATCH_UP_TIMEOUT = 5
+_DRAWING_TIMEOUT = 0.05
+_MAX_STATE = 2**20
+
+
+@dataclass(frozen=True)
+class Observation:
+    screen: str
+    new_output: str | None
+    """Since the last look, scrolled-off lines too. None if there is none, or after a redraw."""
+    shell_exited: bool
+
+
+class Terminal:
+    def __init__(self, sandbox: Sandbox, cast: Cast, size: tuple[int, int]) -> None:
+        self._sandbox, self._cast, self._size = sandbox, cast, size
+        self._channel = Channel(self._receive)
+        self._scratch = f"{sandbox.facts.tools.scratch}/.tbench-{os.urandom(4).hex()}"
+        self._watcher: asyncio.Task[None] | None = None
+        self._lost: Fault | None = None
+        self._leader = 0
+        self._screen = ""
+        self._recent = b""
+        self._news = asyncio.Event()
+        self._awaited = b""
+        self._at_prompt = False
+        self._prompt_drawn = False
+        self.exited = False
+        self.on_notice: Callable[[str], None] = lambda _: None
+
+    async def open(
+        self, user: str | None, *, keep_state: bool = False, for_person: bool = False
+    ) -> None:
+        """Start the shell and wait for its prompt. `keep_state` is for `variables`."""
+        facts, (width, height) = self._sandbox.facts, map(str, self._size)
+        tools = facts.tools
+        env = {f"TBENCH_{name}": facts.env.get(name, "") for name in ("LC_ALL", "LOCPATH")}
+        if tools.loader:  # tmux picks its UTF-8 locale itself, but must be able to find one.
+            env |= {"LC_ALL": "C", "LOCPATH": f"{tools.root}/locale"}
+        if keep_state:
+            env["TBENCH_STATE"] = f"{self._scratch}.env"
+        if for_person:
+            env["TBENCH_PERSON"] = "1"
+        argv = tools.program(
+            *("tmux", "-u", "-C", "-S", self._scratch, "-f", f"{tools.root}/scripts/tmux.conf"),
+            *("new-session", "-x", width, "-y", height, "--"),
+            *tools.script("pane", *tools.program("bash")),
+        )
+        process = await self._sandbox.spawn(
+            Command(argv, user=user, env=env), self._channel.parser.feed
+        )
+        self._channel.write = process.write
+        self._watcher = asyncio.create_task(self._watch(process))
+        await self._until(lambda: self._at_prompt, _PROMPT_TIMEOUT)
+        await self._until(lambda: self._prompt_drawn, 1)
+        try:
+            [reply] = await self._channel.ask("display-message -p '#{pane_pid}'")
+            self._leader = int(reply.lines[0])
+        except (ChannelClosed, ValueError, IndexError):
+            said = self._channel.parser.stray.decode(errors="replace")
+            raise self._lost or Fault(
+                Party.SANDBOX, f"The terminal did not start: {said}"
+            ) from None
+
+    async def type(self, text: str) -> None:
+        if text and not self.exited:
+            self._cast.input(text)
+            for command in send_commands(text):
+                self._at_prompt = self._prompt_drawn = False
+                await self._ask(command)
+
+    async def press(self, keys: Keys) -> None:
+        """Type and pause. The shell's exit always ends the pause."""
+        # With nothing to type at a prompt, the agent is waiting for something else.
+        may_end = keys.until_idle and (bool(keys.text) or not self._at_prompt)
+        await self.type(keys.text)
+        if await self._until(lambda: may_end and self._at_prompt, keys.pause):
+            await self._until(lambda: self._prompt_drawn, _DRAWING_TIMEOUT)
+
+    async def send(self, data: bytes) -> None:
+        """Bytes from a keyboard, which are not recorded."""
+        for command in byte_commands(data):
+            await self._ask(command)
+
+    async def enter(self, line: str) -> None:
+        """Type a line as a person would, and wait until the shell asks for another."""
+        await self.press(Keys(f"{line}\n", math.inf, until_idle=True))
+
+    async def resize(self, width: int, height: int) -> None:
+        await self._ask(f"resize-window -x {width} -y {height}")
+
+    async def until_exit(self) -> None:
+        await self._until(lambda: False, None)
+
+    async def run_line(self, line: str, timeout: float | None) -> bool:
+        """Type a command line, wait for it, and say whether it ended in time."""
+        self._awaited = os.urandom(4).hex().encode()
+        # In braces it is read whole before it runs, so it may end in a comment, `&` or a
+        # here-document, and cannot swallow our part as its input.
+        await self.type(f"{{ {line}\n}}; printf '\\033]7770;{self._awaited.decode()}\\007'\n")
+        return await self._until(lambda: not self._awaited, timeout)
+
+    async def observe(self) -> Observation:
+        # With the history cleared at each look, a look costs the same on turn 300 as on turn 1.
+        replies = await self._ask("capture-pane -p -S -", "clear-history")
+        self._cast.flush()
+        if replies is None:
+            return Observation(self._screen, None, shell_exited=True)
+        previous, height = self._screen, self._size[1]
+        lines = _lines(replies[0])
+        self._screen = "\n".join(lines[-height:]).rstrip()
+        whole = "\n".join(lines).rstrip()
+        new_output = None
+        if replies[0].cut or len(lines) >= _FULL_HISTORY:
+            new_output = f"{CUT_MARKER}\n{whole}"
+        elif whole.startswith(previous) and whole != previous:
+            new_output = whole[previous.rfind("\n") + 1 :]
+        return Observation(self._screen, new_output, self.exited)
+
+    async def stop_foreground(self) -> bool:
+        """Kill the shell and its foreground job, and say whether that worked."""
+        self.exited = True
+        self._news.set()
+        return await stop_processes(self._sandbox, "foreground", self._leader)
+
+    async def variables(self) -> dict[str, str]:
+        """What the shell exported at its last prompt, `PWD` included."""
+        with suppress(TimeoutError):  # The agent may have stopped tmux.
+            async with timers.timeout(_PROMPT_TIMEOUT):
+                if await self.run_line(":", _CATCH_UP_TIMEOUT):  # After whatever was typed ahead.
+                    await self._until(lambda: self._at_prompt, 1)
+        state = await self._sandbox.download(f"{self._scratch}.env", _MAX_STATE)
+        pairs = (pair.partition("=") for pair in (state.text() if state else "").split("\0"))
+        return {name: value for name, equals, value in pairs if name and equals}
+
+    def close(self) -> None:
+        """Stop listening. The processes end with the sandbox."""
+        if self._watcher:
+            self._watcher.cancel()
+        self._channel.close()
+
+    async def _ask(self, *commands: str) -> list[CommandReply] | None:
+        try:
+            return await self._channel.ask(*commands)
+        except ChannelClosed:
+            self.exited = True
+            if self._lost:
+                raise self._lost from None
+            return None
+
+    async def _until(self, condition: Callable[[], bool], timeout: float | None) -> bool:
+        if timeout is None or timeout > 0:
+            with suppress(TimeoutError):
+                async with time_limit(self._sandbox, timeout):
+                    while not (condition() or self.exited):
+                        self._news.clear()
+                        await self._news.wait()
+        return condition()
+
+    async def _watch(self, process: Process) -> None:
+        try:
+            await process.wait()
+        except Fault as fault:
+            self._lost = fault
+        self.exited = True
+        self._channel.close()
+        self._news.set()
+
+    def _receive(self, data: bytes) -> None:
+        self._cast.output(data)
+        stream = self._recent + data  # A notice may straddle two pieces.
+        end = 0
+        for notice in _NOTICE.finditer(stream):
+            end = notice.end()
+            self._at_prompt = notice[1] == b"prompt"
+            self.on_notice(notice[1].decode())
+            self.exited |= notice[1] == b"exit"
+            if notice[1] == self._awaited:
+                self._awaited = b""
+            self._news.set()
+        self._recent = stream[end:][-_LONGEST_NOTICE:]
+        if self._at_prompt and not self._prompt_drawn and self._recent.endswith(b" "):
+            self._prompt_drawn = True
+            self._news.set()
+
+
+def _lines(reply: CommandReply) -> list[str]:
+    return b"\n".join(reply.lines).decode(errors="replace").split("\n")
