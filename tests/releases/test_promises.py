@@ -1,7 +1,6 @@
 """Each folder here is a release: its flags, and a run that it stored. None is ever edited."""
 
 import csv
-import importlib
 import json
 import shutil
 from pathlib import Path
@@ -10,7 +9,7 @@ import pytest
 
 from support.cli import details, tbench
 from terminalbench.cli.completion import all_actions
-from terminalbench.cli.main import COMMANDS, Parser
+from terminalbench.cli.main import Parser, load
 from terminalbench.runs.run import write_outputs
 from terminalbench.runs.store import RunStore
 from terminalbench.viewer.catalogue import Watched
@@ -21,9 +20,7 @@ pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda release: re
 
 
 def flags_of(command):
-    importlib.import_module(f"terminalbench.cli.{COMMANDS[command][0]}").configure(
-        parser := Parser()
-    )
+    load(command).configure(parser := Parser())
     return {flag for action in all_actions(parser) for flag in action.option_strings}
 
 

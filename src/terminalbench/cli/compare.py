@@ -6,9 +6,9 @@ import os
 import sys
 from pathlib import Path
 
-from terminalbench.cli.flag_values import amount, percentage
 from terminalbench.cli.outputs import write_output
 from terminalbench.core.errors import UsageError
+from terminalbench.core.flag_values import amount, percentage
 from terminalbench.emulator.files import stamped
 from terminalbench.reports.comparison.compare import REGRESSION, NotComparable, compare
 from terminalbench.reports.comparison.render import render

@@ -1,10 +1,9 @@
 """`tbench completion`. The script holds every word, so completing never has to start Python."""
 
 import argparse
-import importlib
 from collections.abc import Iterator
 
-from terminalbench.cli.main import COMMANDS, Parser
+from terminalbench.cli.main import COMMANDS, Parser, load
 from terminalbench.runs.options import RECIPES
 from terminalbench.sandbox.registry import NAMES as BACKENDS
 
@@ -67,8 +66,8 @@ def main(args: argparse.Namespace) -> int:
     from terminalbench.agents.registry import harness_names
 
     flags, values = {}, {f'*" {flag}"': " ".join(words) for flag, words in _CHOICES.items()}
-    for name, (module, _) in COMMANDS.items():
-        importlib.import_module(f"terminalbench.cli.{module}").configure(parser := Parser())
+    for name in COMMANDS:
+        load(name).configure(parser := Parser())
         actions = list(all_actions(parser))
         flags[name] = " ".join(sorted({flag for one in actions for flag in one.option_strings}))
         for action in (one for one in actions if one.choices):

@@ -7,35 +7,45 @@ import importlib
 import signal
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import NoReturn
 
 from terminalbench import __version__
 
-# Each is a module of this package with `configure(parser)` and `main(args) -> int`.
+# Each is a module with `configure(parser)` and `main(args) -> int`.
 COMMANDS = {
-    "eval": ("evaluate", "Run an agent on tasks and grade it"),
-    "run": ("run", "Measure the terminal emulator that this is typed in; with TASKS, as eval"),
-    "resume": ("resume", "Go on with a run that was interrupted"),
-    "regrade": ("regrade", "Apply corrected tests to a run, with no model call"),
-    "view": ("view", "Read runs in a browser, as they go on or afterwards"),
-    "show": ("show", "Show a run, one of its attempts, or an emulator's report"),
-    "compare": ("compare", "Compare runs or reports, if they may be compared"),
-    "import": ("import_results", "Make reports from results of Harbor, tb or AgentCompass"),
-    "export": ("export", "Write a run as CSV, JUnit XML, or conversations for fine-tuning"),
-    "list": ("list_scenarios", "List the emulator suite's scenarios and workloads"),
-    "trend": ("trend", "Show how an emulator's results changed over time"),
-    "aa": ("aa", "Repeat the emulator suite, to find this machine's noise floor"),
-    "orchestrate": ("orchestrate", "Launch several emulators, measure them, and chart the result"),
-    "init": ("init", "Write a small task to start from"),
-    "shell": ("shell", "Open a task's sandbox, or an attempt's files as the agent left them"),
-    "check": ("check", "Find what is broken in tasks"),
-    "schema": ("schema", "Print the JSON Schema of a task format, for an editor"),
-    "datasets": ("datasets", "List the datasets that can be named"),
-    "tasks": ("tasks", "List a dataset's tasks"),
-    "image": ("image", "Import, list, pull or prune images"),
-    "doctor": ("doctor", "Say what works on this machine, and how to fix the rest"),
-    "clean": ("clean", "Remove what killed runs left behind"),
-    "completion": ("completion", "Print a script that completes commands in bash or zsh"),
+    "eval": ("cli.evaluate", "Run an agent on tasks and grade it"),
+    "run": (
+        "emulator.commands.run",
+        "Measure the terminal emulator that this is typed in; with TASKS, as eval",
+    ),
+    "resume": ("cli.resume", "Go on with a run that was interrupted"),
+    "regrade": ("cli.regrade", "Apply corrected tests to a run, with no model call"),
+    "view": ("cli.view", "Read runs in a browser, as they go on or afterwards"),
+    "show": ("cli.show", "Show a run, one of its attempts, or an emulator's report"),
+    "compare": ("cli.compare", "Compare runs or reports, if they may be compared"),
+    "import": ("cli.import_results", "Make reports from results of Harbor, tb or AgentCompass"),
+    "export": ("cli.export", "Write a run as CSV, JUnit XML, or conversations for fine-tuning"),
+    "list": (
+        "emulator.commands.list_scenarios",
+        "List the emulator suite's scenarios and workloads",
+    ),
+    "trend": ("emulator.commands.trend", "Show how an emulator's results changed over time"),
+    "aa": ("emulator.commands.aa", "Repeat the emulator suite, to find this machine's noise floor"),
+    "orchestrate": (
+        "emulator.commands.orchestrate",
+        "Launch several emulators, measure them, and chart the result",
+    ),
+    "init": ("cli.init", "Write a small task to start from"),
+    "shell": ("cli.shell", "Open a task's sandbox, or an attempt's files as the agent left them"),
+    "check": ("cli.check", "Find what is broken in tasks"),
+    "schema": ("cli.schema", "Print the JSON Schema of a task format, for an editor"),
+    "datasets": ("cli.datasets", "List the datasets that can be named"),
+    "tasks": ("cli.tasks", "List a dataset's tasks"),
+    "image": ("cli.image", "Import, list, pull or prune images"),
+    "doctor": ("cli.doctor", "Say what works on this machine, and how to fix the rest"),
+    "clean": ("cli.clean", "Remove what killed runs left behind"),
+    "completion": ("cli.completion", "Print a script that completes commands in bash or zsh"),
 }
 USAGE_ERROR, INTERRUPTED = 2, 130
 
@@ -78,12 +88,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         if words[0] not in COMMANDS:
             hint = suggest(words[0], COMMANDS) or " See `tbench --help`."
             raise UsageError(f"There is no command {words[0]!r}.{hint}")
-        module, summary = COMMANDS[words[0]]
-        command = importlib.import_module(f"terminalbench.cli.{module}")
-        if module == "run" and command.is_for_eval(words[1:]):
-            module, summary = COMMANDS["eval"]
-            command = importlib.import_module(f"terminalbench.cli.{module}")
-        parser = Parser(prog=f"tbench {words[0]}", description=f"{summary}.")
+        name = words[0]
+        if name == "run" and load(name).is_for_eval(words[1:], lambda p: load("eval").configure(p)):
+            name = "eval"
+        command = load(name)
+        parser = Parser(prog=f"tbench {words[0]}", description=f"{COMMANDS[name][1]}.")
         command.configure(parser)
         # Intermixed, so that flags may stand between TASKS and HARNESS.
         parse = parser.parse_args if parser._subparsers else parser.parse_intermixed_args
@@ -106,6 +115,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def load(command: str) -> ModuleType:
+    return importlib.import_module(f"terminalbench.{COMMANDS[command][0]}")
 
 
 def _overview() -> str:

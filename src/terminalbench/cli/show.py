@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from terminalbench.cli.suite_flags import command
 from terminalbench.core.errors import UsageError
+from terminalbench.emulator.commands.flags import command
 
 _RESULTS = Path("results")
 

@@ -26,7 +26,11 @@ class Feature(StrEnum):
     MCP = "mcp"
     SKILLS = "skills"
     HOST_ACCESS = "host-access"
-    """Privileged mode, the Docker socket, the host's network, or a path outside the task."""
+    """Privileged mode, the Docker socket, or a path outside the task."""
+    HOST_NETWORK = "host-network"
+    """The host's network, or another that exists apart from the trial."""
+    SHARED_PROCESSES = "shared-processes"
+    """The agent's service shares another's processes, or the host's."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _DISK_INTERVAL_HERE, _DISK_INTERVAL_REMOTE = 0.02, 0.25
 _NOT_HERE = {
     Feature.OTHER_OS: "we run Linux containers only",
+    Feature.SHARED_PROCESSES: "the agent's service must have processes of its own",
     Feature.TPU: "Docker has no TPUs",
     Feature.MCP: "we do not connect agents to MCP servers",
     Feature.SKILLS: "we do not give skills to agents",
@@ -145,9 +146,7 @@ class DockerBackend:
         return await sandbox.disk()
 
     async def _obstacle(self, need: Requirement, task: Task) -> str | None:
-        daemon, compose = self.daemon, task.environment.compose
-        if compose and f" services.{compose.service}.pid " in need.setting:
-            return "the agent's service must have processes of its own"
+        daemon = self.daemon
         match need.feature:
             case Feature.COMPOSE:
                 if daemon.engine.is_podman:
@@ -157,16 +156,13 @@ class DockerBackend:
             case Feature.GPU:
                 runtimes = daemon.engine.info.get("Runtimes") or ()
                 return None if "nvidia" in runtimes else "the daemon has no nvidia runtime"
-            case Feature.HOST_ACCESS if not daemon.allow_host_access:
+            case Feature.HOST_ACCESS | Feature.HOST_NETWORK if not daemon.allow_host_access:
                 return "it reaches outside its containers; --allow-host-access allows that"
             case Feature.HOST_ACCESS:
+                return None
+            case Feature.HOST_NETWORK:
                 is_open = all(policy.is_public for policy in task.networks)
-                shared = ".network_mode" in need.setting or "networks." in need.setting
-                return (
-                    "that network cannot be turned off or filtered"
-                    if shared and not is_open
-                    else None
-                )
+                return None if is_open else "that network cannot be turned off or filtered"
         return _NOT_HERE.get(need.feature, "the Docker back end has no such thing")
 
     def _runnable(self, environment: Environment) -> Environment:

@@ -32,6 +32,7 @@ _DISK_INTERVAL = 0.02
 _NOT_HERE = {
     Feature.COMPOSE: "it needs Compose, which only `--env docker` runs",
     Feature.HOST_ACCESS: "the native sandbox gives no access to the host",
+    Feature.HOST_NETWORK: "the native sandbox gives no access to the host",
     Feature.OTHER_OS: "the native sandbox runs Linux only",
 }
 _NAMESPACE_FIX = (

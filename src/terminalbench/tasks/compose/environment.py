@@ -43,7 +43,10 @@ def apply_compose(
     """Lay the file's `service` over `base`, whose `image` is empty if it has none to offer."""
     reaching = host_access(file)
     for field in reaching:
-        field.need(Feature.HOST_ACCESS)
+        is_network = field.name.endswith(".network_mode") or field.name.startswith("networks.")
+        field.need(Feature.HOST_NETWORK if is_network else Feature.HOST_ACCESS)
+    if (pid := file.top["services"][service]["pid"]).text() not in (None, "", "private"):
+        pid.need(Feature.SHARED_PROCESSES)
     translation = _Translation(file, file.top["services"][service])
     environment = translation.environment(base, waits_for_health)
     untranslated = translation.untranslated + _beyond_one_service(file, service)

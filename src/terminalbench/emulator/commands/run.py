@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from terminalbench.cli.suite_flags import add_suite_flags, command, given_settings
 from terminalbench.core.console import reader_may_leave
+from terminalbench.emulator.commands.flags import add_suite_flags, command, given_settings
 from terminalbench.emulator.stops import Failed
 
 
@@ -25,7 +25,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add_suite_flags(parser)
 
 
-def is_for_eval(words: Sequence[str]) -> bool:
+def is_for_eval(
+    words: Sequence[str], configure_eval: Callable[[argparse.ArgumentParser], None]
+) -> bool:
     """True if the first word that is not the suite's own is TASKS, or is nearer to eval's flags."""
     ours = _flags_of(configure)
     rest = iter(words)
@@ -39,9 +41,7 @@ def is_for_eval(words: Sequence[str]) -> bool:
         else:
             import difflib
 
-            from terminalbench.cli import evaluate
-
-            [nearest] = difflib.get_close_matches(flag, ours | _flags_of(evaluate.configure), 1, 0)
+            [nearest] = difflib.get_close_matches(flag, ours | _flags_of(configure_eval), 1, 0)
             return nearest not in ours
     return False
 

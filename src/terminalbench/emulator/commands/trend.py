@@ -4,8 +4,8 @@ import argparse
 import logging
 from pathlib import Path
 
-from terminalbench.cli.flag_values import percentage
-from terminalbench.cli.suite_flags import command
+from terminalbench.core.flag_values import percentage
+from terminalbench.emulator.commands.flags import command
 
 log = logging.getLogger(__name__)
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.flag_values import amount, names, whole
-from terminalbench.cli.suite_flags import add_suite_flags, command, given_settings
+from terminalbench.core.flag_values import amount, names, whole
+from terminalbench.emulator.commands.flags import add_suite_flags, command, given_settings
 from terminalbench.emulator.settings import EXTENSION, Settings
 from terminalbench.emulator.stops import Failed
 from terminalbench.emulator.tty import Size

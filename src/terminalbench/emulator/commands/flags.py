@@ -9,9 +9,9 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Literal
 
-from terminalbench.cli.flag_values import amount, names, whole
 from terminalbench.core.console import complain
 from terminalbench.core.errors import UsageError
+from terminalbench.core.flag_values import amount, names, whole
 from terminalbench.emulator.settings import Settings
 from terminalbench.emulator.stops import Failed, Interrupted, interruptible
 

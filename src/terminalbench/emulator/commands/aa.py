@@ -4,9 +4,9 @@ import argparse
 import logging
 from pathlib import Path
 
-from terminalbench.cli import suite_flags
-from terminalbench.cli.flag_values import amount, names, percentage, whole
 from terminalbench.core.errors import UsageError
+from terminalbench.core.flag_values import amount, names, percentage, whole
+from terminalbench.emulator.commands import flags
 from terminalbench.emulator.stops import Failed
 from terminalbench.reports.emulator.regression import MIN_POINTS
 
@@ -48,17 +48,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="for the runs (default: results/aa-DATE-TIME)",
     )
     add("--output", metavar="FILE", type=Path, help="also write the Markdown here")
-    suite_flags.add_suite_flags(parser)
+    flags.add_suite_flags(parser)
 
 
-@suite_flags.command
+@flags.command
 def main(args: argparse.Namespace) -> int:
     from terminalbench.core.publish import publish
     from terminalbench.emulator import files
     from terminalbench.emulator.aa import alike, noise_floor
     from terminalbench.reports.document import markdown
 
-    for name in ("repeats", "output_dir", *suite_flags.SUITE_FLAGS):
+    for name in ("repeats", "output_dir", *flags.SUITE_FLAGS):
         if args.reports and getattr(args, name) is not None:
             raise UsageError(f"--from measures nothing. Leave out --{name.replace('_', '-')}.")
     output = args.output and files.prepare(args.output, sparing=args.reports or ())
@@ -74,7 +74,7 @@ def _measure(args: argparse.Namespace) -> list[Path]:
     from terminalbench.emulator import files
     from terminalbench.emulator.suite import alone, run_suite
 
-    settings, repeats = suite_flags.given_settings(args), args.repeats or _REPEATS
+    settings, repeats = flags.given_settings(args), args.repeats or _REPEATS
     paths, warnings = [], []
     with alone(force=args.force):
         folder = files.prepare_folder(args.output_dir or files.stamped("aa"))

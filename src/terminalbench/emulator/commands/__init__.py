@@ -1,0 +1,1 @@
+"""Each module here is one `tbench` command of the emulator suite."""
