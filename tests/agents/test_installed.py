@@ -46,6 +46,23 @@ def test_it_does_so_on_a_server_of_another_protocol(native, tmp_path, harness, i
     assert attempt["conditions"]["translations"] == [f"{its_own} to {servers}"]
 
 
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize(
+    ("harness", "model", "feature"),
+    [
+        ("codex", "gpt-6.2-sol", "configuration_update"),
+        ("claude_code", "claude-sonnet-5-5", "defer_loading"),
+    ],
+)
+def test_on_its_makers_model_it_has_the_makers_features(native, tmp_path, harness, model, feature):
+    for protocols in (["openai-chat"], PROTOCOLS):
+        with ModelServer(lambda _: "Done.", protocols=protocols) as server:
+            flags = ("--task=hello-file", "--image", BASE, "--model-base-url", server.url)
+            assert evaluate("demo", harness, model, *flags, cwd=tmp_path)["evaluated"] == 1
+    assert feature in json.dumps(server.requests[0].body)
+
+
 def solve(tmp_path, harness, protocols, *env):
     counts = {"prompt_tokens": 1234, "completion_tokens": 56, "cached_tokens": 1000}
     answers = [Answer("", "A thought.", calls=(call,), **counts) for call in CALLS[harness]]

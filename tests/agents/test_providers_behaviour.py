@@ -61,6 +61,26 @@ def test_waiting_to_see_whether_a_slow_request_fails_gives_the_work_no_time(back
     assert attempt["metrics"]["seconds"]["agent"] < 2 and not attempt["metrics"]["provider_seconds"]
 
 
+def test_a_request_that_keeps_failing_buys_a_program_neither_time_nor_a_new_try(native, tmp_path):
+    def script(messages):
+        return Status(500) if messages[0]["content"] == "Hello" else "OK"
+
+    flags = ("--agent-timeout=1.5", "--model-params", '{"retry_delay": 0.5, "max_retries": 2}')
+    with ModelServer(script) as model:
+        work = f'ask "$HELLO" & for _ in {{1..30}}; do sleep 0.1; done; {SOLVE}'
+        [attempt] = run_command(work, tmp_path, *flags, model=model)
+    assert (attempt["correct"], attempt["stop_reason"]) == (False, "timeout")
+    assert attempt["metrics"]["provider_seconds"] > 3
+
+
+def test_an_earlier_burst_does_not_make_a_later_throttle_the_programs(native, tmp_path):
+    with ModelServer([*["Hi"] * 10, THROTTLED, "Hi"]) as model:
+        script = f'for _ in {{1..10}}; do ask "$HELLO"; done; sleep 2.1; ask "$HELLO"; {SOLVE}'
+        flags = ("--agent-timeout=4.5", "--model-params", PATIENT)
+        [attempt] = run_command(script, tmp_path, *flags, model=model)
+    assert (attempt["reward"], attempt["metrics"]["provider_failures"]) == (1, 1)
+
+
 def test_a_throttle_that_a_program_provoked_is_on_its_own_time(native, tmp_path):
     with ModelServer(lambda _: THROTTLED if model.count > 10 else "Hi") as model:
         script = f'for _ in {{1..11}}; do ask "$HELLO"; done; {SOLVE}'

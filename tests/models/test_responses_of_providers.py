@@ -39,6 +39,7 @@ ERRORS = {
     Cause.REFUSAL: [
         (403, "Your input was flagged by moderation"),
         (403, coded(403, metadata={"error_type": "content_policy_violation"})),
+        (403, coded(403, metadata={"flagged_input": "insufficient balance; the context size"})),
         (403, coded("misalignment_policy_violation")),
         (403, '{"code": "x", "error": "Content violates usage guidelines."}'),
         (400, "Output blocked by content filtering policy"),

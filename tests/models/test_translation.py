@@ -336,3 +336,29 @@ async def test_a_history_that_the_server_refuses_for_its_arguments_is_mended():
         r.body["messages"][1]["tool_calls"][0]["function"]["arguments"] for r in server.requests
     ]
     assert sent == ["{oops", '{"input": "{oops"}']
+
+
+async def test_calls_with_one_id_stay_apart():
+    def call(command):
+        function = {"name": "bash", "arguments": json.dumps({"command": command})}
+        delta = {"tool_calls": [{"index": 0, "id": "call_0", "function": function}]}
+        return stream_of({"choices": [{"delta": delta, "finish_reason": "tool_calls"}]})
+
+    async with gateway_to([call("one"), call("two"), "Done."]) as (access, server, _):
+        client = Messages(access)
+        for _ in range(3):
+            await client.ask(True)
+    sent = server.requests[-1].body["messages"]
+    made = [turn["tool_calls"][0] for turn in sent if "tool_calls" in turn]
+    assert [json.loads(one["function"]["arguments"])["command"] for one in made] == ["one", "two"]
+    answered = [turn["tool_call_id"] for turn in sent if turn["role"] == "tool"]
+    assert answered == [one["id"] for one in made] and len(set(answered)) == 2
+
+
+async def test_a_malformed_request_and_a_garbled_reply_are_errors_for_the_client():
+    async with gateway_to([], "anthropic") as (access, _, _):
+        with pytest.raises(openai.BadRequestError, match="cannot be sent"):
+            await Chat(access).ask(False, tool_choice=["f"], parallel_tool_calls=False)
+    async with gateway_to([Answer("", finish_reason="MALFORMED_FUNCTION_CALL")]) as (access, _, _):
+        with pytest.raises(openai.InternalServerError, match="could not read"):
+            await Responses(access).ask(True)

@@ -44,7 +44,7 @@ def test_its_run_opens_whole(release, tmp_path):
         "hello-file": "pass",
     }
     assert "hello.txt" in json.loads(said("export", run))["messages"][1]["content"]
-    assert "+colour = red" in json.dumps(Watched(run).story(("edit-config", 1)))
+    assert "+colour = red" in json.dumps(Watched(run).attempt_view(("edit-config", 1)))
 
     shutil.rmtree(run / "details")
     write_outputs(RunStore.open(run))

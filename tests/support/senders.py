@@ -23,7 +23,7 @@ class Notes:
         self.awaiting_provider, self.note_translation = nullcontext, self.translations.add
         self.check_budget = self.provider_is_alive = self.admit = lambda *_: None
 
-    def excuse(self, since, failure=None):
+    def excuse(self, since, failure=None, wait=0):
         self.failures += [failure] if failure else []
 
     def charge(self, usage):

@@ -31,8 +31,8 @@ class TrialAccount:
     def provider_is_alive(self) -> None:
         self._deadline.enforce()
 
-    def excuse(self, since: float, failure: str | None = None) -> None:
-        self._trial.excuse(since, failure)
+    def excuse(self, since: float, failure: str | None = None, wait: float = 0) -> None:
+        self._trial.excuse(since, failure, wait)
 
     def charge(self, usage: Usage) -> None:
         self._trajectory.charge(usage)

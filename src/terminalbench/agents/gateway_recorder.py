@@ -82,6 +82,10 @@ class GatewayRecorder(TrialAccount):
         if self._last_turn and self._trajectory.turns + turns_under_way >= self._last_turn:
             raise BudgetSpent(StopReason.MAX_TURNS)
 
+    def excuse(self, since: float, failure: str | None = None, wait: float = 0) -> None:
+        """A program may have other work in hand, which a failing request must not buy time for."""
+        self._trial.excuse(since, failure, wait, pauses=True)
+
     def end_for_refusals(self) -> None:
         raise BudgetSpent(StopReason.REFUSED)
 

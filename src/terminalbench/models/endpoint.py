@@ -77,7 +77,7 @@ class ModelEndpoint:
                 if not is_moved or urlsplit(moved)[:2] != urlsplit(url)[:2]:
                     break
                 url = moved
-        except (aiohttp.ClientError, TimeoutError) as error:
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             # These errors carry the request, key included, so none is kept as a cause.
             raise self.breakage(error) from None
         raise self.failure(response.status, content, response.headers)

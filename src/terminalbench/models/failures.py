@@ -26,6 +26,9 @@ class Cause(Enum):
     GARBLED = auto()
     """The server could not parse what the model wrote."""
 
+    CRASH = auto()
+    """A program's request gets a 500 again and again, from a server that answers others."""
+
     # The context is full.
     OVERFLOW = auto()
 
@@ -93,6 +96,7 @@ _CODES = _patterns(
     (Cause.OVERFLOW, r"request_too_large"),
     (Cause.REFUSAL, r"invalid_prompt|(bio|cyber)_policy|\w+_policy_violation|content_filter"),
     (Cause.REFUSAL, r"refusal|data_?inspection_?failed|responsibleaipolicyviolation"),
+    (Cause.GARBLED, r"tool_use_failed"),
     (Cause.TRANSIENT, r"in_flight_budget_exhausted"),
     (Cause.QUOTA, r"billing_error|credit_balance_exhausted|budget_exceeded|arrearage"),
     (Cause.QUOTA, r"\w+_(spend|usage)_limit_(exceeded|reached)"),
@@ -153,6 +157,9 @@ def diagnose(status: int, body: str, params: Collection[str], wait: float = 0) -
             # OpenAI means it. Others answer so for a minute's allowance.
             is_final = cause is Cause.THROTTLED_OR_QUOTA and "openai.com" in text
             return Cause.QUOTA if is_final else cause
+    match error:
+        case {"error": {"metadata": {"flagged_input": _}}}:  # It quotes the task, in any words.
+            return Cause.REFUSAL
     if status == 402:
         return Cause.THROTTLED_OR_QUOTA if wait or "in-flight" in text else Cause.QUOTA
     if status < 500 and _USED_UP.search(text):

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import aiohttp
 
+from terminalbench.core.timers import running_time
 from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure, finish_cause
 from terminalbench.models.model import Reply
@@ -23,6 +24,8 @@ MAX_TEXT_CHARACTERS = 1_000_000
 CHARACTERS_A_TOKEN = 4
 
 _CHARACTERS_BETWEEN_CHECKS = 200
+_LONGEST_DOUBT = 600
+"""Seconds after which pings are taken for a model at work."""
 _WAIT_FOR_END, _WAIT_AFTER_HANG_UP = 10, 2
 """Seconds that we wait for the counts, which come last."""
 
@@ -107,7 +110,7 @@ class Reception:
 
     async def _follow(self, response: aiohttp.ClientResponse, patience: asyncio.Timeout) -> None:
         assembly, size, checked, data = self._assembly, 0, 0, b"."
-        is_heard = True
+        is_heard, began = True, running_time()
         while data:
             data = await response.content.readany()
             if (size := size + len(data)) > MAX_STREAM_BYTES:
@@ -117,7 +120,9 @@ class Reception:
                 error = json.dumps(assembly.error).encode()
                 raise self._endpoint.failure(200, error, response.headers)
             _refuse_failed(assembly.finish_reason)
-            if data and self._on_alive:
+            # A provider sends pings while a request is stuck, but also while its model thinks.
+            has_news = any(event and event.get("type") != "ping" for _, event in events)
+            if self._on_alive and (has_news or running_time() - began > _LONGEST_DOUBT):
                 self._on_alive()
             grown = assembly.characters - checked >= _CHARACTERS_BETWEEN_CHECKS
             if self._on_cost and grown and not assembly.complete:

@@ -33,7 +33,7 @@ OUTAGE = 3
 RETRIES_BEFORE_CONTACT = 2
 """An address that has never answered is more likely mistyped than down."""
 
-_THE_MODELS_OWN = (Cause.REFUSAL, Cause.GARBLED, Cause.OVERFLOW)
+_THE_MODELS_OWN = (Cause.REFUSAL, Cause.GARBLED, Cause.CRASH, Cause.OVERFLOW)
 
 
 class Account(Protocol):
@@ -54,8 +54,8 @@ class Account(Protocol):
 
     def provider_is_alive(self) -> None: ...
 
-    def excuse(self, since: float, failure: str | None = None) -> None:
-        """The time since then was lost to the provider. `failure` describes a try that failed."""
+    def excuse(self, since: float, failure: str | None = None, wait: float = 0) -> None:
+        """The time since then, and the `wait` to come, are lost to the provider's `failure`."""
 
     def charge(self, usage: Usage) -> None:
         """Count a call that is no turn."""
@@ -163,14 +163,12 @@ class Sender:
         endpoint, listener = self.endpoint, request.listener
         is_ours, names = not request.passes_through(protocol), list(endpoint.names)
         adjustments = list(self._adjustments[is_ours])
-        retries = 0
+        retries, is_server_well = 0, False
         while True:
-            body = request.body(protocol, names[0], endpoint.params) | {"model": names[0]}
-            for adjustment in adjustments:
-                body = adjustment.apply(body)
+            body, encoded = self._written(request, protocol, names[0], adjustments)
             began, ended = running_time(), endpoint.tries_ended
             try:
-                reply = await self._try(request, protocol, body)
+                reply = await self._try(request, protocol, encoded)
             except Failure as error:
                 failure = error
                 failure.protocol = protocol
@@ -192,8 +190,29 @@ class Sender:
             elif not failure.cause.passes:
                 raise failure
             else:
+                # A program can make a request that crashes a server which is otherwise well.
+                is_suspect = listener and can_repeat and failure.status == 500 and is_last
+                if is_suspect and retries >= OUTAGE - 1:
+                    if is_server_well:
+                        failure.cause = Cause.CRASH
+                        raise failure
+                    is_server_well = not await self._control(PLAIN, protocol)
+                    is_last = not is_server_well
                 await self._wait_out(request, failure, began, retries, is_last=is_last)
                 retries += 1
+
+    def _written(
+        self, request: Request, protocol: ApiProtocol, name: str, adjustments: list[Adjustment]
+    ) -> tuple[Json, bytes]:
+        try:
+            body = request.body(protocol, name, self.endpoint.params) | {"model": name}
+            for adjustment in adjustments:
+                body = adjustment.apply(body)
+            return body, to_json(body)
+        except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
+            if not request.original:
+                raise
+            raise Failure(Cause.UNTRANSLATABLE, f"cannot be sent this request: {error}") from None
 
     async def _wait_out(
         self, request: Request, failure: Failure, began: float, retries: int, *, is_last: bool
@@ -202,27 +221,28 @@ class Sender:
         listener, params = request.listener, self.endpoint.params
         if request.original and not request.original.is_billed:
             raise failure  # An agent manages without a count of tokens.
-        is_provoked = listener and listener.has_provoked(failure)
-        if not is_provoked:
-            self.outage.append(failure)
-            self._account.excuse(began, failure.detail)
-            is_last |= len(self.outage) >= OUTAGE and self._account.has_waited_enough
         # Once part of a reply has gone out, it is for the agent to ask again.
-        has_begun = listener and listener.has_begun
-        if not is_provoked and (is_last or (has_begun and len(self.outage) > params.max_retries)):
-            raise self.endpoint.fault(failure, max(retries + 1, len(self.outage)))
-        if is_last or has_begun:
-            raise failure
+        has_begun = bool(listener and listener.has_begun)
         backoff = min(params.retry_delay * 2**retries, MAX_BACKOFF)
         # Trials that were refused together must not all come back together.
         wait = max(backoff, min(failure.retry_after, MAX_RETRY_AFTER)) * random.uniform(1, 1.25)
-        if is_provoked:
+        if listener and listener.has_provoked(failure):
+            if is_last or has_begun:
+                raise failure
             self._account.provider_is_alive()
+            await asyncio.sleep(wait)
+            return
+        self.outage.append(failure)
+        is_last |= len(self.outage) >= OUTAGE and self._account.has_waited_enough
+        is_last |= has_begun and len(self.outage) > params.max_retries
+        self._account.excuse(began, failure.detail, 0 if is_last or has_begun else wait)
+        if is_last:
+            raise self.endpoint.fault(failure, max(retries + 1, len(self.outage)))
+        if has_begun:
+            raise failure
         await asyncio.sleep(wait)
-        if not is_provoked:
-            self._account.excuse(began)
 
-    async def _try(self, request: Request, protocol: ApiProtocol, body: Json) -> Reply | None:
+    async def _try(self, request: Request, protocol: ApiProtocol, body: bytes) -> Reply | None:
         endpoint, account, original = self.endpoint, self._account, request.original
         path, headers = DIALECTS[protocol].path, {}
         if original and request.passes_through(protocol):
@@ -236,7 +256,7 @@ class Sender:
         reply, has_failed = None, False
         try:
             is_billed = not original or original.is_billed
-            reply = await reception.run(path, headers, to_json(body), is_reply=is_billed)
+            reply = await reception.run(path, headers, body, is_reply=is_billed)
         except Failure:
             has_failed = True
             raise

@@ -210,7 +210,8 @@ def _is_trusted(provider: KnownProvider, url: str, environ: Mapping[str, str]) -
         if ip_address(host).is_loopback:
             return True
     is_own_server = not provider.url and not _first_set(provider.url_variables, environ)
-    return host in ("localhost", provider.host) or is_own_server or _names(provider, url, environ)
+    is_its_own = host == provider.host and url.startswith("https:")
+    return host == "localhost" or is_its_own or is_own_server or _names(provider, url, environ)
 
 
 def _served_as(
@@ -333,8 +334,10 @@ def _find_key(
 
 def _headers(provider: KnownProvider, url: str, environ: Mapping[str, str]) -> dict[str, SecretStr]:
     """Those that the providers' SDKs would take from the environment."""
-    headers = {}
-    if provider is OPENAI and _is_trusted(provider, url, environ):
+    headers, is_trusted = {}, _is_trusted(provider, url, environ)
+    if not is_trusted and provider not in (OPENAI, ANTHROPIC):  # Those two serve any server.
+        return {}
+    if provider is OPENAI and is_trusted:
         headers = {name: environ.get(variable, "") for variable, name in _ACCOUNT_HEADERS.items()}
     for line in environ.get(provider.variable("CUSTOM_HEADERS"), "").splitlines():
         name, _, value = line.partition(":")

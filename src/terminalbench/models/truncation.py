@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from terminalbench.models.model import Message, Prompt
+from terminalbench.models.model import Message, Prompt, Tool
 
 _CONVERSATIONS = 8
 _SMALLEST_CONTEXT = 128
@@ -16,6 +16,7 @@ _USUAL_CONTEXTS = [2**power for power in range(10, 19)]
 @dataclass(frozen=True)
 class _Counted:
     messages: Sequence[Message]
+    tools: Sequence[Tool]
     tokens: int
     is_cut: bool = False
 
@@ -36,7 +37,7 @@ class TruncationWatch:
         if len(self._counts) < 2:
             self._counts.add(tokens)
         earlier = self._beginning(prompt)
-        known = earlier or _Counted((), 0)
+        known = earlier or _Counted((), (), 0)
         added = prompt.messages[len(known.messages) :]
         least = known.tokens + sum(len(m.text.split()) for m in added if not _thinks(m))
         is_short = tokens < least - _MARGIN - least // 100
@@ -48,12 +49,13 @@ class TruncationWatch:
         if is_cut or (tokens >= least and not any(map(_thinks, added))):
             if earlier and not is_cut:
                 self._counted.remove(earlier)
-            self._counted.appendleft(_Counted(tuple(prompt.messages), tokens, is_cut))
+            self._counted.appendleft(_Counted(tuple(prompt.messages), prompt.tools, tokens, is_cut))
         return is_cut
 
     def _beginning(self, prompt: Prompt) -> _Counted | None:
         messages = tuple(prompt.messages)
-        found = (one for one in self._counted if messages[: len(one.messages)] == one.messages)
+        alike = (one for one in self._counted if one.tools == prompt.tools)
+        found = (one for one in alike if messages[: len(one.messages)] == one.messages)
         return max(found, key=lambda one: len(one.messages), default=None)
 
 

@@ -14,6 +14,7 @@ from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import busy_jobs, paused
 from terminalbench.sandbox.protocol import Change, Sandbox
 
+_SHORTEST_PAUSE = 0.2
 _BEFORE_PAUSING = 0.05
 """Seconds, in which a reply that is streaming shows that it is."""
 
@@ -37,19 +38,20 @@ class Deadline:
         """The jobs that were busy when the agent said that it was done."""
         self.clock.postpone = self._postpone
         self._requests = 0
-        self.given_back = 0.0
+        self.given_back = self._paused_until = 0.0
         self._accounted = 0.0
         """No time before this is given back."""
         self._pausing: asyncio.Task[None] | None = None
         self._resume: asyncio.Event | None = None
-        """It is there while the end is postponed."""
+        """It is there while the sandbox is to be paused."""
 
     @contextmanager
     def awaiting_provider(self) -> Iterator[None]:
         self._requests += 1
         try:
             yield
-            self._accounted = running_time()  # Other requests' failures did not hold the agent up.
+            # Other requests' failures did not hold the agent up.
+            self._accounted = max(self._accounted, running_time())
         finally:
             self._requests -= 1
             self.enforce()
@@ -57,23 +59,30 @@ class Deadline:
     def enforce(self) -> None:
         """End the time if it is up. Call this when the provider or the agent is seen at work."""
         if self.clock.left <= 0:
-            if self._resume:
+            if self._resume:  # The time since the end was not the agent's.
                 self.clock.leave_out(-self.clock.left)
             self.clock.expire()
 
-    def give_back(self, since: float) -> float:
-        """Return the time since then, by `running_time`, and say how much that was."""
-        now = running_time()
-        lost, self._accounted = now - max(since, self._accounted), now
+    def give_back(self, since: float, wait: float, *, pauses: bool) -> float:
+        """Return the time from then, by `running_time`, until `wait` from now. Says how much.
+
+        An agent that could work on during the wait is held still for it, if it `pauses`.
+        """
+        until = running_time() + wait
+        lost = max(until - max(since, self._accounted), 0)
+        self._accounted = max(self._accounted, until)
         self.given_back += lost
         self.clock.leave_out(lost)
-        if self.clock.left > 0 and not self._stopping:
-            self._end_pause()
+        if pauses and wait > _SHORTEST_PAUSE:
+            self._paused_until = self._accounted
+            self._begin_pause()
+        self._resume_in_time()
         return lost
 
     async def hand_in(self) -> bool:
         """Note that the agent has stopped, and say whether its time had run out."""
         if not self.clock.expired:
+            self._end_pause()
             is_busy = self.clock.is_limited and (await self._sandbox.load()).runnable
             self._unfinished = await self._busy_jobs() if is_busy else []
             if not self._unfinished:
@@ -112,10 +121,20 @@ class Deadline:
         await self._busy_jobs(kill=True)
 
     def _postpone(self) -> bool:
-        if self._requests and not self._resume:
+        if self._requests:
+            self._begin_pause()
+        return self._requests > 0
+
+    def _begin_pause(self) -> None:
+        if not self._resume:
             self._resume = asyncio.Event()
             self._pausing = asyncio.create_task(self._pause(self._resume, self._pausing))
-        return self._requests > 0
+
+    def _resume_in_time(self) -> None:
+        if (left := self._paused_until - running_time()) > 0:
+            asyncio.get_running_loop().call_later(left, self._resume_in_time)
+        elif self.clock.left > 0 and not self._stopping:
+            self._end_pause()
 
     async def _pause(self, resume: asyncio.Event, earlier: asyncio.Task[None] | None) -> None:
         await (earlier or asyncio.sleep(_BEFORE_PAUSING))

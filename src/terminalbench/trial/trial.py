@@ -245,9 +245,11 @@ class Trial:
         if limit is not None and spent + under_way >= limit:
             raise BudgetSpent(StopReason.MAX_COST)
 
-    def excuse(self, since: float, failure: str | None = None) -> None:
-        """The time since then was lost to the provider. `failure` describes a try that failed."""
-        lost = self.deadline.give_back(since)
+    def excuse(
+        self, since: float, failure: str | None = None, wait: float = 0, *, pauses: bool = False
+    ) -> None:
+        """Note time that the provider has cost, as `Deadline.give_back` takes it."""
+        lost = self.deadline.give_back(since, wait, pauses=pauses)
         self._record.provider_seconds += lost
         if failure:
             self._record.provider_failures += 1

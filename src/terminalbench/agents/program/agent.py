@@ -68,7 +68,9 @@ class ProgramAgent:
         variables = _model_variables(self._model, f"http://127.0.0.1:{port}", gateway.token)
         variables |= self._model_facts(self._model, online=online)
         with recorder:
-            result = await gateway.supervise(self._work(trial, variables))
+            result = await gateway.supervise(
+                self._work(trial, variables), lambda r: r.exit_code != 0
+            )
         if reason := recorder.ending_for(gateway.failure, has_failed=result.exit_code != 0):
             return reason
         return self._ending(trial, result, started=gateway.requests > 0)

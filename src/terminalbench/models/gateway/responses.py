@@ -58,9 +58,7 @@ class ResponsesReader(RequestReader):
 
     def _read_options(self) -> None:
         body, options = self.body, self._options
-        match body.get("reasoning"):
-            case {"effort": str(effort)}:
-                options["reasoning_effort"] = effort
+        self._read_effort(body)
         match text := body.get("text"):
             case {"format": {"type": "json_schema", **schema}}:
                 options["response_format"] = {"type": "json_schema", "json_schema": schema}
@@ -77,6 +75,11 @@ class ResponsesReader(RequestReader):
                 self._untranslatable.append(f"a tool_choice of the type {type_of(choice)}")
         if body.get("truncation") == "auto":
             self._untranslatable.append("truncation")
+
+    def _read_effort(self, settings: Json) -> None:
+        match settings.get("reasoning"):
+            case {"effort": str(effort)}:
+                self._options["reasoning_effort"] = effort
 
     def _read_tools(self, tools: object, namespace: str = "") -> None:
         for tool in objects(tools):
@@ -121,6 +124,8 @@ class ResponsesReader(RequestReader):
                 self._read_tools(item.get("tools"))
                 found = ", ".join(name for name in self._tools if name not in known)
                 self._add("tool", f"Tools that can now be called: {found or 'no more'}.", call_id)
+            case "configuration_update" if item.keys() <= {"type", "id", "reasoning"}:
+                self._read_effort(item)
             case "compaction_trigger":
                 self.wants_compaction, self._options["tool_choice"] = True, "none"
                 self._add("user", _SUMMARISE)

@@ -2,10 +2,10 @@
 
 import asyncio
 import logging
+import math
 import secrets
-import time
 from collections import deque
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from aiohttp import web
 
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.timers import running_time
 from terminalbench.models.endpoint import ModelEndpoint, read_bounded
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway import requests
@@ -20,7 +21,8 @@ from terminalbench.models.gateway.relay import SIDES, Relay, error_body
 from terminalbench.models.gateway.requests import ROUTES
 from terminalbench.models.model import Json, Prompt, Reply
 from terminalbench.models.request import Original, Request
-from terminalbench.models.sender import Account, Sender
+from terminalbench.models.sender import MAX_BACKOFF, Account, Sender
+from terminalbench.models.wire.chat import with_new_call_ids
 from terminalbench.models.wire.dialect import load
 
 T = TypeVar("T")
@@ -73,16 +75,21 @@ class Gateway:
         self._handlers: set[asyncio.Task[Any]] = set()
         self._room = asyncio.Semaphore(MAX_REQUESTS_AT_ONCE)
         self._replies: dict[tuple[str, ...], tuple[Json, ...]] = {}
+        self._call_ids: set[str] = set()
         self._turns_under_way = self._refusals = 0
         self._was_answered = False
         self._arrivals: deque[float] = deque(maxlen=BURST_IN_A_ROW)
-        self._has_burst = False
+        self._burst_at = -math.inf
+        self._broken: tuple[Prompt, float] | None = None
+        """The request whose stream the provider broke off, and when, until another comes."""
 
     def accept(self) -> asyncio.Protocol:
         is_full = len(self._server.connections) >= MAX_CONNECTIONS
         return _HangUp() if is_full else self._server()
 
-    async def supervise(self, work: Coroutine[Any, Any, T]) -> T:
+    async def supervise(
+        self, work: Coroutine[Any, Any, T], has_failed: Callable[[T], bool] = lambda _: False
+    ) -> T:
         """The result of the agent's `work`, unless a limit or a fault ends it first."""
         task = asyncio.create_task(work)
         try:
@@ -94,7 +101,8 @@ class Gateway:
         if self._ended.done():
             raise self._ended.result()
         # The agent gave up on the provider, and not on the task.
-        if outage := self._sender.outage:
+        has_given_up = self._broken or task.exception() or has_failed(task.result())
+        if has_given_up and (outage := self._sender.outage):
             raise self._sender.endpoint.fault(outage[-1], len(outage))
         if self.failure and self.failure.cause not in _GRADED and not self._was_answered:
             settings = self._sender.endpoint.settings
@@ -161,7 +169,9 @@ class Gateway:
             return _error(400, f"The request cannot be read: {str(error)[:200]}.")
 
         self.requests += 1
-        self._note_arrival()
+        arrival = self._note_arrival()
+        if route.is_turn:
+            self._excuse_repeating(reader.prompt)
         record = self._recorder.asked(reader.prompt) if route.is_turn else self._charge
         if route.is_billed:
             self._recorder.admit(self._turns_under_way)
@@ -172,7 +182,7 @@ class Gateway:
             self._sender.endpoint,
             hide_usage=route.protocol == "openai-chat" and not _wants_usage(asked),
             cut_off=partial(record, cut_off=True),
-            has_provoked=self._has_provoked,
+            has_provoked=partial(self._has_provoked, arrival),
         )
         if incoming.query.get("beta") == "true":
             path += "?beta=true"
@@ -185,17 +195,23 @@ class Gateway:
             record(None)
             if route.is_billed and not failure.cause.passes:
                 self._note_outcome(failure)
+            elif failure.cause.passes and relay.has_begun:
+                self._broken = (reader.prompt, running_time())
             return await relay.fail(failure, is_translated=failure.protocol != route.protocol)
         finally:
             self._turns_under_way -= route.is_turn
         if reply is None:
             return relay.hang_up()
+        if relay.is_translating and reply.calls:
+            reply = with_new_call_ids(reply, self._call_ids)
+            self._replies[tuple(call.id for call in reply.calls)] = reply.verbatim
         if route.is_billed:
             record(reply)
             self._was_answered = True
             self._note_outcome(Failure(Cause.REFUSAL, "refused") if reply.refused else None)
-        if relay.is_translating and reply.calls:
-            self._replies[tuple(call.id for call in reply.calls)] = reply.verbatim
+        if relay.is_translating and reply.garbled:  # Or it would pass for the end of the work.
+            unread = Failure(Cause.GARBLED, "could not read the model's tool call")
+            return await relay.fail(unread, is_translated=True)
         return await relay.finish(reply)
 
     def _charge(self, reply: Reply | None, *, cut_off: bool = False) -> None:
@@ -209,13 +225,21 @@ class Gateway:
         if self._refusals >= MAX_REFUSALS:
             self._recorder.end_for_refusals()
 
-    def _note_arrival(self) -> None:
-        self._arrivals.append(now := time.monotonic())
-        is_rapid = len(self._arrivals) == BURST_IN_A_ROW and now - self._arrivals[0] < BURST_SECONDS
-        self._has_burst |= is_rapid or len(self._handlers) >= BURST_AT_ONCE
+    def _excuse_repeating(self, prompt: Prompt) -> None:
+        """An agent waits a little before it asks again for a reply that broke off."""
+        broken, self._broken = self._broken, None
+        if broken and broken[0] == prompt and running_time() - broken[1] < MAX_BACKOFF:
+            self._recorder.excuse(broken[1])
 
-    def _has_provoked(self, failure: Failure) -> bool:
-        return self._has_burst and failure.status == 429
+    def _note_arrival(self) -> float:
+        self._arrivals.append(now := running_time())
+        is_rapid = len(self._arrivals) == BURST_IN_A_ROW and now - self._arrivals[0] < BURST_SECONDS
+        if is_rapid or len(self._handlers) >= BURST_AT_ONCE:
+            self._burst_at = now
+        return now
+
+    def _has_provoked(self, arrival: float, failure: Failure) -> bool:
+        return failure.status == 429 and self._burst_at > arrival - BURST_SECONDS
 
 
 class _HangUp(asyncio.Protocol):

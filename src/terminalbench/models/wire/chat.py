@@ -11,7 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, WrapValidator
 
-from terminalbench.models.model import Json, Media, Message, Prompt, Sampled, ToolCall
+from terminalbench.models.model import Json, Media, Message, Prompt, Reply, Sampled, ToolCall
 from terminalbench.models.providers import ANTHROPIC, OPENAI, maker_of
 from terminalbench.models.usage import Tokens
 from terminalbench.models.wire.dialect import (
@@ -104,6 +104,23 @@ def written_call(call: ToolCall) -> Json:
     return {"id": call.id, "type": "function", "function": function}
 
 
+def with_new_call_ids(reply: Reply, used: set[str]) -> Reply:
+    """Some servers give the calls of every reply the same ids. `used` gains this reply's."""
+    calls = []
+    for call in reply.calls:
+        calls.append(replace(call, id=_new_id()) if call.id in used else call)
+        used.add(calls[-1].id)
+    match reply.verbatim:
+        case ({"tool_calls": list(written)} as turn,):
+            renamed = [one | {"id": call.id} for one, call in zip(written, calls, strict=True)]
+            return replace(reply, calls=tuple(calls), verbatim=({**turn, "tool_calls": renamed},))
+    return reply
+
+
+def _new_id() -> str:
+    return f"call_{secrets.token_hex(8)}"
+
+
 def _either(*paths: AliasPath) -> Any:
     return Field(default=None, validation_alias=AliasChoices(*paths))
 
@@ -176,7 +193,7 @@ def _read(body: Json) -> Answer:
     if not reasoning:
         reasoning, text = _split_thoughts(text)
     calls = tuple(
-        read_call(call.id or f"call_{secrets.token_hex(8)}", call.name, call.arguments)
+        read_call(call.id or _new_id(), call.name, call.arguments)
         for call in message.tool_calls or ()
     )
     verbatim = {"role": "assistant"} | {
@@ -260,6 +277,8 @@ class _ChatAssembly(Assembly):
         if isinstance(
             content := delta.get("content"), list
         ):  # As Mistral's thinking models have it.
+            for part in (part for block in content for part in block.get("thinking") or ()):
+                self._note(self._texts[field], part.get("text"), "reasoning")
             content = "".join(block.get("text") or "" for block in content)
         self._note(self._texts["content"], content, "text")
         self._note(self._texts["refusal"], delta.get("refusal"), "text")
@@ -292,7 +311,9 @@ class _ChatAssembly(Assembly):
 
     def _add_detail(self, piece: Json) -> None:
         """OpenRouter streams a signed thought in fragments, and takes it back only whole."""
-        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(piece["type"])
+        field = {"reasoning.text": "text", "reasoning.summary": "summary"}.get(
+            piece.get("type", "")
+        )
         last = self._details[-1] if self._details else {}
         if field and last.get("type") == piece["type"] and not last.get("signature"):
             joined = (last.get(field) or "") + (piece.get(field) or "")

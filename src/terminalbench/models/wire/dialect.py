@@ -67,6 +67,7 @@ class Assembly:
     def _read(self, raw: bytes) -> Json:
         data = b"\n".join(line[5:] for line in raw.splitlines() if line.startswith(b"data:"))
         if not data.lstrip().startswith(b"{"):
+            self.complete |= data.strip() == b"[DONE]" and self.characters > 0
             return {}
         # An event of a shape that we do not know is for the agent to make sense of.
         with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
