@@ -27,6 +27,8 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 signal.signal(signal.SIGQUIT, signal.SIG_DFL)
 
+pytest.register_assert_rewrite("terminalbench.sandbox.contract")
+
 _has_base = set()
 
 

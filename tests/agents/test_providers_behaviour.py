@@ -17,7 +17,7 @@ from support.model_server import (
 )
 from support.tasks import SOLVE, harbor_task, reward_if
 
-PATIENT = json.dumps({"retry_delay": 0, "request_timeout": 3})
+PATIENT = json.dumps({"retry_delay": 0, "request_timeout": 3, "max_retries": 6})
 THROTTLED = Status(429, headers={"Retry-After": 3})
 BLOCKED = Status(403, "Your input was flagged.", "content_policy_violation")
 WORK, DONE = json_reply(SOLVE + "\n", duration=0.5), json_reply(done=True)

@@ -75,7 +75,7 @@ async def test_it_solves_a_demo_task(play, protocol, parser, reply):
     script = types_then_finishes(SOLVE, reply=reply, duration=PAUSE)
     attempt, requests = await play(script, protocol, parser_name=parser)
     assert (attempt.reward, attempt.stop_reason) == (1, StopReason.COMPLETED)
-    assert (attempt.metrics["turns"], attempt.metrics["prompt_tokens"]) == (3, 240)
+    assert (attempt.metrics.turns, attempt.metrics.prompt_tokens) == (3, 240)
     assert {request.protocol for request in requests} == {protocol}
     assert [message["role"] for message in requests[1].messages] == ["user", "assistant", "user"]
     assert "Create a file named `hello.txt`" in last(requests[0])
@@ -143,14 +143,14 @@ async def test_a_nearly_full_context_is_handed_over(play, tmp_path):
     assert resumed.messages[0]["content"].startswith(last(requests[0]))
     assert "the answers" in last(resumed)
     assert "42x" in last(resumed), "the output that the model had not seen yet"
-    assert (attempt.metrics["turns"], attempt.metrics["calls"]) == (5, 8)
+    assert (attempt.metrics.turns, attempt.metrics.calls) == (5, 8)
     assert sources(attempt)[:6] == ["user", "agent", "agent", "system", "user", "agent"]
     assert atif_errors([attempt.trajectory], tmp_path) == [[]]
 
 
 async def test_a_small_context_is_not_summarised_until_it_fills(play):
     attempt, _ = await play([WAIT, WAIT, DONE, DONE], context_limit=4096)
-    assert (attempt.stop_reason, attempt.metrics["calls"]) == (StopReason.COMPLETED, 4)
+    assert (attempt.stop_reason, attempt.metrics.calls) == (StopReason.COMPLETED, 4)
 
 
 async def test_a_refused_context_is_summarised_from_a_shorter_history(play):
@@ -200,7 +200,7 @@ async def test_a_cost_limit_holds_in_the_middle_of_a_summary(tmp_path):
     script = [WAIT, WAIT, OVERFLOW, *HAND_OVER]
     async with (
         scripted(script, model_params=a_dollar_a_call) as (agent, server),
-        open_trial("hello-file", tmp_path, TrialSettings(max_cost=2.5)) as trial,
+        open_trial("hello-file", tmp_path, TrialSettings(max_trial_cost=2.5)) as trial,
     ):
         with pytest.raises(BudgetSpent):
             await agent.run(trial)
@@ -225,7 +225,7 @@ async def test_one_agent_serves_trials_at_once(tmp_path):
 
     async with scripted(types_then_finishes(SOLVE, duration=PAUSE)) as (agent, _):
         attempts = await asyncio.gather(*(attempt(agent, name) for name in "abc"))
-    assert [(a.reward, a.metrics["turns"]) for a in attempts] == [(1, 3)] * 3
+    assert [(a.reward, a.metrics.turns) for a in attempts] == [(1, 3)] * 3
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import terminalbench as tb
-from terminalbench.runs.options import SETTABLE
+from terminalbench.runs.config import SETTINGS
 
 DOCS = Path(__file__).parents[2] / "docs"
 PLACE = "sandbox_mode='auto', image=None"
@@ -81,4 +81,4 @@ def test_what_it_holds(name):
 
 
 def test_every_flag_that_means_something_here_is_an_option():
-    assert SETTABLE.keys() ^ tb.EvalOptions.__annotations__ == {"progress", "fail_under"}
+    assert SETTINGS.keys() ^ tb.EvalOptions.__annotations__ == {"progress", "fail_under"}

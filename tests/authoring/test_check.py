@@ -9,8 +9,9 @@ from support.tasks import ANSWERED, SOLVE, harbor_task, reward_if
 from support.trials import require_network
 from terminalbench.authoring.check import check_task
 from terminalbench.authoring.findings import KINDS
-from terminalbench.runs.options import Options
-from terminalbench.runs.setup import load_tasks, set_up
+from terminalbench.runs.config import RunConfig
+from terminalbench.runs.loading import load_tasks
+from terminalbench.runs.setup import set_up_trials
 
 CLEARS = "rm -f /logs/verifier/reward.*\n"
 SOUND = CLEARS + ANSWERED
@@ -68,9 +69,9 @@ CASES = {
 
 
 async def kinds_found(folder, repeats=1):
-    options = Options(str(folder), env="native")
+    options = RunConfig(str(folder), env="native")
     tasks = load_tasks(options)
-    async with set_up(options, tasks) as setup:
+    async with set_up_trials(options, tasks) as setup:
         return [finding.kind for finding in await check_task(setup, tasks.tasks[0], repeats)]
 
 

@@ -4,9 +4,6 @@ import pytest
 
 from support.cli import tbench, wait_until
 from support.programs import require
-from terminalbench.cli import completion
-from terminalbench.models.settings import PROTOCOLS
-from terminalbench.runs.options import checked
 
 COMPLETED = {
     "che": "check",
@@ -15,6 +12,7 @@ COMPLETED = {
     "export x --format ju": "export x --format junit",
     "shell x --env d": "shell x --env docker",
     "shell x --env=na": "shell x --env=native",
+    "eval x --executor r": "eval x --executor ray",
     "eval de": "eval demo",
     "eval x term": "eval x terminus2",
     "eval x mi": "eval x mine.yaml",
@@ -39,10 +37,3 @@ def test_tab_completes_commands_flags_values_and_files(tmp_path, tmux, shell, ba
     tmux("send-keys", "echo; echo done", "Enter")
     until("done")
     assert (tmp_path / "typed").read_text().splitlines() == list(COMPLETED.values())
-
-
-def test_the_values_that_are_offered_are_accepted():
-    assert completion._CHOICES["--model-api-protocol"] == PROTOCOLS
-    for name in ("progress", "executor"):
-        for value in completion._CHOICES[f"--{name}"]:
-            assert checked(name, value, name) == value

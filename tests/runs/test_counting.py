@@ -11,9 +11,10 @@ import pytest
 from support.cli import details, evaluate, start, tbench, wait_until, with_model
 from support.model_server import HANG, Answer, ModelServer, Status, json_reply, types_then_finishes
 from support.tasks import SOLVE, harbor_task
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.executors import local_concurrency
-from terminalbench.runs.options import Options
-from terminalbench.runs.setup import load_tasks, set_up
+from terminalbench.runs.loading import load_tasks
+from terminalbench.runs.setup import set_up_run
 
 PRICED = json.dumps({"prices": {"input": 10_000, "output": 10_000}})  # A dollar a call.
 
@@ -166,7 +167,7 @@ async def test_concurrency_follows_the_free_memory(
     task = harbor_task(
         tmp_path / "task", environment='memory_mb = 1000\nnetwork_mode = "no-network"'
     )
-    options = Options(str(task), env="native")
-    async with set_up(options, load_tasks(options)) as setup:
+    options = RunConfig(str(task), env="native")
+    async with set_up_run(options, load_tasks(options)) as setup:
         monkeypatch.setattr(type(native), "free_memory_mb", lambda _: free_mb)
         assert local_concurrency(setup) == (expected or max(4, os.cpu_count()))

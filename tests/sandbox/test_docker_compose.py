@@ -132,7 +132,7 @@ async def test_reaching_the_host_is_refused_by_name_unless_allowed(
     backend, tmp_path, setting, name
 ):
     task = load_task(compose_task(tmp_path / "task", {"main": {}, "other": IDLE | setting}))
-    [refusal] = await backend.refusals(task)
+    [refusal] = map(str, await backend.refusals(task))
     assert name in refusal and "--allow-host-access" in refusal
     allowing = await open_docker(allow_host_access=True)
     try:

@@ -83,7 +83,7 @@ async def test_with_root_alone_a_task_that_names_another_user_is_refused(native,
     task = load_task(
         harbor_task(tmp_path / "task", tables='[agent]\nuser = "ann"\n[verifier]\nuser = "0:0"')
     )
-    [refusal] = await native.refusals(task)
+    [refusal] = map(str, await native.refusals(task))
     assert refusal.startswith("the user ann: install newuidmap")
 
 

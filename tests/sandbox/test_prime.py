@@ -10,7 +10,7 @@ from support.prime import LOSE_OUTPUT, REFUSE_INPUT
 from support.tasks import SOLVE, Typist, attempt_task, harbor_task
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import run
-from terminalbench.sandbox.protocol import Command
+from terminalbench.sandbox.protocol import Change, Command
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
 
@@ -43,9 +43,7 @@ async def test_the_terminal_works_where_the_disk_cannot_hold_an_overlay(backend,
     image = prime.registry.push("on-overlay:1", write_rootfs(tmp_path / "image.tar"))
     agent = Typist("rm /bin/sh", "grep -c ' / overlay' /proc/mounts", SOLVE)
     result = await attempt_task(backend, harbor_task(tmp_path / "task", image=image), agent)
-    assert (
-        result.reward == 1 and {"path": "/usr/bin/sh", "kind": "deleted"} in result.changes["files"]
-    )
+    assert result.reward == 1 and Change("/usr/bin/sh", "deleted") in result.changes.files
 
 
 @pytest.mark.parametrize(("because", "party"), [("", Party.SANDBOX), ("OOM_KILLED", Party.AGENT)])

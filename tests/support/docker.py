@@ -21,7 +21,9 @@ async def open_docker(*, allow_host_access=False, **variables):
     environ = docker_environ(**variables)
     from terminalbench.sandbox.docker.backend import DockerBackend
 
-    return await DockerBackend.open(allow_host_access=allow_host_access, environ=environ)
+    return await DockerBackend.open(
+        BackendContext(allow_host_access=allow_host_access), environ=environ
+    )
 
 
 def docker(*words, **variables):

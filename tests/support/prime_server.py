@@ -20,6 +20,7 @@ from prime_sandboxes._proto.command_session import command_session_pb2 as wire
 from support.prime import KEY, LOSE_OUTPUT, REFUSE_INPUT
 from terminalbench.core.errors import Fault
 from terminalbench.sandbox.native.backend import NativeBackend
+from terminalbench.sandbox.protocol import BackendContext
 
 ON_OVERLAY = "on-overlay"
 """An image with this in its name gets a root that cannot hold another overlay's changes."""
@@ -226,7 +227,7 @@ def application(images, scratch):
 
 
 async def serve():
-    backend = await NativeBackend.open()
+    backend = await NativeBackend.open(BackendContext())
     with tempfile.TemporaryDirectory(dir="/var/tmp") as scratch:
         app, machines = application(backend.images, Path(scratch))
         runner = web.AppRunner(app, shutdown_timeout=1)

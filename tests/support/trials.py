@@ -11,6 +11,7 @@ import terminalbench
 from support.programs import missing
 from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.native.backend import NativeBackend
+from terminalbench.sandbox.protocol import BackendContext
 from terminalbench.tasks.load import load_task
 from terminalbench.trial.trial import AgentInfo, Trial
 
@@ -21,7 +22,7 @@ async def open_native():
     if sys.platform != "linux":
         missing("the native sandbox needs Linux")
     try:
-        return await NativeBackend.open()
+        return await NativeBackend.open(BackendContext())
     except UsageError as error:
         missing(str(error))
 

@@ -173,13 +173,13 @@ async def test_a_disk_filler_fails_at_its_own_limit(backend, tmp_path, filling):
             backend, task, Script(f"dd if=/dev/zero of=f bs=1M count=15; sleep 1; {SOLVE}")
         ),
     )
-    assert (filler.correct, filler.metrics["limits_hit"]) == (False, ["storage"])
+    assert (filler.correct, filler.metrics.limits_hit) == (False, ["storage"])
     assert "20 MB of storage" in filler.reason and neighbour.reward == 1
 
 
 async def test_a_sandbox_that_declares_no_limits_gets_the_defaults(backend, tmp_path):
     result = await attempt_task(backend, harbor_task(tmp_path / "task"), Oracle())
-    enforced = result.conditions["enforced"]
+    enforced = result.conditions.enforced
     assert enforced["storage_mb"] == DEFAULT_STORAGE_MB
     if backend.name == "docker" or "memory" in backend.machine.cgroups.parents:
         assert enforced["memory_mb"] == DEFAULT_MEMORY_MB

@@ -53,7 +53,7 @@ async def test_an_entrypoints_service_is_up_before_the_agent_starts(backend, tmp
         solve="cat </dev/tcp/127.0.0.1/80 > answer",
     )
     result = await attempt_task(backend, task, Oracle())
-    assert result.reward == 1 and result.changes["processes"] == []
+    assert result.reward == 1 and result.changes.processes == []
 
 
 @pytest.mark.other_users
@@ -90,7 +90,7 @@ async def test_the_network_is_for_its_own_phase(backend, tmp_path):
 )
 async def test_what_cannot_be_honoured_is_refused_by_name(backend, tmp_path, setting, named):
     task = load_task(harbor_task(tmp_path / "task", environment=setting))
-    assert any(named in reason for reason in await backend.refusals(task))
+    assert any(named in str(one) for one in await backend.refusals(task))
     assert await backend.refusals(load_task(harbor_task(tmp_path / "plain"))) == []
 
 

@@ -117,7 +117,7 @@ async def test_the_shell_ending_is_noticed_and_the_trial_is_graded(backend, tmp_
 async def test_opening_the_terminal_changes_no_file(trial):
     assert (await trial.step([])).screen == "root:/app#"
     result = await trial.finish(StopReason.COMPLETED)
-    assert result.changes["files"] == [] and result.changes["processes"] == []
+    assert result.changes.files == [] and result.changes.processes == []
 
 
 async def test_an_image_needs_not_even_bash(backend, tmp_path):

@@ -171,11 +171,11 @@ async def test_running_out_of_memory_is_recorded_and_the_trial_goes_on(backend, 
     task = harbor_task(tmp_path / "task", environment=limited)
     agent = Typist("perl -e '$x = q(x) x 3e8'", "touch plain; ./plain; echo code $?")
     result = await attempt_task(backend, task, agent)
-    if result.conditions["enforced"]["memory_mb"] is None:
+    if result.conditions.enforced.memory_mb is None:
         pytest.skip("this machine grants us no memory controller")
-    assert (result.metrics["oom_kills"], result.reward, result.fault) == (1, 0, None)
+    assert (result.metrics.oom_kills, result.reward, result.fault) == (1, 0, None)
     assert "code 126" in agent.text
-    assert result.conditions["declared"]["cpus"] == 4096 > result.conditions["enforced"]["cpus"]
+    assert result.conditions.declared.cpus == 4096 > result.conditions.enforced.cpus
 
 
 async def test_a_missing_test_runner_is_flagged(backend, tmp_path):
@@ -233,4 +233,4 @@ async def test_collecting_artifacts_stays_inside_the_trials_folder(backend, tmp_
     assert {path.parent.name + "/" + path.read_text() for path in kept} == {"d/fine\n", "up/fine\n"}
     assert not any(path.is_symlink() for path in trial.directory.rglob("*"))
     assert {path.name for path in tmp_path.iterdir()} == {"secret", "task", trial.directory.name}
-    assert any("/app/fifo" in note for note in result.conditions["notes"])
+    assert any("/app/fifo" in note for note in result.conditions.notes)

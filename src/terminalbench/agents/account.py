@@ -16,7 +16,7 @@ class TrialAccount:
     def __init__(self, trial: Trial) -> None:
         self._trial, self._trajectory = trial, trial.trajectory
         self._deadline = trial.deadline
-        self.has_cost_limit = trial.settings.max_cost is not None
+        self.has_cost_limit = trial.settings.max_trial_cost is not None
 
     @property
     def has_waited_enough(self) -> bool:

@@ -6,7 +6,8 @@ from functools import partial
 from typing import Protocol, runtime_checkable
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.trial.outcome import Attempt, BudgetSpent, StopReason
+from terminalbench.trial.outcome import BudgetSpent, StopReason
+from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.trial import Trial
 
 
@@ -31,7 +32,7 @@ class Installable(Protocol):
 
 async def attempt(
     agent: Agent, trial: Trial, after_grading: Callable[[], Awaitable[None]] | None = None
-) -> Attempt:
+) -> TrialRecord:
     """Drive `trial` from start to end. Whatever goes wrong, there is a record."""
     try:
         await trial.reset(partial(agent.set_up, trial) if isinstance(agent, Installable) else None)

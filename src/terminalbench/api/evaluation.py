@@ -3,65 +3,34 @@
 import asyncio
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, Any, TypedDict, get_type_hints
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.runs.options import Options, checked
+from terminalbench.runs.config import SETTINGS, RunConfig, make_config
+from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
-from terminalbench.runs.records import Row
-from terminalbench.runs.rows import Slot
+from terminalbench.runs.rows import Row, Slot
 from terminalbench.runs.run import Ending
 from terminalbench.runs.series import run_series
-from terminalbench.runs.setup import load_tasks
-from terminalbench.runs.tally import Tally
 from terminalbench.trial.outcome import flag_kinds
 
+_FOR_THE_COMMAND = ("progress", "fail_under")
 
-class EvalOptions(TypedDict, total=False):
-    """The flags of `tbench eval`, under the names that its config file gives them."""
-
-    sample_ids: Sequence[str]
-    exclude: Sequence[str]
-    category: Sequence[str]
-    difficulty: Sequence[str]
-    registry_url: str
-    repo_url: str
-    data_dir: str | os.PathLike[str]
-    env: str
-    image: str
-    recipe: str
-    push_to: str
-    allow_host_access: bool
-    pass_env: Sequence[str]
-    allow_host: Sequence[str]
-    allow_environment_host: Sequence[str]
-    allow_agent_host: Sequence[str]
-    allow_verifier_host: Sequence[str]
-    harness_params: Mapping[str, Any]
-    model_base_url: str
-    model_api_key: str
-    model_api_protocol: str
-    model_params: Mapping[str, Any]
-    k: int
-    task_concurrency: int
-    executor: str
-    agent_timeout: float
-    verifier_timeout: float
-    timeout_multiplier: float
-    execute_timeout_multiplier: float
-    verifier_timeout_multiplier: float
-    max_cost: float
-    max_trial_cost: float
-    max_retries: int
-    results_dir: str | os.PathLike[str]
-    run_id: str
-    fail_flagged: bool
-    keep_changes_mb: int
+if TYPE_CHECKING:
+    EvalOptions = dict[str, Any]
+else:
+    _TYPES = dict.fromkeys(SETTINGS, Any) | get_type_hints(RunConfig)
+    EvalOptions = TypedDict(
+        "EvalOptions",
+        {name: _TYPES[name] for name in SETTINGS if name not in _FOR_THE_COMMAND},
+        total=False,
+    )
+    """These are the flags of `tbench eval`, under the names that its config file gives them."""
 
 
 @dataclass(frozen=True)
@@ -102,10 +71,10 @@ async def evaluate_async(
     tasks: str | os.PathLike[str],
     harness: str | type = "oracle",
     model: str | None = None,
-    **options: Unpack[EvalOptions],
+    **options: Any,
 ) -> RunResult:
     """If cancelled, it leaves nothing running, and a run that `tbench resume` can finish."""
-    chosen = Options(os.fspath(tasks), harness_name(harness), model, **checked_options(options))
+    chosen = make_config(os.fspath(tasks), harness_name(harness), model, [checked_options(options)])
     loaded = await asyncio.to_thread(load_tasks, chosen)
     [ending] = await run_series([chosen], loaded, lambda _: nullcontext(_Unwatched()))
     if ending.interrupted:
@@ -117,7 +86,7 @@ def evaluate(
     tasks: str | os.PathLike[str],
     harness: str | type = "oracle",
     model: str | None = None,
-    **options: Unpack[EvalOptions],
+    **options: Any,
 ) -> RunResult:
     """Blocks until the run ends. It works where an event loop is running, as in a notebook."""
     with ThreadPoolExecutor(1, "terminalbench") as thread:
@@ -160,15 +129,13 @@ def checked_options(given: Mapping[str, object]) -> dict[str, Any]:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         if value is not None:
-            settings[name] = checked(
-                name, dict(value) if isinstance(value, Mapping) else value, name
-            )
+            plain = dict(value) if isinstance(value, Mapping) else value
+            settings[name] = SETTINGS[name].checked(plain, name)
     return settings
 
 
 def _result(ending: Ending) -> RunResult:
-    store, rows = ending.store, ending.store.rows.values()
-    tally = Tally.of(rows, store.total)
+    store, rows, tally = ending.store, ending.store.rows.values(), ending.store.count()
     counts = (tally.total, tally.evaluated, tally.errors, tally.accuracy, tally.accuracy_all)
     return RunResult(store.directory.absolute(), *counts, ending.stopped, tuple(map(_trial, rows)))
 
@@ -176,5 +143,5 @@ def _result(ending: Ending) -> RunResult:
 def _trial(row: Row) -> TrialResult:
     party = row.fault.party.value if row.fault else None
     flags = flag_kinds(row.flags)
-    verdict = (row.reward, row.correct, row.stop_reason, party, row.reason, flags, row.raw_reward)
-    return TrialResult(row.task_id, row.attempt, *verdict)
+    verdict = (row.reward, row.correct, row.stop_reason.value, party, row.reason)
+    return TrialResult(row.task_id, row.attempt, *verdict, flags, row.raw_reward)

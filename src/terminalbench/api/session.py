@@ -12,12 +12,12 @@ from terminalbench.agents.protocol import attempt
 from terminalbench.api.evaluation import harness_name
 from terminalbench.api.specs import TaskSpec, as_task
 from terminalbench.api.workspace import MAX_WORKSPACE_BYTES, read_workspace, update_workspace
-from terminalbench.runs.images import on_chosen_images
-from terminalbench.runs.options import Options
-from terminalbench.runs.setup import set_up
+from terminalbench.runs.config import RunConfig
+from terminalbench.runs.overrides import with_overrides
+from terminalbench.runs.setup import set_up_run
 from terminalbench.sandbox.registry import backend_name
 from terminalbench.tasks.load import TaskSet
-from terminalbench.trial.outcome import Attempt
+from terminalbench.trial.record import TrialRecord
 
 SandboxMode = Literal["auto", "native", "docker", "harbor", "prime", "inproc"]
 
@@ -143,10 +143,10 @@ def make_acceptance_evaluator(
     return judge
 
 
-async def _attempt(session: Session, agent: AgentSpec, *, copy_back: bool) -> Attempt:
+async def _attempt(session: Session, agent: AgentSpec, *, copy_back: bool) -> TrialRecord:
     root, provider = session.workspace_root, session.provider or Provider("")
     files = await asyncio.to_thread(read_workspace, root)
-    options = Options(
+    config = RunConfig(
         session.spec.id,
         harness_name(agent.harness),
         provider.model or None,
@@ -159,24 +159,24 @@ async def _attempt(session: Session, agent: AgentSpec, *, copy_back: bool) -> At
         model_params=provider.params,
         keep_changes_mb=0,
     )
-    tasks = on_chosen_images(TaskSet(options.tasks, (as_task(session.spec, files),)), options)
+    tasks = with_overrides(TaskSet(config.tasks, (as_task(session.spec, files),)), config)
     [task] = tasks.tasks
 
     async def bring_back() -> None:
         after = await trial.sandbox.download(".", MAX_WORKSPACE_BYTES)
         await asyncio.to_thread(update_workspace, root, files, after)
 
-    async with set_up(options, tasks) as setup:
+    async with set_up_run(config, tasks) as setup:
         await setup.prepare()
         with tempfile.TemporaryDirectory(prefix="tbench-") as records:
-            trial = setup.trial(task, Path(records))
+            trial = setup.trial(task, Path(records), setup.agent_info)
             ended = await attempt(setup.agent, trial, bring_back if copy_back else None)
     ended.require_verdict(setup.settings.redactor)
     return ended
 
 
-def _acceptance(ended: Attempt) -> AcceptanceResult:
-    milliseconds = ended.metrics["seconds"]["verifier"] * 1000
+def _acceptance(ended: TrialRecord) -> AcceptanceResult:
+    milliseconds = ended.metrics.seconds.verifier * 1000
     tested = ended.steps[-1].verdict if ended.steps else None
     output = tested.output if tested else ""
     if ended.correct:

@@ -11,23 +11,25 @@ from terminalbench.authoring import probes
 from terminalbench.authoring.findings import Finding
 from terminalbench.core.aio import Once
 from terminalbench.core.errors import Fault, Party
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.setup import TrialSetup
 from terminalbench.tasks.grading import without_escapes
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import Attempt, StopReason
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.record import TrialRecord
+from terminalbench.trial.trial import AgentInfo
 
 _TIGHT = 0.75
 _LAST_LINES = 3
 _NOT_ITS_OWN = (Party.SANDBOX, Party.HARNESS)
 
 
-async def check_task(setup: Setup, task: Task, repeats: int) -> list[Finding]:
+async def check_task(setup: TrialSetup, task: Task, repeats: int) -> list[Finding]:
     """Raises `Fault` if something other than the task kept it from being checked."""
     return [finding async for finding in _Check(setup, task).findings(repeats)]
 
 
 class _Check:
-    def __init__(self, setup: Setup, task: Task) -> None:
+    def __init__(self, setup: TrialSetup, task: Task) -> None:
         self._setup, self._task = setup, task
 
     async def findings(self, repeats: int) -> AsyncIterator[Finding]:
@@ -67,13 +69,15 @@ class _Check:
             async for finding in self._cheats():
                 yield finding
 
-    def _timeouts(self, solved: list[Attempt]) -> list[Finding]:
+    def _timeouts(self, solved: list[TrialRecord]) -> list[Finding]:
         found = []
-        for phase, whose in (("agent", "The solution"), ("verifier", "The tests")):
-            limits = solved[0].conditions[f"{phase}_timeouts"]
-            taken = max(one.metrics["seconds"][phase] for one in solved)
-            if all(limits) and taken > _TIGHT * sum(limits):
-                message = f"{whose} took {taken:.1f} s of {sum(limits):g} s."
+        conditions, times = solved[0].conditions, [one.metrics.seconds for one in solved]
+        for whose, limits, taken in (
+            ("The solution", conditions.agent_timeouts, max(one.agent for one in times)),
+            ("The tests", conditions.verifier_timeouts, max(one.verifier for one in times)),
+        ):
+            if all(limits) and taken > _TIGHT * (allowed := sum(filter(None, limits))):
+                message = f"{whose} took {taken:.1f} s of {allowed:g} s."
                 found.append(Finding("tight-timeout", message))
         return found
 
@@ -109,23 +113,23 @@ class _Check:
                 message = f"Without {names} it still writes a reward, which counts as a failure."
                 yield Finding("reward-without-tests", message)
 
-    async def _attempt(self, agent: Agent, variant: Task | None = None) -> Attempt:
-        setup = self._setup
+    async def _attempt(self, agent: Agent, variant: Task | None = None) -> TrialRecord:
+        setup, info = self._setup, AgentInfo(agent.name, agent.version)
         if variant:  # The task's own controls say nothing of it.
             setup = replace(setup, settings=replace(setup.settings, controls=Once()))
         with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
-            ended = await attempt(agent, setup.trial(variant or self._task, Path(folder)))
+            ended = await attempt(agent, setup.trial(variant or self._task, Path(folder), info))
         if ended.fault and ended.fault.party in _NOT_ITS_OWN:
             raise Fault(ended.fault.party, ended.fault.message)
         return ended
 
 
-def _why(ended: Attempt) -> str:
+def _why(ended: TrialRecord) -> str:
     parts = ["it ran out of time"] if ended.stop_reason is StopReason.TIMEOUT else []
     return "; ".join([*parts, ended.reason or f"the reward is {ended.reward}"])
 
 
-def _last_output(ended: Attempt) -> str:
+def _last_output(ended: TrialRecord) -> str:
     """The tests say what is missing, but only the solution says why."""
     observed = [step["observation"] for step in ended.trajectory["steps"] if "observation" in step]
     text = without_escapes(observed[-1]["results"][-1]["content"]) if observed else ""

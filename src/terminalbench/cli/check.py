@@ -1,19 +1,18 @@
 """`tbench check`."""
 
 import argparse
-import asyncio
 import json
 import logging
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from terminalbench.authoring.findings import STATUSES, Finding, summary
-from terminalbench.cli.flags import add_options, given_options
+from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core import console
 from terminalbench.core.console import asker
 from terminalbench.core.errors import Fault, UsageError
-from terminalbench.runs.options import Options
+from terminalbench.runs.config import RunConfig, make_config
 
 if TYPE_CHECKING:
     from terminalbench.tasks.load import TaskSet
@@ -31,24 +30,25 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--repeat", metavar="N", type=int, default=3, help="runs of each solution (default: 3)")
     add("--strict", action="store_true", help="exit with 1 for a warning too")
     add("--json", action="store_true", help="print only one JSON object")
-    add_options(
-        parser, lambda name, about: about["group"] in ("tasks", "sandbox") or "concurrency" in name
+    add_settings(
+        parser, lambda name, setting: setting.group in ("tasks", "sandbox") or "concurrency" in name
     )
 
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
     from terminalbench.runs.consent import agreed_variables, passed_variables
-    from terminalbench.runs.setup import task_query, with_options
+    from terminalbench.runs.loading import task_query
+    from terminalbench.runs.overrides import with_overrides
     from terminalbench.tasks.datasets.resolve import find_tasks
     from terminalbench.tasks.load import load_each, task_set
 
     if args.repeat < 1:
         raise UsageError(f"--repeat {args.repeat}: must be 1 or more.")
-    options = Options(args.tasks, keep_changes_mb=0, **given_options(args))
-    if options.env == "inproc":
+    config = make_config(args.tasks, layers=[given_settings(args), {"keep_changes_mb": 0}])
+    if config.env == "inproc":
         raise UsageError("--env inproc: a check replaces programs, so it needs a real sandbox.")
-    found = find_tasks(options.tasks, **task_query(options))
+    found = find_tasks(config.tasks, **task_query(config))
     for warning in found.warnings:
         logging.getLogger(__name__).warning("%s", warning)
     results: list[Result] = []
@@ -58,14 +58,14 @@ def main(args: argparse.Namespace) -> int:
         if not args.json:
             _print(result)
 
-    loaded, broken = load_each(found.candidates, passed_variables(options.pass_env))
+    loaded, broken = load_each(found.candidates, passed_variables(config.pass_env))
     if agreed := agreed_variables(loaded, asker(), solves=True):
-        loaded, broken = load_each(found.candidates, passed_variables((*options.pass_env, *agreed)))
+        loaded, broken = load_each(found.candidates, passed_variables((*config.pass_env, *agreed)))
     for candidate, problems in broken.items():
         report(summary(candidate.id, [Finding("cannot-load", problems)]))
     if loaded:
-        tasks = with_options(task_set(found, loaded), options)
-        run_interruptibly(_check_all(options, tasks, args.repeat, report))
+        tasks = with_overrides(task_set(found, loaded), config)
+        run_interruptibly(_check_all(config, tasks, args.repeat, report))
     counts = {status: [one["status"] for one in results].count(status) for status in STATUSES}
     if args.json:
         print(json.dumps({**counts, "tasks": sorted(results, key=lambda one: one["task_id"])}))
@@ -75,30 +75,24 @@ def main(args: argparse.Namespace) -> int:
 
 
 async def _check_all(
-    options: Options, tasks: "TaskSet", repeats: int, report: Callable[[Result], None]
+    config: RunConfig, tasks: "TaskSet", repeats: int, report: Callable[[Result], None]
 ) -> None:
     from terminalbench.authoring.check import check_task
+    from terminalbench.core.aio import for_each
     from terminalbench.runs.executors import local_concurrency
-    from terminalbench.runs.setup import set_up
+    from terminalbench.runs.setup import set_up_trials
 
-    async def work(waiting: Iterator["Task"]) -> None:
-        for task in waiting:
-            try:
-                result = summary(task.id, await check_task(setup, task, repeats))
-            except Fault as fault:
-                result = summary(task.id, [], fault.message)
-            report(setup.settings.redactor.data(result))
-
-    async with set_up(options, tasks) as setup:
-        waiting = iter(tasks.tasks)
-        # Fewer than a run has, since a busy machine makes timeouts look tight.
-        most = options.task_concurrency or max(1, local_concurrency(setup) // 2)
+    async def work(task: "Task") -> None:
         try:
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(min(most, len(tasks.tasks))):
-                    workers.create_task(work(waiting))
-        except ExceptionGroup as errors:  # Such as a closed pipe, which the caller knows by type.
-            raise errors.exceptions[0] from None
+            result = summary(task.id, await check_task(setup, task, repeats))
+        except Fault as fault:
+            result = summary(task.id, [], fault.message)
+        report(setup.settings.redactor.data(result))
+
+    async with set_up_trials(config, tasks) as setup:
+        # Fewer than a run has, since a busy machine makes timeouts look tight.
+        most = config.task_concurrency or max(1, local_concurrency(setup) // 2)
+        await for_each(tasks.tasks, work, min(most, len(tasks.tasks)))
 
 
 def _print(result: Result) -> None:

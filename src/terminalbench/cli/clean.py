@@ -1,4 +1,4 @@
-"""`tbench clean`."""
+"""`tbench clean` has each back end remove what killed runs left behind."""
 
 import argparse
 
@@ -16,21 +16,19 @@ def main(args: argparse.Namespace) -> int:
 
 async def _clean() -> None:
     from terminalbench.core.errors import UsageError
-    from terminalbench.core.paths import cache_dir
-    from terminalbench.sandbox.registry import open_isolating, open_prime
+    from terminalbench.sandbox.registry import backend_class, backend_names, open_backend
 
-    for name in ("native", "docker", "prime"):
-        if name == "prime" and not (cache_dir() / name).exists():  # It was never used.
-            continue
+    for name in backend_names()[1:]:
         try:
-            backend = await (open_prime() if name == "prime" else open_isolating(name))
+            if not backend_class(name).may_have_leftovers():
+                continue
+            backend = await open_backend(name)
         except UsageError:
             print(f"{name}: not available here")
             continue
         try:
-            count = await backend.swept
+            count = await backend.remove_leftovers()
         finally:
             await backend.close()
-        print(
-            f"{name}: removed {count} leftover{'s' * (count != 1)}" if count else f"{name}: clean"
-        )
+        removed = f"removed {count} leftover{'s' * (count != 1)}"
+        print(f"{name}: {removed if count else 'clean'}")

@@ -1,60 +1,9 @@
-"""`tbench completion`. The script holds every word, so completing never has to start Python."""
+"""`tbench completion` prints a script that holds every word, so that Tab never starts Python."""
 
 import argparse
 from collections.abc import Iterator
 
 from terminalbench.cli.main import COMMANDS, Parser, load
-from terminalbench.runs.options import RECIPES
-from terminalbench.sandbox.registry import NAMES as BACKENDS
-
-# The options check these values themselves, so the parsers do not know them.
-_CHOICES = {
-    "--env": BACKENDS,
-    "--sandbox": BACKENDS,
-    "--model-api-protocol": ("openai-chat", "openai-responses", "anthropic"),
-    "--progress": ("auto", "plain", "none"),
-    "--executor": ("local", "ray"),
-    "--recipe": tuple(RECIPES),
-}
-# Bash splits --flag=value into three words, and zsh does not. Names are offered only where no
-# file fits, since the shells offer files only when there is nothing else.
-_SCRIPT = """\
-_tbench() {{
-    local now=${{COMP_WORDS[COMP_CWORD]}} before=${{COMP_WORDS[COMP_CWORD-1]}} choices= flag= file
-    if [[ $now == = ]]; then
-        now=
-    elif [[ $before == = ]]; then
-        before=${{COMP_WORDS[COMP_CWORD-2]}}
-    elif [[ $now == --*=* ]]; then
-        before=${{now%%=*}} flag=${{now%%=*}}= now=${{now#*=}}
-    fi
-    if ((COMP_CWORD == 1)); then
-        choices="{commands}"
-    elif [[ $now == -* ]]; then
-        case ${{COMP_WORDS[1]}} in
-{flags}
-        esac
-    else
-        case "${{COMP_WORDS[1]}} $before" in
-{values}
-        *" -"*) ;;
-        *)
-            case "${{COMP_WORDS[1]}} $COMP_CWORD" in
-            "eval 2" | "check 2" | "shell 2" | "tasks 2") choices=demo ;;
-            "eval 3") choices="{harnesses}" ;;
-            esac
-            for file in "$now"*; do [[ -e $file ]] && choices= && break; done
-            ;;
-        esac
-    fi
-    COMPREPLY=($(compgen -P "$flag" -W "$choices" -- "$now"))
-}}
-complete -o default -F _tbench tbench
-"""
-_FOR_ZSH = """\
-(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }
-autoload -Uz bashcompinit && bashcompinit
-"""
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -63,23 +12,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    from terminalbench.agents.registry import harness_names
+    import shtab
 
-    flags, values = {}, {f'*" {flag}"': " ".join(words) for flag, words in _CHOICES.items()}
-    for name in COMMANDS:
-        load(name).configure(parser := Parser())
-        actions = list(all_actions(parser))
-        flags[name] = " ".join(sorted({flag for one in actions for flag in one.option_strings}))
-        for action in (one for one in actions if one.choices):
-            for before in action.option_strings or [name]:
-                values[f'"{name} {before}"'] = " ".join(map(str, action.choices or ()))
-    script = _SCRIPT.format(
-        commands=" ".join(COMMANDS),
-        flags=_cases(flags),
-        values=_cases(values),
-        harnesses=" ".join(filter(str.isidentifier, harness_names())),
-    )
-    print(_FOR_ZSH * (args.shell == "zsh") + script, end="")
+    from terminalbench.agents.registry import harness_names
+    from terminalbench.models.providers import PROTOCOLS
+    from terminalbench.runs.config import SETTINGS
+    from terminalbench.sandbox.registry import backend_names
+
+    choices = {name: setting.choices for name, setting in SETTINGS.items()}
+    choices |= {"env": backend_names(), "model_api_protocol": PROTOCOLS}
+    # These take a file too.
+    names = {"tasks": ["demo"], "source": ["demo"], "harness": harness_names()}
+    root = Parser(prog="tbench")
+    commands = root.add_subparsers(parser_class=Parser)
+    for name, (_, summary) in COMMANDS.items():
+        load(name).configure(parser := commands.add_parser(name, help=summary))
+        for action in all_actions(parser):
+            action.choices = action.choices or choices.get(action.dest) or None
+            if not action.choices and action.nargs != 0:
+                words = " ".join(filter(str.isidentifier, names.get(action.dest, ())))
+                vars(action)["complete"] = _file_or(action.dest, words) if words else shtab.FILE
+    if args.shell == "zsh":
+        print("(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }")
+    print(shtab.complete(root, args.shell))
     return 0
 
 
@@ -91,5 +46,12 @@ def all_actions(parser: argparse.ArgumentParser) -> Iterator[argparse.Action]:
                 yield from all_actions(below)
 
 
-def _cases(choices: dict[str, str]) -> str:
-    return "\n".join(f'        {key}) choices="{words}" ;;' for key, words in choices.items())
+def _file_or(name: str, words: str) -> dict[str, object]:
+    """A function for each shell, which offers the words only where no file fits."""
+    function = f"_tbench_{name}"
+    bodies = {
+        "bash": f'compgen -f -- "$1" || compgen -W "{words}" -- "$1"',
+        "zsh": f"_files || compadd {words}",
+    }
+    preamble = {shell: f"{function}() {{ {body}; }}" for shell, body in bodies.items()}
+    return {"bash": function, "zsh": function, "preamble": preamble}

@@ -4,12 +4,12 @@ import argparse
 import logging
 from pathlib import Path
 
-from terminalbench.cli.flags import add_options
+from terminalbench.cli.flags import add_settings
 from terminalbench.core.console import print_columns
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_options(parser, lambda name, _: name in ("registry_url", "data_dir"))
+    add_settings(parser, lambda name, _: name in ("registry_url", "data_dir"))
 
 
 def main(args: argparse.Namespace) -> int:

@@ -3,33 +3,33 @@
 import json
 
 from terminalbench.core.console import print_columns
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.executors import local_concurrency
-from terminalbench.runs.options import Options
-from terminalbench.runs.setup import set_up
+from terminalbench.runs.setup import set_up_run
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 
 
-async def describe(options: Options, tasks: TaskSet, *, as_json: bool) -> None:
-    async with set_up(options, tasks) as setup:
+async def describe(config: RunConfig, tasks: TaskSet, *, as_json: bool) -> None:
+    async with set_up_run(config, tasks) as setup:
         rows = [
             {
                 "task": task.id,
-                "sandbox": setup.backends.by_task[task.id].name,
+                "sandbox": setup.backends[task.id].name,
                 "image": _image(task),
                 "agent_seconds": _total(list(map(setup.settings.agent_seconds, task.steps))),
                 "verifier_seconds": _total(list(map(setup.settings.verifier_seconds, task.steps))),
             }
             for task in tasks.tasks
         ]
-    total = len(rows) * options.k
+    total = len(rows) * config.k
     if as_json:
         print(json.dumps({"total": total, "tasks": rows}))
         return
     print_columns(
         [name.replace("_", " ").upper() for name in rows[0]], [[*row.values()] for row in rows]
     )
-    place = "on Ray" if options.executor == "ray" else f"{local_concurrency(setup)} at a time"
+    place = "on Ray" if config.executor == "ray" else f"{local_concurrency(setup)} at a time"
     print(f"Would run {total} trials of {setup.agent.name}, {place}.")
 
 

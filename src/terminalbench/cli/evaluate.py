@@ -4,11 +4,12 @@ import argparse
 import sys
 from pathlib import Path
 
-from terminalbench.cli.flags import add_options, given_options
+from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core.console import asker
 from terminalbench.core.errors import UsageError
-from terminalbench.runs import config
-from terminalbench.runs.options import Options, json_object
+from terminalbench.core.settings import json_object
+from terminalbench.runs.config import RunConfig, make_config
+from terminalbench.runs.config_files import benchmark_params, read_config
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -41,12 +42,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="YAML or JSON; flags win over it",
     )
     add("--dry-run", action="store_true", help="check everything, say what would run, and stop")
-    groups = add_options(parser, lambda *_: True)
+    groups = add_settings(parser, lambda *_: True)
     groups["tasks"].add_argument(
-        "--benchmark-params", metavar="JSON", help="sample_ids and the timeout multipliers"
-    )
-    groups["agent"].add_argument(
-        "--max-turns", metavar="N", type=int, help="short for that harness parameter"
+        "--benchmark-params",
+        metavar="JSON",
+        action="append",
+        help="sample_ids and the timeout multipliers",
     )
     groups["results"].add_argument("--json", action="store_true", help="print only one JSON object")
 
@@ -67,18 +68,18 @@ def _evaluate(args: argparse.Namespace) -> int:
 
     from terminalbench.cli.progress import watcher
     from terminalbench.cli.results import conclude
+    from terminalbench.runs.loading import load_tasks
     from terminalbench.runs.series import pair_subjects, run_series, told_apart
-    from terminalbench.runs.setup import load_tasks
 
     subjects = pair_subjects(args.harness, args.model)
-    series = told_apart([_options(args, harness, model) for harness, model in subjects])
+    series = told_apart([_config(args, harness, model) for harness, model in subjects])
     watch = watcher(series[0].progress, as_json=args.json)
     tasks = load_tasks(series[0], asker())
     if args.dry_run:
         from terminalbench.cli.dry_run import describe
 
-        for options in series:
-            run_interruptibly(describe(options, tasks, as_json=args.json))
+        for config in series:
+            run_interruptibly(describe(config, tasks, as_json=args.json))
         return 0
     endings = run_interruptibly(run_series(series, tasks, watch))
     if len(series) == 1:
@@ -89,15 +90,12 @@ def _evaluate(args: argparse.Namespace) -> int:
     return conclude_series(endings, series[len(endings) :], as_json=args.json)
 
 
-def _options(args: argparse.Namespace, harness: str, model: str | None) -> Options:
-    layers = [config.read_config(path, args.tasks, harness) for path in args.config or ()]
-    if args.benchmark_params is not None:
+def _config(args: argparse.Namespace, harness: str, model: str | None) -> RunConfig:
+    layers = [read_config(path, args.tasks, harness) for path in args.config or ()]
+    for text in args.benchmark_params or ():
         try:
-            given = json_object(args.benchmark_params)
+            given = json_object(text)
         except ValueError as error:
             raise UsageError(f"--benchmark-params: must be {error}.") from None
-        layers.append(config.benchmark_params(given, "--benchmark-params"))
-    layers.append(given_options(args))
-    if args.max_turns is not None:
-        layers.append({"harness_params": {"max_turns": args.max_turns}})
-    return Options(args.tasks, harness, model, **config.merge(layers))
+        layers.append(benchmark_params(given, "--benchmark-params"))
+    return make_config(args.tasks, harness, model, [*layers, given_settings(args)])

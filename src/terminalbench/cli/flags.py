@@ -1,47 +1,45 @@
-"""Command-line flags for `runs.options`."""
+"""This turns the declared settings into flags, and the parsed flags into their values."""
 
 import argparse
-from collections.abc import Callable, Mapping
-from dataclasses import MISSING
+from collections.abc import Callable
 from typing import Any
 
-from terminalbench.runs.options import LISTS, SETTABLE, checked, switch
+from terminalbench.core.settings import Setting, switch
+from terminalbench.runs.config import SETTINGS, merge
+
+_GROUPS = ("tasks", "sandbox", "agent", "limits", "results")
 
 
-def add_options(
-    parser: argparse.ArgumentParser, wanted: Callable[[str, Mapping[str, Any]], bool]
+def add_settings(
+    parser: argparse.ArgumentParser, wanted: Callable[[str, Setting], bool]
 ) -> dict[str, Any]:
-    """Add a flag for each option whose name and metadata are `wanted`. Returns the groups."""
-    groups: dict[str, Any] = {}
-    for name, option in SETTABLE.items():
-        about = option.metadata
-        if not wanted(name, about):
+    """Add a flag for each setting that is `wanted`. Returns the groups."""
+    groups = {title: parser.add_argument_group(title) for title in _GROUPS}
+    for name, setting in SETTINGS.items():
+        if not wanted(name, setting):
             continue
-        if about["group"] not in groups:
-            groups[about["group"]] = parser.add_argument_group(about["group"])
-        has_default = option.default not in (None, (), False, MISSING) and not parser.get_default(
-            "resumes"
-        )
-        how: dict[str, Any] = {"metavar": about["metavar"]}
-        if about["check"] is switch:
+        how: dict[str, Any] = {"metavar": setting.metavar}
+        if setting.check is switch:
             how = {"action": "store_true"}
-        elif about["check"] in LISTS:
+        elif isinstance(setting.default, tuple | dict):
             how["action"] = "append"
-        groups[about["group"]].add_argument(
-            *about["flags"],
-            dest=name,
-            default=None,
-            help=about["help"] + (f" (default: {option.default})" if has_default else ""),
-            **how,
+        has_default = setting.default and not parser.get_default("resumes")
+        help = setting.help + (f" (default: {setting.default})" if has_default else "")
+        groups[setting.group].add_argument(
+            *setting.flags, dest=name, default=None, help=help, **how
         )
     return groups
 
 
-def given_options(args: argparse.Namespace) -> dict[str, Any]:
-    given = {name: getattr(args, name, None) for name in SETTABLE}
-    # A local server needs no key, so one from an unset shell variable is as good as none.
-    return {
-        name: checked(name, value, SETTABLE[name].metadata["flags"][0])
-        for name, value in given.items()
-        if value is not None and (value, name) != ("", "model_api_key")
-    }
+def given_settings(args: argparse.Namespace) -> dict[str, Any]:
+    given = {}
+    for name, setting in SETTINGS.items():
+        value, flag = getattr(args, name, None), setting.flags[0]
+        # A local server needs no key, so one from an unset shell variable is as good as none.
+        if value is None or (value, name) == ("", "model_api_key"):
+            continue
+        if isinstance(setting.default, dict):
+            given[name] = merge(setting.checked(each, flag) for each in value)
+        else:
+            given[name] = setting.checked(value, flag)
+    return given

@@ -1,22 +1,21 @@
 """`tbench image`."""
 
 import argparse
-import asyncio
-from collections.abc import Iterator
 from pathlib import Path
 
-from terminalbench.cli.flags import add_options, given_options
+from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.cli.process import run_interruptibly
 from terminalbench.core import console
+from terminalbench.core.aio import for_each
 from terminalbench.core.console import asker
 from terminalbench.core.errors import Fault
-from terminalbench.runs.options import Options
-from terminalbench.sandbox.registry import choose_backends, image_store
+from terminalbench.runs.config import RunConfig, make_config
+from terminalbench.sandbox.registry import image_store
 from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 
-_PULL_OPTIONS = ("env", "allow_host_access", "allow_host", "pass_env", "task_concurrency")
+_PULL_SETTINGS = ("env", "allow_host_access", "allow_host", "pass_env", "task_concurrency")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -35,17 +34,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         action.add_argument("--env", default="auto", metavar="NAME", help="auto, native or docker")
     pulling = actions.add_parser("pull", help="pull or build a dataset's images ahead of a run")
     pulling.add_argument("tasks", metavar="DATASET", help="a dataset, a git URL or a folder")
-    add_options(pulling, lambda name, about: about["group"] == "tasks" or name in _PULL_OPTIONS)
+    add_settings(pulling, lambda name, setting: setting.group == "tasks" or name in _PULL_SETTINGS)
 
 
 def main(args: argparse.Namespace) -> int:
     if args.action != "pull":
         run_interruptibly(_manage(args))
         return 0
-    from terminalbench.runs.setup import load_tasks
+    from terminalbench.runs.loading import load_tasks
 
-    options = Options(args.tasks, "nop", **given_options(args))
-    return run_interruptibly(_pull(options, load_tasks(options, asker())))
+    config = make_config(args.tasks, layers=[given_settings(args)])
+    return run_interruptibly(_pull(config, load_tasks(config, asker(), has_agent=False)))
 
 
 async def _manage(args: argparse.Namespace) -> None:
@@ -61,25 +60,21 @@ async def _manage(args: argparse.Namespace) -> None:
             print(f"Removed {len(removed)} image{'' if len(removed) == 1 else 's'}")
 
 
-async def _pull(options: Options, tasks: TaskSet) -> int:
+async def _pull(config: RunConfig, tasks: TaskSet) -> int:
+    from terminalbench.runs.setup import set_up_trials
+
     failed: list[str] = []
 
-    async def work(waiting: Iterator[Task]) -> None:
-        for task in waiting:
-            try:
-                for environment in environments(task):
-                    await backends.by_task[task.id].prepare(environment)
-                print(f"ready  {console.one_line(task.id)}", flush=True)
-            except Fault as fault:
-                failed.append(task.id)
-                console.complain(f"{task.id}: {fault.message}")
+    async def work(task: Task) -> None:
+        try:
+            for environment in environments(task):
+                await setup.backends[task.id].prepare(environment)
+            print(f"ready  {console.one_line(task.id)}", flush=True)
+        except Fault as fault:
+            failed.append(task.id)
+            console.complain(f"{task.id}: {fault.message}")
 
-    allowed = options.allow_host_access
-    backends = await choose_backends(options.env, tasks.tasks, allow_host_access=allowed)
-    try:
-        waiting = iter(tasks.tasks)
-        await asyncio.gather(*(work(waiting) for _ in range(options.task_concurrency or 4)))
-    finally:
-        await backends.close()
+    async with set_up_trials(config, tasks) as setup:
+        await for_each(tasks.tasks, work, config.task_concurrency or 4)
     print(f"{len(tasks.tasks) - len(failed)} of {len(tasks.tasks)} tasks have their images ready.")
     return 1 if failed else 0

@@ -9,9 +9,7 @@ from typing import TYPE_CHECKING
 
 from terminalbench.cli.results import why
 from terminalbench.core import console
-from terminalbench.runs.reading.overview import outcome, seconds
-from terminalbench.runs.records import Row
-from terminalbench.runs.rows import Slot
+from terminalbench.runs.rows import Row, Slot
 from terminalbench.runs.run import Watch
 
 if TYPE_CHECKING:
@@ -41,7 +39,9 @@ class _Lines:
         if self._shown:
             name = console.one_line(row.task_id) + (f" #{row.attempt}" if row.attempt > 1 else "")
             count = f"[{self._done}/{self._total}]"
-            line = f"{count} {outcome(row):<5} {name} ({seconds(row):.1f} s)  {why(row)}"
+            line = (
+                f"{count} {row.outcome:<5} {name} ({row.metrics.seconds.total:.1f} s)  {why(row)}"
+            )
             # A reader that has gone is no reason to stop a run.
             with suppress(BrokenPipeError):
                 print(line.rstrip(), file=sys.stderr if self._to_stderr else sys.stdout, flush=True)
@@ -64,7 +64,7 @@ class _Display:
 
     def finished(self, row: Row) -> None:
         self._running.pop((row.task_id, row.attempt), None)
-        self._counts[outcome(row)] += 1
+        self._counts[row.outcome] += 1
 
     def __rich__(self) -> "RenderableType":
         from rich.console import Group

@@ -3,11 +3,11 @@
 import argparse
 import sys
 
-from terminalbench.cli.flags import add_options
-from terminalbench.cli.resume import add_run_arguments, changed_options
+from terminalbench.cli.flags import add_settings
+from terminalbench.cli.resume import add_run_arguments, changed_config
 from terminalbench.core.console import asker, one_line
 
-_OPTIONS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_under", "pass_env")
+_SETTINGS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_under", "pass_env")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -16,28 +16,29 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "It exits with 1 if one of them cannot be regraded."
     )
     add_run_arguments(parser)
-    add_options(parser, lambda name, _: name in _OPTIONS)
+    add_settings(parser, lambda name, _: name in _SETTINGS)
 
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
     from terminalbench.cli.results import conclude
-    from terminalbench.runs.reading.overview import outcome
+    from terminalbench.runs.loading import reload_tasks
     from terminalbench.runs.regrade import regrade
     from terminalbench.runs.run import Ending
-    from terminalbench.runs.setup import reload_tasks
     from terminalbench.runs.store import RunStore
 
     with RunStore.open(args.run, to_write=True) as store:
-        options = changed_options(store, args)
-        results = run_interruptibly(regrade(store, options, reload_tasks(options, asker())))
+        config = changed_config(store, args)
+        ids = [task.id for task in store.plan.tasks]
+        tasks = reload_tasks(config, ids, asker(), has_agent=False)
+        results = run_interruptibly(regrade(store, config, tasks))
     lines = sys.stderr if args.json else sys.stdout
     for result in results:
         before = result.before
         if result.after:
-            change = f"{outcome(before)} -> {outcome(result.after)}"
+            change = f"{before.outcome} -> {result.after.outcome}"
         else:
-            change = f"cannot be regraded, and stays {outcome(before)}: {result.obstacle}"
+            change = f"cannot be regraded, and stays {before.outcome}: {result.obstacle}"
         print(one_line(f"{before.task_id} #{before.attempt}: {change}", 600), file=lines)
     if not results:
         print("Nothing to regrade: no task has changed, and no verifier failed.", file=lines)

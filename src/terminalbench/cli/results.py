@@ -8,12 +8,11 @@ from itertools import islice
 
 from terminalbench.cli.main import INTERRUPTED
 from terminalbench.core import console
-from terminalbench.runs.reading.overview import outcome, reasons, seconds
-from terminalbench.runs.records import Row
+from terminalbench.reports.agent.figures import Counts
+from terminalbench.runs.rows import Row
 from terminalbench.runs.run import Ending
 from terminalbench.runs.scheduler import pending_slots
 from terminalbench.runs.store import RunStore
-from terminalbench.runs.tally import Tally
 
 _ALL_ROWS_UP_TO = 40
 _MAX_ROWS = 200
@@ -21,22 +20,21 @@ _STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
 
 
 def why(row: Row) -> str:
-    return "; ".join(map(console.one_line, reasons(row)))
+    return "; ".join(map(console.one_line, row.explanations))
 
 
 def figures(ending: Ending) -> dict[str, object]:
     """What `--json` prints."""
     store = ending.store
-    tally = Tally.of(store.rows.values(), store.total)
-    names = ("total", "evaluated", "errors", "accuracy", "accuracy_all")
-    return {"run_dir": str(store.directory.absolute())} | {n: getattr(tally, n) for n in names}
+    counts = {name: value for name, value in store.count().to_json().items() if name != "passed"}
+    return {"run_dir": str(store.directory.absolute())} | counts
 
 
 def conclude(ending: Ending, *, as_json: bool, quiet: bool = False) -> int:
     """With `quiet`, the caller prints the figures."""
     store = ending.store
     rows = store.rows.values()
-    tally = Tally.of(rows, store.total)
+    tally = store.count()
     with console.reader_may_leave():
         if as_json and not quiet:
             print(json.dumps(figures(ending)))
@@ -53,36 +51,35 @@ def conclude(ending: Ending, *, as_json: bool, quiet: bool = False) -> int:
         print(f"{opening}To finish the rest: tbench resume {folder}", file=sys.stderr)
     elif tally.errors:
         print(f"When the tests are mended: tbench regrade {folder}", file=sys.stderr)
-    if not (as_json or quiet) and tally.passed < tally.finished:
+    if not (as_json or quiet) and tally.passed < len(rows):
         print(f"To see why: tbench show {folder}, or tbench view", file=sys.stderr)
 
     if ending.interrupted:
         return INTERRUPTED
-    needed = store.plan.options["fail_under"]
+    needed = store.plan.config.fail_under
     if needed is None:
         needed = 1 if store.plan.dataset["single_spec"] else 0
     return 1 if tally.errors or ending.stopped or (tally.accuracy or 0) < needed else 0
 
 
-def _print_totals(store: RunStore, tally: Tally, rows: Collection[Row]) -> None:
+def _print_totals(store: RunStore, tally: Counts, rows: Collection[Row]) -> None:
     print(f"Accuracy: {tally}")
     if tally.errors:
-        unfinished = tally.total - tally.finished
+        unfinished = tally.total - len(rows)
         note = f", of which {unfinished} did not finish" if unfinished else ""
         print(f"No verdict: {tally.errors}{note}")
     if flagged := sum(bool(row.flags) for row in rows):
         print(f"Flagged: {flagged}")
     if discarded := sum(len(row.discarded) for row in rows):
         print(f"Discarded tries: {discarded}")
-    if failed := sum(row.provider_failures for row in rows):
-        lost = sum(row.provider_seconds for row in rows)
+    if failed := sum(row.metrics.provider_failures or 0 for row in rows):
+        lost = sum(row.metrics.provider_seconds or 0 for row in rows)
         print(f"Failures of the provider: {failed}, whose {lost:.1f} s were not the agent's time")
-    if translations := {one for row in rows for one in row.translations}:
+    if translations := {one for row in rows for one in row.conditions.translations or ()}:
         print(f"Translated: {', '.join(sorted(translations))}")
     if store.plan.model:
-        read, written = (
-            sum(row.metrics[f"{kind}_tokens"] for row in rows) for kind in ("prompt", "completion")
-        )
+        read = sum(row.metrics.prompt_tokens for row in rows)
+        written = sum(row.metrics.completion_tokens for row in rows)
         cost = "unknown" if store.spent is None else f"${store.spent:.4f}"
         print(f"Tokens: {read:,} in, {written:,} out. Cost: {cost}")
     print(f"Results: {console.harmless(str(store.directory))}")
@@ -106,9 +103,9 @@ def _print_table(rows: Collection[Row], k: int) -> None:
     for row in shown:
         table.add_row(
             Text(console.one_line(row.task_id) + (f" #{row.attempt}" if k > 1 else "")),
-            Text(outcome(row), _STYLES[outcome(row)]),
+            Text(row.outcome, _STYLES[row.outcome]),
             "-" if row.reward is None else f"{row.reward:.3g}",
-            f"{seconds(row):.1f} s",
+            f"{row.metrics.seconds.total:.1f} s",
             Text(why(row)),
         )
     Console().print(table)

@@ -4,9 +4,10 @@ import argparse
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.flags import add_options, given_options
+from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core.console import asker
-from terminalbench.runs.options import Options
+from terminalbench.core.settings import Effect
+from terminalbench.runs.config import RunConfig
 
 if TYPE_CHECKING:
     from terminalbench.runs.store import RunStore
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_run_arguments(parser)
-    add_options(parser, lambda _, about: about["on_resume"])
+    add_settings(parser, lambda _, setting: setting.effect is Effect.NONE)
 
 
 def add_run_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,11 +28,8 @@ def add_run_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--json", action="store_true", help="print only one JSON object")
 
 
-def changed_options(store: "RunStore", args: argparse.Namespace) -> Options:
-    from terminalbench.runs.plan import resumed_options
-
-    moved = {"tasks": args.tasks} if args.tasks else {}
-    return resumed_options(store.plan, given_options(args) | moved)
+def changed_config(store: "RunStore", args: argparse.Namespace) -> RunConfig:
+    return store.plan.config_with(given_settings(args), args.tasks)
 
 
 def main(args: argparse.Namespace) -> int:
@@ -41,14 +39,14 @@ def main(args: argparse.Namespace) -> int:
 
     from terminalbench.cli.progress import watcher
     from terminalbench.cli.results import conclude
+    from terminalbench.runs.loading import reload_tasks, warn_of_added_tasks
     from terminalbench.runs.run import resume_run
-    from terminalbench.runs.setup import reload_tasks
     from terminalbench.runs.store import RunStore
 
     with RunStore.open(args.run, to_write=True) as store:
-        options = changed_options(store, args)
-        watch = watcher(options.progress, as_json=args.json)
-        ending = run_interruptibly(
-            resume_run(store, options, reload_tasks(options, asker()), watch)
-        )
+        config = changed_config(store, args)
+        watch = watcher(config.progress, as_json=args.json)
+        tasks = reload_tasks(config, ids := {task.id for task in store.plan.tasks}, asker())
+        warn_of_added_tasks(config, ids)
+        ending = run_interruptibly(resume_run(store, config, tasks, watch))
     return conclude(ending, as_json=args.json)

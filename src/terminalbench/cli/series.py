@@ -8,12 +8,12 @@ from terminalbench.cli.results import conclude, figures
 from terminalbench.core import console
 from terminalbench.reports.comparison.compare import NotComparable, compare
 from terminalbench.reports.comparison.render import render
-from terminalbench.runs.options import Options
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.run import Ending
 from terminalbench.runs.series import subject
 
 
-def conclude_series(endings: Sequence[Ending], unrun: Sequence[Options], *, as_json: bool) -> int:
+def conclude_series(endings: Sequence[Ending], unrun: Sequence[RunConfig], *, as_json: bool) -> int:
     codes = []
     for ending in endings:
         if not as_json:

@@ -9,10 +9,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.cli.flags import add_options, given_options
+from terminalbench import __version__
+from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core.console import asker, harmless
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.runs.options import Options
+from terminalbench.runs.config import RunConfig, make_config
 
 if TYPE_CHECKING:
     from terminalbench.tasks.load import TaskSet
@@ -36,22 +37,22 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--tasks", metavar="PATH", help="where a run's tasks are now, if they have moved")
     wanted = ("registry_url", "repo_url", "data_dir")
-    add_options(parser, lambda name, about: about["group"] == "sandbox" or name in wanted)
+    add_settings(parser, lambda name, setting: setting.group == "sandbox" or name in wanted)
 
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
-    from terminalbench.runs.setup import load_tasks
+    from terminalbench.runs.loading import load_tasks
 
     left: Path | None = None
     if (Path(args.source) / "run.json").is_file():
-        options, tasks, left = _of_attempt(args)
+        config, tasks, left = _of_attempt(args)
     elif args.attempt is not None or args.tasks:
         raise UsageError(f"--attempt and --tasks are for a run, and {args.source} is none.")
     else:
         chosen = (args.task_id,) if args.task_id else ()
-        options = Options(args.source, "nop", sample_ids=chosen, **given_options(args))
-        tasks = load_tasks(options, asker())
+        config = replace(make_config(args.source, layers=[given_settings(args)]), sample_ids=chosen)
+        tasks = load_tasks(config, asker(), has_agent=False)
     if len(tasks.tasks) > 1:
         raise UsageError(
             f"{args.source}: has {len(tasks.tasks)} tasks. Name one after it, as in "
@@ -59,18 +60,16 @@ def main(args: argparse.Namespace) -> int:
         )
     [task] = tasks.tasks
     task = replace(task, steps=(_step(task, args.step, is_last=bool(left)),))
-    run_interruptibly(_open(options, replace(tasks, tasks=(task,)), left))
+    run_interruptibly(_open(config, replace(tasks, tasks=(task,)), left))
     return 0
 
 
-def _of_attempt(args: argparse.Namespace) -> tuple[Options, "TaskSet", Path]:
-    import glob
-
+def _of_attempt(args: argparse.Namespace) -> tuple[RunConfig, "TaskSet", Path]:
     from terminalbench.cli.attempts import choose_attempt
-    from terminalbench.cli.resume import changed_options
+    from terminalbench.cli.resume import changed_config
+    from terminalbench.runs.loading import reload_tasks
     from terminalbench.runs.plan import plan_task
     from terminalbench.runs.records import last_finished
-    from terminalbench.runs.setup import reload_tasks
     from terminalbench.runs.store import RunStore
 
     store = RunStore.open(Path(args.source))
@@ -79,18 +78,17 @@ def _of_attempt(args: argparse.Namespace) -> tuple[Options, "TaskSet", Path]:
         raise UsageError(f"{args.source}: is a run. Name one of its tasks after it.")
     slot = choose_attempt(store, args.task_id or next(iter(planned)), args.attempt)
     ended = last_finished(store.tries(slot))
-    if not ended or not (ended.gradings[0][1]["changes"] or {}).get("kept"):
+    if not ended or not (ended.record and ended.record.changes and ended.record.changes.kept):
         raise UsageError(
             f"Attempt {slot[1]} at {slot[0]} has no files on record: it did not get as far as "
             "its tests, or changed more than --keep-changes-mb."
         )
-    no_agent = replace(changed_options(store, args), harness="nop", harness_params={}, model=None)
-    options = replace(no_agent, sample_ids=(glob.escape(slot[0]),))
-    tasks = reload_tasks(options, asker())
+    config = changed_config(store, args)
+    tasks = reload_tasks(config, [slot[0]], asker(), has_agent=False)
     if plan_task(tasks.tasks[0]).setup_digest != planned[slot[0]].setup_digest:
         log.warning("The task has changed since, so its other files may differ.")
     log.info("The files of attempt %d, without its processes.", slot[1])
-    return options, tasks, ended.folder
+    return config, tasks, ended.folder
 
 
 def _step(task: "Task", name: str | None, *, is_last: bool) -> "Step":
@@ -100,19 +98,21 @@ def _step(task: "Task", name: str | None, *, is_last: bool) -> "Step":
     return named[name] if name else task.steps[-1 if is_last else 0]
 
 
-async def _open(options: Options, tasks: "TaskSet", left: Path | None) -> None:
+async def _open(config: RunConfig, tasks: "TaskSet", left: Path | None) -> None:
     from terminalbench.authoring.screen import Screen
     from terminalbench.authoring.shell import Shell
-    from terminalbench.runs.setup import set_up
+    from terminalbench.runs.setup import set_up_trials
     from terminalbench.trial.snapshot import ChangedFiles
+    from terminalbench.trial.trial import AgentInfo
 
     screen = Screen()
-    async with set_up(options, tasks, run=left and left.parents[3]) as setup:
+    async with set_up_trials(config, tasks, run=left and left.parents[3]) as setup:
         columns, lines = os.get_terminal_size(0) if sys.stdin.isatty() else (0, 0)
         size = (columns, lines) if columns and lines else setup.settings.terminal_size
         settings = replace(setup.settings, terminal_size=size, for_person=True)
         with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
-            trial = replace(setup, settings=settings).trial(tasks.tasks[0], Path(folder))
+            person = AgentInfo("shell", __version__)
+            trial = replace(setup, settings=settings).trial(tasks.tasks[0], Path(folder), person)
             async with trial:
                 await trial.reset()
                 trial.hold_clock()

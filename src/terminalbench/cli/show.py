@@ -56,7 +56,7 @@ def _run_named(path: Path, has_task: bool) -> Path | None:
 
 def _newest_run() -> Path | None:
     """None if an emulator's report is newer."""
-    from terminalbench.runs.finding import runs_below
+    from terminalbench.runs.store import runs_below
 
     reports = list(_RESULTS.glob("*.json"))
     if not (files := [*reports, *(run / "run.json" for run in runs_below(_RESULTS))]):

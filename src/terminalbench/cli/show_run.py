@@ -8,11 +8,10 @@ from terminalbench.cli.results import why
 from terminalbench.core.console import harmless, one_line
 from terminalbench.core.errors import UsageError
 from terminalbench.runs.reading.attempt_view import attempt_view
-from terminalbench.runs.reading.overview import outcome, overview
+from terminalbench.runs.reading.overview import overview
 from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
-from terminalbench.runs.tally import Tally
 from terminalbench.tasks.grading import without_escapes
 
 _MAX_TRIALS = 40
@@ -25,7 +24,7 @@ def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
     facts, rows = overview(store), store.rows.values()
     subject = " ".join(filter(None, (facts["agent"], facts["model"])))
     yield f"{subject} on {facts['dataset']}: {len(rows)} of {store.total} trials finished"
-    yield f"Accuracy: {Tally.of(rows, store.total)}"
+    yield f"Accuracy: {store.count()}"
     if facts["interval"]:
         yield "95% interval across tasks: {:.1%} to {:.1%}".format(*facts["interval"])
     yield f"Cost: {_dollars(facts['cost_usd'])}. Time of all trials: {facts['seconds']:.1f} s"
@@ -37,7 +36,7 @@ def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
     yield ""
     shown = notable if in_full else notable[:_MAX_TRIALS]
     for row in shown:
-        yield f"{outcome(row):<6}{one_line(row.task_id)} #{row.attempt}  {why(row)}"
+        yield f"{row.outcome:<6}{one_line(row.task_id)} #{row.attempt}  {why(row)}"
     if len(shown) < len(notable):
         yield f"and {len(notable) - len(shown)} more; --all lists them"
     command = shlex.join(["tbench", "show", str(store.directory), notable[0].task_id])
@@ -54,7 +53,7 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
     yield from map(_block, told["reasons"])
     if store.plan.k > 1:
         rows = (store.rows.get((slot[0], n)) for n in range(1, store.plan.k + 1))
-        yield "Attempts: " + ", ".join(f"#{row.attempt} {outcome(row)}" for row in rows if row)
+        yield "Attempts: " + ", ".join(f"#{row.attempt} {row.outcome}" for row in rows if row)
     yield f"\nInstruction\n{_block(told['instruction'])}"
 
     yield "\nTests"

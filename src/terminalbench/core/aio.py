@@ -3,7 +3,15 @@
 import asyncio
 import fcntl
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+)
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -70,3 +78,19 @@ async def locked(path: Path, *, shared: bool = False) -> AsyncIterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+async def for_each(items: Iterable[T], work: Callable[[T], Awaitable[None]], at_once: int) -> None:
+    """Work on so many items at a time. The first error cancels the rest, and is raised."""
+
+    async def worker(waiting: Iterator[T]) -> None:
+        for item in waiting:
+            await work(item)
+
+    waiting = iter(items)
+    try:
+        async with asyncio.TaskGroup() as workers:
+            for _ in range(at_once):
+                workers.create_task(worker(waiting))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None

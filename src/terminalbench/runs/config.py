@@ -1,34 +1,155 @@
-"""Config files and `--benchmark-params`, in our spelling and in both of AgentCompass's."""
+"""This is all that can be set for a run. Flags, config files and the library come from here."""
 
 from collections.abc import Iterable, Mapping
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
-from terminalbench.core.errors import UsageError, suggest
-from terminalbench.core.variables import expand_variable
-from terminalbench.runs.options import SETTABLE, checked
-
-Settings = dict[str, Any]
-
-_ALIASES = {
-    "task": "sample_ids",
-    "sandbox": "env",
-    "agent_timeout_multiplier": "execute_timeout_multiplier",
-    "run_timeout_multiplier": "execute_timeout_multiplier",
-    "evaluation_timeout_multiplier": "verifier_timeout_multiplier",
-    "run_timeout_seconds": "agent_timeout",
-    "evaluation_timeout_seconds": "verifier_timeout",
-}
-_BENCHMARK_PARAMS = (
-    *("sample_ids", "exclude", "category", "difficulty", "repo_url"),
-    *("execute_timeout_multiplier", "verifier_timeout_multiplier"),
+from terminalbench.core.settings import (
+    Effect,
+    count,
+    folder_name,
+    fraction,
+    json_object,
+    number,
+    positive,
+    setting,
+    settings_of,
+    switch,
+    text,
+    texts,
+    variable_names,
+    whole,
 )
-_SECTIONS = ("benchmark", "harness", "benchmarks", "harnesses", "execution", "runtime")
+from terminalbench.tasks.network import normalise_host
+from terminalbench.trial.config import TrialConfig
+
+RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}
+"""AgentCompass's sets of prebuilt images."""
 
 
-def merge(layers: Iterable[Mapping[str, Any]]) -> Settings:
+def _hosts(value: Any) -> tuple[str, ...]:
+    return tuple(map(normalise_host, texts(value)))
+
+
+# fmt: off
+@dataclass(frozen=True)
+class RunConfig(TrialConfig):
+    """This is a run's settings, checked. `make_config` makes one from what a user gave."""
+
+    tasks: str
+    harness: str = "oracle"
+    model: str | None = None
+
+    sample_ids: tuple[str, ...] = setting((), texts, "tasks --task ID|GLOB",
+        "run only these tasks; repeat it for several", Effect.SELECTION)
+    exclude: tuple[str, ...] = setting((), texts, "tasks --exclude ID|GLOB",
+        "leave these tasks out", Effect.SELECTION)
+    category: tuple[str, ...] = setting((), texts, "tasks --category NAME",
+        "run only tasks of this category", Effect.SELECTION)
+    difficulty: tuple[str, ...] = setting((), texts, "tasks --difficulty NAME",
+        "run only tasks of this difficulty", Effect.SELECTION)
+    registry_url: str | None = setting(None, text, "tasks --registry-url URL",
+        "where dataset names are looked up", Effect.NONE)
+    repo_url: str | None = setting(None, text, "tasks --repo-url URL",
+        "a mirror of the dataset's git repository", Effect.NONE)
+    data_dir: str | None = setting(None, text, "tasks --data-dir DIR",
+        "where datasets are kept (default: your cache)", Effect.NONE)
+
+    env: str = setting("auto", text, "sandbox --env --sandbox NAME",
+        "auto, native, docker, prime, inproc or an installed back end; auto takes native or docker",
+        Effect.CONDITION)
+    env_params: Mapping[str, Any] = setting({}, json_object, "sandbox --env-params JSON",
+        "the back end's own settings", Effect.CONDITION)
+    image: str | None = setting(None, text, "sandbox --image IMAGE",
+        "run every task on this image; `host` is this machine's programs", Effect.OVERRIDE)
+    recipe: str | None = setting(None, text, "sandbox --recipe NAME",
+        "terminalbench2_docker_ac: run each task on AgentCompass's image of it", Effect.OVERRIDE,
+        choices=tuple(RECIPES))
+    allow_host_access: bool = setting(False, switch, "sandbox --allow-host-access",
+        "let Compose files have privileged mode, the host's network or its paths", Effect.PLAN)
+    pass_env: tuple[str, ...] = setting((), variable_names, "sandbox --pass-env NAME",
+        "let tasks read this variable of yours; repeat it for several", Effect.NONE, is_secret=True)
+    allow_host: tuple[str, ...] = setting((), _hosts, "sandbox --allow-host HOST",
+        "let sandboxes and builds reach this name, *.suffix, address or range", Effect.OVERRIDE)
+    allow_environment_host: tuple[str, ...] = setting((), _hosts,
+        "sandbox --allow-environment-host HOST",
+        "the same, but not in a phase with its own policy", Effect.OVERRIDE)
+    allow_agent_host: tuple[str, ...] = setting((), _hosts, "sandbox --allow-agent-host HOST",
+        "the same, while the agent works", Effect.OVERRIDE)
+    allow_verifier_host: tuple[str, ...] = setting((), _hosts, "sandbox --allow-verifier-host HOST",
+        "the same, while the tests run", Effect.OVERRIDE)
+
+    harness_params: Mapping[str, Any] = setting({}, json_object, "agent --harness-params JSON",
+        "the harness's own settings", Effect.SUBJECT)
+    model_base_url: str | None = setting(None, text, "agent --model-base-url URL",
+        "the model's endpoint (default: the provider's usual variable)", Effect.NONE)
+    model_api_key: str | None = setting(None, text, "agent --model-api-key KEY",
+        "never stored (default: the provider's usual variable)", Effect.NONE, is_secret=True)
+    model_api_protocol: str | None = setting(None, text, "agent --model-api-protocol NAME",
+        "what the server speaks: openai-chat, openai-responses or anthropic", Effect.CONDITION)
+    model_params: Mapping[str, Any] = setting({}, json_object, "agent --model-params JSON",
+        "added to each request, such as a temperature", Effect.SUBJECT)
+
+    k: int = setting(1, count, "limits --k N",
+        "attempts at each task", Effect.PLAN)
+    task_concurrency: int | None = setting(None, count, "limits --task-concurrency N",
+        "trials at once (default: from the free memory and the cores)", Effect.NONE)
+    executor: str = setting("local", text, "limits --executor NAME",
+        "local, or ray for the cluster that RAY_ADDRESS names", Effect.NONE,
+        choices=("local", "ray"))
+    max_cost: float | None = setting(None, positive, "limits --max-cost USD",
+        "stop the run at this cost; it can be resumed with a higher one", Effect.NONE)
+    max_retries: int = setting(2, whole, "limits --max-retries N",
+        "more tries after a fault of the sandbox or the model", Effect.NONE)
+
+    results_dir: str = setting("results", text, "results --results-dir DIR",
+        "the run lands in DIR/<dataset>/<model or harness>/<ID>", Effect.PLAN)
+    run_id: str | None = setting(None, folder_name, "results --run-id ID",
+        "(default: the date and time)", Effect.PLAN)
+    fail_under: float | None = setting(None, fraction, "results --fail-under X",
+        "exit with 1 below this accuracy (default: 0, and 1 for one TaskSpec file)", Effect.NONE)
+    progress: str = setting("auto", text, "results --progress MODE",
+        "auto, plain or none", Effect.NONE, choices=("auto", "plain", "none"))
+
+    def changed(self, effect: Effect) -> dict[str, Any]:
+        """The settings of that effect which are not at their defaults."""
+        values = {name: getattr(self, name) for name in settings_of(RunConfig)}
+        return {
+            name: value
+            for name, value in values.items()
+            if SETTINGS[name].effect is effect and SETTINGS[name].is_changed(value)
+        }
+
+
+@dataclass(frozen=True)
+class _Shorthands:
+    """Each of these stands for a key within another setting."""
+
+    max_turns: int | None = setting(None, number("a whole number, 1 or more", lambda n: n > 0, int),
+        "agent --max-turns N",
+        "short for that harness parameter", Effect.SUBJECT, short_for="harness_params")
+    push_to: str | None = setting(None, text, "sandbox --push-to REPOSITORY",
+        "for prime: where the images that tasks build are kept", Effect.PLAN,
+        short_for="env_params")
+# fmt: on
+
+
+SETTINGS = settings_of(RunConfig) | settings_of(_Shorthands)
+
+
+def make_config(
+    tasks: str,
+    harness: str = "oracle",
+    model: str | None = None,
+    layers: Iterable[Mapping[str, Any]] = (),
+) -> RunConfig:
+    """Each layer has checked values by their settings' names. Later ones win."""
+    return RunConfig(tasks, harness, model, **merge(map(_written_out, layers)))
+
+
+def merge(layers: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Later layers win, key by key inside the JSON objects."""
-    merged: Settings = {}
+    merged: dict[str, Any] = {}
     for layer in layers:
         for name, value in layer.items():
             earlier = merged.get(name)
@@ -37,75 +158,11 @@ def merge(layers: Iterable[Mapping[str, Any]]) -> Settings:
     return merged
 
 
-def benchmark_params(given: object, where: str) -> Settings:
-    return _settings(given, where, _BENCHMARK_PARAMS)
-
-
-def read_config(path: Path, dataset: str, harness: str) -> Settings:
-    from terminalbench.tasks.documents import read_document
-
-    if (content := read_document(path)) is None:  # Or a failed export would run every task.
-        raise UsageError(f"{path}: is empty. Fill it in, or leave out --config.")
-    document = _table(_expand(content, path), f"{path}")
-    layers = []
-    for key, value in document.items():
-        where = f"{path}: {key}"
-        if key in ("benchmark", "harness"):
-            section = _table(value, where)
-            _reject_unknown(section, where, ("params",))
-            value, where = section.get("params"), f"{where}.params"
-        elif key in ("benchmarks", "harnesses"):
-            name = dataset if key == "benchmarks" else harness
-            value, where = _table(value, where).get(name), f"{where}.{name}"
-
-        if key.startswith("benchmark") and key in _SECTIONS:
-            layers.append(benchmark_params(value, where))
-        elif key.startswith("harness") and key in _SECTIONS:
-            layers.append(
-                {"harness_params": checked("harness_params", _table(value, where), where)}
-            )
-        elif key in _SECTIONS:
-            section = _table(value, where)
-            attempts = _table(section.pop("attempts", None), f"{where}.attempts")
-            layers.append(_settings(attempts, f"{where}.attempts", ("k",)))
-            layers.append(_settings(section, where, SETTABLE))
-        else:
-            layers.append(_settings({key: value}, f"{path}", [*SETTABLE, *_SECTIONS]))
-    return merge(layers)
-
-
-def _settings(given: object, where: str, allowed: Iterable[str]) -> Settings:
-    spelt = {key: key.replace("-", "_") for key in _table(given, where)}
-    names = {key: _ALIASES.get(name, name) for key, name in spelt.items()}
-    _reject_unknown(names.values(), where, allowed)
-    return {
-        names[key]: checked(names[key], value, f"{where}: {key}")
-        for key, value in _table(given, where).items()
-        if value is not None
-    }
-
-
-def _reject_unknown(keys: Iterable[str], where: str, allowed: Iterable[str]) -> None:
-    known = list(allowed)
-    for key in keys:
-        if key not in known:
-            hint = suggest(key, known) or f" It may have: {', '.join(known)}."
-            raise UsageError(f"{where}: has the unknown key {key!r}.{hint}")
-
-
-def _table(value: object, where: str) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise UsageError(f"{where}: must hold keys and values, not {repr(value)[:100]}.")
-    return {str(key): item for key, item in (value or {}).items()}
-
-
-def _expand(value: Any, path: Path) -> Any:
-    if isinstance(value, dict):
-        # The key's reference is kept, so that a resumed run can find the key again.
-        return {
-            key: item if str(key).endswith("api_key") else _expand(item, path)
-            for key, item in value.items()
-        }
-    if isinstance(value, list):
-        return [_expand(item, path) for item in value]
-    return expand_variable(value, str(path)) if isinstance(value, str) else value
+def _written_out(layer: Mapping[str, Any]) -> dict[str, Any]:
+    whole_ones = {name: value for name, value in layer.items() if not SETTINGS[name].short_for}
+    keys = (
+        {owner: {name: value}}
+        for name, value in layer.items()
+        if (owner := SETTINGS[name].short_for) and value is not None
+    )
+    return merge([whole_ones, *keys])

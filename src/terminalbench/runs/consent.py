@@ -1,4 +1,4 @@
-"""Loading tasks with only those of this machine's variables that the user passes."""
+"""A task gets only those of this machine's variables that the user passes, or agrees to."""
 
 import logging
 import os
@@ -16,6 +16,10 @@ Ask = Callable[[str], bool]
 _TASKS_NAMED = 3
 
 
+class NoConsent(UsageError):
+    """Tasks need variables that the user has not passed."""
+
+
 def passed_variables(names: Iterable[str]) -> dict[str, str]:
     return {name: os.environ[name] for name in names if name in os.environ}
 
@@ -23,7 +27,7 @@ def passed_variables(names: Iterable[str]) -> dict[str, str]:
 def agreed_variables(tasks: Sequence[Task], ask: Ask | None, *, solves: bool) -> tuple[str, ...]:
     """The further variables that the user now agrees to pass. `solves` is for the oracle.
 
-    Raises UsageError if a task would lack one that this machine has.
+    Raises `NoConsent` if a task would lack one that this machine has.
     """
     wanted: dict[str, list[str]] = defaultdict(list)
     needed: dict[str, list[str]] = defaultdict(list)
@@ -40,7 +44,7 @@ def agreed_variables(tasks: Sequence[Task], ask: Ask | None, *, solves: bool) ->
     if withheld and ask and ask(f"{opening}:\n{_listing(withheld)}\nPass them?"):
         return tuple(withheld)
     if refused := {name: users for name, users in needed.items() if name in withheld}:
-        raise UsageError(
+        raise NoConsent(
             f"{opening}:\n{_listing(refused)}\nNothing was run. If you trust the tasks, add "
             f"{_flags(refused)}. Otherwise leave them out with --exclude."
         )

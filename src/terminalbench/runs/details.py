@@ -8,6 +8,7 @@ from terminalbench.core.publish import publish
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.records import Json, Try, last_finished
 from terminalbench.runs.store import RunStore
+from terminalbench.trial.record import blame_json
 
 FORMAT = "terminalbench.details.v1"
 
@@ -53,20 +54,24 @@ def _serialise(head: Json, attempts: DiskList[str]) -> Iterator[str]:
 def _attempt(store: RunStore, task_id: str, number: int) -> Json | None:
     tries = store.tries((task_id, number))
     last = last_finished(tries)
-    if last is None or last.result is None:
+    if last is None or last.record is None:
         return None
     return {
         "attempt": number,
-        **{name: value for name, value in last.result.items() if name != "format"},
+        **last.record.to_json(),
         "folder": last.folder.relative_to(store.directory).as_posix(),
         "tries": [_try(one) for one in tries],
-        "verdicts": [{name: result[name] for name in _OF_A_VERDICT} for _, result in last.gradings],
+        "verdicts": [_verdict(record.to_json()) for _, record in last.gradings],
         "verifier": last.output(),
         "trajectory": last.trajectory(),
     }
 
 
+def _verdict(result: Json) -> Json:
+    return {name: result[name] for name in _OF_A_VERDICT}
+
+
 def _try(one: Try) -> Json:
-    fault = one.result["fault"] if one.result else None
-    status = "finished" if one.result else "interrupted"
+    fault = blame_json(one.record.fault) if one.record else None
+    status = "finished" if one.gradings else "interrupted"
     return {"folder": one.folder.name, "status": status, "fault": fault, "cost_usd": one.spent}

@@ -8,17 +8,17 @@ from typing import Protocol
 
 from terminalbench.agents.protocol import attempt
 from terminalbench.core.errors import needs_extra
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import Attempt
+from terminalbench.trial.record import TrialRecord
 
 
 class Executor(Protocol):
     @property
     def concurrency(self) -> int: ...
 
-    async def attempt(self, task: Task, folder: Path) -> Attempt:
+    async def attempt(self, task: Task, folder: Path) -> TrialRecord:
         """`folder` gets the trial's files."""
 
     def release(self, task: Task) -> None:
@@ -26,23 +26,25 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RunSetup) -> None:
         self._setup = setup
 
     @property
     def concurrency(self) -> int:
         return local_concurrency(self._setup)
 
-    async def attempt(self, task: Task, folder: Path) -> Attempt:
-        return await attempt(self._setup.agent, self._setup.trial(task, folder))
+    async def attempt(self, task: Task, folder: Path) -> TrialRecord:
+        return await attempt(
+            self._setup.agent, self._setup.trial(task, folder, self._setup.agent_info)
+        )
 
     def release(self, task: Task) -> None:
         pass
 
 
 @asynccontextmanager
-async def open_executor(setup: Setup) -> AsyncIterator[Executor]:
-    if setup.options.executor == "local":
+async def open_executor(setup: RunSetup) -> AsyncIterator[Executor]:
+    if setup.config.executor == "local":
         await setup.prepare()
         yield LocalExecutor(setup)
         return
@@ -53,14 +55,15 @@ async def open_executor(setup: Setup) -> AsyncIterator[Executor]:
         yield executor
 
 
-def local_concurrency(setup: Setup) -> int:
+def local_concurrency(setup: TrialSetup) -> int:
     """As many as the free memory holds at their limits, unless the cores would be swamped."""
-    if setup.options.task_concurrency:
-        return setup.options.task_concurrency
+    if setup.config.task_concurrency:
+        return setup.config.task_concurrency
     # A trial with a model spends most of its time waiting for it.
-    most = max(4, (os.cpu_count() or 1) * (4 if setup.model else 1))
-    for backend in set(setup.backends.by_task.values()):
-        tasks = (task for task in setup.tasks.tasks if setup.backends.by_task[task.id] is backend)
+    has_model = isinstance(setup, RunSetup) and setup.model
+    most = max(4, (os.cpu_count() or 1) * (4 if has_model else 1))
+    for backend in set(setup.backends.values()):
+        tasks = (task for task in setup.tasks.tasks if setup.backends[task.id] is backend)
         largest = max(task.environment.resources.memory_mb or DEFAULT_MEMORY_MB for task in tasks)
         if (free := backend.free_memory_mb()) is not None:
             most = min(most, free // largest)

@@ -8,7 +8,7 @@ from terminalbench.core.aio import Once
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.core.publish import publish
 from terminalbench.runs.records import read_json
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.setup import TrialSetup
 from terminalbench.runs.store import RunStore
 from terminalbench.sandbox.image_names import base_images, full_name
 from terminalbench.sandbox.images import KeepsImages
@@ -26,7 +26,7 @@ class ImagePins:
     A built image is not pinned itself, since no two builds of it are the same.
     """
 
-    def __init__(self, setup: Setup, store: RunStore) -> None:
+    def __init__(self, setup: TrialSetup, store: RunStore) -> None:
         self._setup, self._path = setup, store.directory / _FILE
         self._pins: dict[str, str] = (read_json(self._path, FORMAT) or {}).get("images", {})
         self._checked: Once[str | None] = Once()
@@ -41,7 +41,7 @@ class ImagePins:
         return await self._checked.get(task.id, lambda: self._compare(task, pin=True))
 
     async def _compare(self, task: Task, *, pin: bool) -> str | None:
-        backend = self._setup.backends.by_task[task.id]
+        backend = self._setup.backends[task.id]
         if not isinstance(backend, KeepsImages):
             return None
         for name in _names(task):

@@ -1,15 +1,15 @@
-"""What a run is to do: stored before its first trial, and checked before it is resumed."""
+"""A plan says what a run is to do. It is stored before the first trial, and checked on resume."""
 
 import hashlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from terminalbench import __version__
 from terminalbench.core.errors import UsageError
-from terminalbench.runs.options import SETTABLE, Options
+from terminalbench.runs.config import SETTINGS, RunConfig, make_config
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
@@ -21,6 +21,8 @@ _LONGEST_NAME = 120
 
 @dataclass(frozen=True)
 class PlannedTask:
+    """This names one task of a run, in the version that was run."""
+
     id: str
     digest: str
     setup_digest: str
@@ -31,6 +33,8 @@ class PlannedTask:
 
 @dataclass(frozen=True)
 class Plan:
+    """This is the content of `run.json`."""
+
     created: str
     version: str
     """Of terminalbench."""
@@ -41,22 +45,33 @@ class Plan:
     model: dict[str, Any] | None
     """`name`, `protocol`, `base_url` and `params`."""
     options: dict[str, Any]
+    """The config, as it is stored."""
     tasks: tuple[PlannedTask, ...]
 
     @property
     def k(self) -> int:
         return int(self.options["k"])
 
+    @property
+    def config(self) -> RunConfig:
+        return self.config_with({})
+
+    def config_with(self, changes: Mapping[str, Any], tasks: str | None = None) -> RunConfig:
+        stored = self.options
+        settings = {name: value for name, value in stored.items() if name in SETTINGS}
+        subject = (stored["harness"], stored["model"])
+        return make_config(tasks or stored["tasks"], *subject, [settings, changes])
+
 
 def make_plan(
-    options: Options, tasks: TaskSet, agent: dict[str, Any], model: dict[str, Any] | None
+    config: RunConfig, tasks: TaskSet, agent: dict[str, Any], model: dict[str, Any] | None
 ) -> Plan:
     dataset = {name: getattr(tasks, name) for name in ("name", "origin", "commit", "single_spec")}
     planned = tuple(map(plan_task, tasks.tasks))
     # Also those that were agreed to at a terminal.
-    passed = {*options.pass_env, *(name for task in tasks.tasks for name in task.host_variables)}
-    options = replace(options, pass_env=tuple(sorted(passed)))
-    return Plan(now(), __version__, dataset, agent, model, stored_options(options), planned)
+    passed = {*config.pass_env, *(name for task in tasks.tasks for name in task.host_variables)}
+    config = replace(config, pass_env=tuple(sorted(passed)))
+    return Plan(now(), __version__, dataset, agent, model, stored_config(config, tasks), planned)
 
 
 def plan_task(task: Task) -> PlannedTask:
@@ -70,14 +85,18 @@ def plan_task(task: Task) -> PlannedTask:
     return PlannedTask(task.id, task.digest, digest, task.category, task.difficulty)
 
 
-def stored_options(options: Options) -> dict[str, Any]:
+def stored_config(config: RunConfig, tasks: TaskSet) -> dict[str, Any]:
     """With no key or login, and with paths that hold from any working directory."""
-    stored = asdict(options)
-    if not re.fullmatch(r"\$\{\w+\}", options.model_api_key or ""):
+    stored = asdict(config)
+    if not re.fullmatch(r"\$\{\w+\}", config.model_api_key or ""):
         stored["model_api_key"] = None
+    # A folder may merely have the name of the dataset that was run.
+    place = os.path.realpath(os.path.expanduser(config.tasks))
+    is_local = any(task.path.resolve().is_relative_to(place) for task in tasks.tasks[:1])
+    is_local |= "/" in config.tasks or os.path.isfile(place) or config.tasks.startswith((".", "~"))
     for name in ("tasks", "registry_url", "repo_url", "model_base_url", "data_dir"):
         if value := stored[name]:
-            is_path = os.path.exists(os.path.expanduser(value))
+            is_path = os.path.exists(os.path.expanduser(value)) and (name != "tasks" or is_local)
             stored[name] = (
                 _absolute(value) if is_path else re.sub(r"(https?://)[^/]*@", r"\1", value)
             )
@@ -87,14 +106,6 @@ def stored_options(options: Options) -> dict[str, Any]:
     if template := stored["harness_params"].get("prompt_template"):
         stored["harness_params"]["prompt_template"] = _absolute(str(template))
     return stored
-
-
-def resumed_options(plan: Plan, changes: dict[str, Any]) -> Options:
-    """Exactly the planned tasks, whatever the dataset has gained since."""
-    known = {*SETTABLE, "tasks", "harness", "model"}
-    options = Options(**{name: value for name, value in plan.options.items() if name in known})
-    ids = tuple(re.sub(r"([*?[])", r"[\1]", task.id) for task in plan.tasks)
-    return replace(options, sample_ids=ids, exclude=(), category=(), difficulty=(), **changes)
 
 
 def refuse_changed_tasks(plan: Plan, tasks: Sequence[Task], run: object) -> None:

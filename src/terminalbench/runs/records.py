@@ -1,23 +1,21 @@
-"""The files of one try: `result.json`, published last, and the larger ones beside it."""
+"""This writes and reads the files of one try. Its `result.json` is published last."""
 
 import json
 import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from terminalbench.core.errors import Party, UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.core.publish import publish
 from terminalbench.core.redaction import Redactor
-from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.log import read_events
-from terminalbench.trial.outcome import Attempt, Blame, Flag
+from terminalbench.trial.record import FORMAT, TrialRecord
 from terminalbench.trial.trial import EVENTS
 
 RESULT = "result.json"
-RESULT_FORMAT = "terminalbench.result.v1"
 
 _TRAJECTORY = "trajectory.json"
 _OUTPUT = "verifier.txt"
@@ -25,128 +23,15 @@ _OUTPUT = "verifier.txt"
 Json = dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Row:
-    """What a summary needs of an attempt, from its last try and its last grading."""
-
-    task_id: str
-    attempt: int
-    """From 1."""
-    task_digest: str
-    reward: float | None
-    correct: bool | None
-    """None when it has no verdict."""
-    stop_reason: str
-    fault: Blame | None
-    reason: str | None
-    flags: tuple[Flag, ...]
-    metrics: Json
-    conditions: Json
-    tries: int
-    spent: float | None
-    """Over all its tries, in dollars. None if unknown."""
-    raw_reward: float | None = None
-    """What the tests gave, before any evidence against it."""
-    discarded: tuple[Blame, ...] = ()
-    """Why each earlier try was given up."""
-
-    @property
-    def limits_hit(self) -> list[str]:
-        return list(self.metrics.get("limits_hit", ["memory"] if self.metrics["oom_kills"] else []))
-
-    @property
-    def provider_failures(self) -> int:
-        return int(self.metrics.get("provider_failures", 0))
-
-    @property
-    def provider_seconds(self) -> float:
-        """Lost to those failures, and left out of the agent's time."""
-        return float(self.metrics.get("provider_seconds", 0))
-
-    @property
-    def translations(self) -> list[str]:
-        return list(self.conditions.get("translations", ()))
-
-    @property
-    def refused(self) -> list[RefusedConnection]:
-        return [
-            RefusedConnection(one["host"], one["port"], one["kind"])
-            for one in self.metrics.get("refused", ())
-        ]
-
-    @property
-    def limits_not_enforced(self) -> list[str]:
-        """Those that were not what the task declared, or were missing where it declared none."""
-        declared, enforced = self.conditions["declared"], self.conditions["enforced"]
-        return [
-            name
-            for name, wanted in (declared.items() if enforced else ())
-            if (enforced[name] != wanted if wanted else name != "cpus" and not enforced[name])
-        ]
-
-
-def to_row(
-    task_id: str,
-    attempt: int,
-    result: Json,
-    tries: int,
-    spent: float | None,
-    discarded: Iterable[Json | None] = (),
-) -> Row:
-    def blame(fault: Json) -> Blame:
-        return Blame(Party(fault["party"]), fault["message"])
-
-    return Row(
-        task_id=task_id,
-        attempt=attempt,
-        task_digest=result["task_digest"],
-        reward=result["reward"],
-        correct=result["correct"],
-        stop_reason=result["stop_reason"],
-        fault=result["fault"] and blame(result["fault"]),
-        reason=result["reason"],
-        flags=tuple(Flag(**flag) for flag in result["flags"]),
-        metrics=result["metrics"],
-        conditions=result["conditions"],
-        tries=tries,
-        spent=spent,
-        raw_reward=result.get("raw_reward", result["reward"]),
-        discarded=tuple(map(blame, filter(None, discarded))),
+def write_result(folder: Path, record: TrialRecord, redactor: Redactor) -> None:
+    outputs = (
+        f"=== step {step.name} ===\n{step.verdict.output}" if step.name else step.verdict.output
+        for step in record.steps
     )
-
-
-def write_result(folder: Path, attempt: Attempt, task_digest: str, redactor: Redactor) -> None:
-    def blame(fault: Blame | None) -> Json | None:
-        return {"party": fault.party, "message": fault.message} if fault else None
-
-    steps = []
-    outputs = []
-    for step in attempt.steps:
-        verdict = vars(step.verdict) | {"fault": blame(step.verdict.fault)}
-        del verdict["output"]
-        output = step.verdict.output
-        outputs.append(f"=== step {step.name} ===\n{output}" if step.name else output)
-        steps.append({"name": step.name, "stop_reason": step.stop_reason, **verdict})
-    result = {
-        "format": RESULT_FORMAT,
-        "task_digest": task_digest,
-        "reward": attempt.reward,
-        "raw_reward": attempt.raw_reward,
-        "rewards": attempt.rewards,
-        "correct": attempt.correct,
-        "stop_reason": attempt.stop_reason,
-        "fault": blame(attempt.fault),
-        "reason": attempt.reason,
-        "flags": [asdict(flag) for flag in attempt.flags],
-        "metrics": attempt.metrics,
-        "conditions": attempt.conditions,
-        "changes": attempt.changes,
-        "steps": steps,
-    }
     folder.mkdir(parents=True, exist_ok=True)
-    publish(folder / _TRAJECTORY, redactor.json(attempt.trajectory))
+    publish(folder / _TRAJECTORY, redactor.json(record.trajectory))
     publish(folder / _OUTPUT, redactor.text("\n".join(outputs)))
-    publish(folder / RESULT, redactor.json(result))
+    publish(folder / RESULT, redactor.json({"format": FORMAT, **record.to_json()}))
 
 
 def read_json(path: Path, expected_format: str) -> Json | None:
@@ -166,31 +51,34 @@ def read_json(path: Path, expected_format: str) -> Json | None:
 
 @dataclass(frozen=True)
 class Try:
+    """This is the folder of one try, with each grading that it holds."""
+
     folder: Path
-    gradings: list[tuple[Path, Json]]
-    """The first result, then each regrading. Empty if the try was interrupted."""
+    gradings: list[tuple[Path, TrialRecord]]
+    """The first, then each regrading. Empty if the try was interrupted."""
 
     @classmethod
     def read(cls, folder: Path) -> "Try":
-        first = read_json(folder / RESULT, RESULT_FORMAT)
-        if first is None:
+        if (first := read_json(folder / RESULT, FORMAT)) is None:
             return cls(folder, [])
-        later = [(at, read_json(at / RESULT, RESULT_FORMAT)) for at in numbered(folder, "regrade")]
-        return cls(folder, [(folder, first), *((at, result) for at, result in later if result)])
+        later = [(at, read_json(at / RESULT, FORMAT)) for at in numbered(folder, "regrade")]
+        found = [(folder, first), *later]
+        return cls(folder, [(at, TrialRecord.from_json(one)) for at, one in found if one])
 
     @property
-    def result(self) -> Json | None:
+    def record(self) -> TrialRecord | None:
         """The agent's facts as first recorded, with the latest verdict."""
         if not self.gradings:
             return None
         first, latest = self.gradings[0][1], self.gradings[-1][1]
-        return latest | {name: first[name] for name in ("stop_reason", "metrics", "changes")}
+        return replace(
+            latest, stop_reason=first.stop_reason, metrics=first.metrics, changes=first.changes
+        )
 
     @property
     def spent(self) -> float | None:
-        if self.result:
-            cost: float | None = self.result["metrics"]["cost_usd"]
-            return cost
+        if self.gradings:
+            return self.gradings[0][1].metrics.cost_usd
         return add_costs(self._logged_costs())  # An interrupted try was paid for too.
 
     @property

@@ -1,24 +1,25 @@
 """Applying corrected tests to the files that agents left, with no model call."""
 
-import asyncio
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from terminalbench.agents.protocol import attempt
+from terminalbench.core.aio import for_each
 from terminalbench.core.errors import Party, UsageError
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.options import Options
 from terminalbench.runs.plan import plan_task
-from terminalbench.runs.records import Row, Try, last_finished, next_numbered, write_result
+from terminalbench.runs.records import Try, last_finished, next_numbered, write_result
+from terminalbench.runs.rows import Row
 from terminalbench.runs.run import write_outputs
-from terminalbench.runs.setup import Setup, set_up
+from terminalbench.runs.setup import TrialSetup, set_up_trials
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import CONSEQUENCES, StopReason
+from terminalbench.trial.outcome import StopReason
+from terminalbench.trial.record import ChangeSummary
 from terminalbench.trial.snapshot import ChangedFiles
-from terminalbench.trial.trial import Trial
+from terminalbench.trial.trial import AgentInfo, Trial
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ class _Replay:
         return StopReason.COMPLETED
 
 
-async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Regraded]:
+async def regrade(store: RunStore, config: RunConfig, tasks: TaskSet) -> list[Regraded]:
     """Regrades each attempt whose task has changed since its verdict, or whose verifier failed."""
     by_id = {task.id: task for task in tasks.tasks}
     planned = {task.id: plan_task(task) for task in tasks.tasks}
@@ -56,69 +57,65 @@ async def regrade(store: RunStore, options: Options, tasks: TaskSet) -> list[Reg
     due = [row for row in store.rows.values() if _is_due(row, by_id[row.task_id])]
     results: list[Regraded] = []
 
-    async def work(setup: Setup, rows: Iterator[Row]) -> None:
-        for row in rows:
-            results.append(await _regrade(setup, store, by_id[row.task_id], row))
+    async def work(row: Row) -> None:
+        results.append(await _regrade(setup, store, by_id[row.task_id], row))
 
-    no_agent = replace(options, harness="nop", harness_params={}, model=None, agent_timeout=1e9)
+    # Putting the files back is no agent's work, and they are stored already.
+    config = replace(config, agent_timeout=1e9, keep_changes_mb=0)
     try:
-        async with set_up(no_agent, tasks, run=store.directory) as setup:
+        async with set_up_trials(config, tasks, store.directory) as setup:
             await ImagePins(setup, store).refuse_changes()
             store.redactor = setup.settings.redactor.keys_only
             store.save_plan(
                 replace(store.plan, tasks=tuple(planned[t.id] for t in store.plan.tasks))
             )
-            rows = iter(due)
-            async with asyncio.TaskGroup() as workers:
-                for _ in range(local_concurrency(setup)):
-                    workers.create_task(work(setup, rows))
+            await for_each(due, work, local_concurrency(setup))
     finally:
         write_outputs(store)
     return sorted(results, key=lambda result: (result.before.task_id, result.before.attempt))
 
 
 def _is_due(row: Row, task: Task) -> bool:
-    if row.fault and CONSEQUENCES[row.fault.party].resumed:
+    if row.is_unfinished:
         return False  # The agent has yet to finish it.
     return row.task_digest != task.digest or bool(row.fault and row.fault.party is Party.VERIFIER)
 
 
-async def _regrade(setup: Setup, store: RunStore, task: Task, row: Row) -> Regraded:
+async def _regrade(setup: TrialSetup, store: RunStore, task: Task, row: Row) -> Regraded:
     slot = (row.task_id, row.attempt)
     original = last_finished(store.tries(slot))
     assert original
-    changes = original.gradings[0][1]["changes"]
+    changes = original.gradings[0][1].changes
     if obstacle := _obstacle(task, changes):
         return Regraded(row, None, obstacle)
 
     folder = next_numbered(original.folder, "regrade")
-    settings = replace(setup.settings, keep_changes_mb=0)
-    trial = Trial(task, setup.backends.by_task[task.id], folder, setup.agent_info, settings)
+    trial = setup.trial(task, folder, AgentInfo(_Replay.name, _Replay.version))
     graded = await attempt(_Replay(original), trial)
-    if graded.fault and CONSEQUENCES[graded.fault.party].resumed:
+    if graded.fault and graded.is_unfinished:
         return Regraded(row, None, graded.fault.message)
     # A pass without the processes is a pass, but a failure may be only for want of them.
-    if changes["processes"] and not graded.correct:
-        running = ", ".join(changes["processes"][:3])
+    if changes and changes.processes and not graded.correct:
+        running = ", ".join(changes.processes[:3])
         return Regraded(
             row, None, f"the tests may need live processes, which are not kept: {running}"
         )
 
-    agent_timeouts = {"agent_timeouts": row.conditions["agent_timeouts"]}
-    graded = replace(graded, conditions=graded.conditions | agent_timeouts)
+    of_the_agent = {n: getattr(row.conditions, n) for n in ("agent_timeouts", "translations")}
+    graded = replace(graded, conditions=replace(graded.conditions, **of_the_agent))
     store.details_path(task.id).unlink(missing_ok=True)
-    write_result(folder, graded, task.digest, settings.redactor)
+    write_result(folder, graded, setup.settings.redactor)
     store.log("regraded", task=task.id, attempt=row.attempt, reward=graded.reward)
     return Regraded(row, store.refresh(slot))
 
 
-def _obstacle(task: Task, changes: dict[str, object] | None) -> str | None:
+def _obstacle(task: Task, changes: ChangeSummary | None) -> str | None:
     if len(task.steps) > 1:
         return "it has several steps, and only the files after the last are kept"
     if task.environment.compose:
         return "it needs the live state of its other services, which is not kept"
     if task.steps[0].verifier.shell == "agent":
         return "its tests run in the agent's live shell, which is not kept"
-    if not changes or not changes["kept"]:
+    if not changes or not changes.kept:
         return "its changed files were not kept; see --keep-changes-mb"
     return None

@@ -1,35 +1,31 @@
-"""A run's `report.json` and `summary.md`."""
+"""This writes a run's `report.json` and `summary.md`."""
 
 from collections.abc import Iterator
 
 from terminalbench import __version__
 from terminalbench.core.disk_list import DiskList
 from terminalbench.core.publish import publish
+from terminalbench.core.settings import Effect
 from terminalbench.reports.agent import build
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.values import Json, known
-from terminalbench.runs.networks import HOST_OPTIONS
 from terminalbench.runs.plan import PlannedTask
-from terminalbench.runs.reading.overview import seconds
-from terminalbench.runs.records import Row
+from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
 
 _REFUSALS_LISTED = 5
-_SELECTIONS = ("sample_ids", "exclude", "category", "difficulty")
-_REPLACEMENTS = ("agent_timeout", "verifier_timeout", "image", "recipe", *HOST_OPTIONS)
-_MULTIPLIERS = ("timeout_multiplier", "execute_timeout_multiplier", "verifier_timeout_multiplier")
 
 
 def write_report(store: RunStore) -> None:
-    plan, options = store.plan, store.plan.options
+    plan = store.plan
     run: Json = {
         "id": store.directory.absolute().name,
         "timestamp": plan.created,
         "harness": f"terminalbench {__version__}",
         "dataset": plan.dataset["name"] or "tasks",
         "dataset_revision": known(plan.dataset["commit"]),
-        "whole_dataset": known(not any(options[name] for name in _SELECTIONS)),
+        "whole_dataset": known(not plan.config.changed(Effect.SELECTION)),
         "overrides": known(dict(_overrides(store))),
         "counting": known(_counting(store)),
         "declared": [],
@@ -41,45 +37,39 @@ def write_report(store: RunStore) -> None:
 
 
 def _counting(store: RunStore) -> str:
-    flagged = "fails" if store.plan.options["fail_flagged"] else "keeps its reward"
+    flagged = "fails" if store.plan.config.fail_flagged else "keeps its reward"
     rule = f"a fault has no verdict unless the agent's; a flagged trial {flagged}"
     # A result that has no such list was graded by a version that confirmed no pass.
-    is_confirmed = all("limits_hit" in row.metrics for row in store.rows.values())
+    is_confirmed = all(row.metrics.limits_hit is not None for row in store.rows.values())
     return f"{rule}; a pass that swayed the tests fails" if is_confirmed else rule
 
 
 def _subject(store: RunStore) -> Json:
     plan = store.plan
-    settings = {
-        "agent_version": plan.agent["version"],
-        "prompt_digest": plan.agent["prompt_digest"],
-        **{
-            name: plan.options[name]
-            for name in ("harness_params", "model_params", "max_trial_cost")
-        },
-    }
+    about = {"agent_version": plan.agent["version"], "prompt_digest": plan.agent["prompt_digest"]}
+    settings = {name: value for name, value in about.items() if value}
     return {
         "agent": known(plan.agent["name"]),
         "model": known(plan.model and plan.model["name"]),
-        "settings": store.redactor.data({name: value for name, value in settings.items() if value}),
+        "settings": store.redactor.data(settings | plan.config.changed(Effect.SUBJECT)),
     }
 
 
 def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
-    options = store.plan.options
-    yield from ((name, options[name]) for name in _REPLACEMENTS if options.get(name))
-    yield from ((name, options[name]) for name in _MULTIPLIERS if options[name] not in (None, 1))
-    if timeout := options["harness_params"].get("timeout"):
+    config = store.plan.config
+    yield from config.changed(Effect.OVERRIDE).items()
+    if timeout := config.harness_params.get("timeout"):
         yield "harness_params.timeout", timeout
-    if options["harness_params"].get("wait") == "idle":
+    if config.harness_params.get("wait") == "idle":
         yield "harness_params.wait", "idle"
-    if translations := {one for row in store.rows.values() for one in row.translations}:
-        yield "translation", ", ".join(sorted(translations))
+    translations: set[str] = set()
     for row in store.rows.values():
-        declared, enforced = row.conditions["declared"], row.conditions["enforced"]
+        translations.update(row.conditions.translations or ())
         for name in ("cpus", "memory_mb"):
-            if enforced and declared[name] not in (None, enforced[name]):
+            if name in row.limits_not_enforced and getattr(row.conditions.declared, name):
                 yield name, "not enforced as declared"
+    if translations:
+        yield "translation", ", ".join(sorted(translations))
 
 
 def _task(store: RunStore, task: PlannedTask) -> Json:
@@ -100,8 +90,8 @@ def _task(store: RunStore, task: PlannedTask) -> Json:
 def _trial(row: Row) -> Json:
     notes = {
         "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
-        "provider_failures": row.provider_failures,
-        "provider_seconds": row.provider_failures and row.provider_seconds,
+        "provider_failures": row.metrics.provider_failures,
+        "provider_seconds": row.metrics.provider_seconds,
         "limits_hit": row.limits_hit,
         "limits_not_enforced": row.limits_not_enforced,
         "refused": [refusal.advice for refusal in row.refused[:_REFUSALS_LISTED]],
@@ -115,20 +105,21 @@ def _trial(row: Row) -> Json:
         reason=row.reason,
         flags=(f"{flag.kind}: {flag.message}" for flag in row.flags),
         cost_usd=row.spent,
-        seconds=seconds(row),
+        seconds=row.metrics.seconds.total,
     )
     return entry | {name: value for name, value in notes.items() if value}
 
 
 def _controls(row: Row) -> Json:
     seen = row.conditions
+    images = dict.fromkeys(filter(None, [seen.image, *(seen.verifier_images or ())]))
     values = {
         "digest": f"sha256:{row.task_digest}",
-        "timeouts": {"agent": seen["agent_timeouts"], "verifier": seen["verifier_timeouts"]},
-        "resources": seen["enforced"],
-        "network": seen.get("network_policy", "public" if seen["network"] else "none"),
-        "image": seen["image"],
-        "backend": seen["backend"],
+        "timeouts": {"agent": seen.agent_timeouts, "verifier": seen.verifier_timeouts},
+        "resources": seen.enforced and vars(seen.enforced),
+        "network": seen.network_policy or ("public" if seen.network else "none"),
+        "image": " + ".join(images),
+        "backend": seen.backend,
         # No flag changes it: the task chooses a sandbox of the verifier's own, or the agent's.
         "verifier_mode": "as the task declares",
     }

@@ -1,11 +1,13 @@
-"""A run's rows, at a few bytes of memory each."""
+"""This holds a run's finished attempts, at a few bytes of memory each."""
 
 from array import array
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 from terminalbench.core.disk_list import DiskList
 from terminalbench.runs.plan import Plan
-from terminalbench.runs.records import Row
+from terminalbench.trial.outcome import Blame
+from terminalbench.trial.record import TrialRecord
 
 Slot = tuple[str, int]
 """A task's id and an attempt's number."""
@@ -13,8 +15,21 @@ Slot = tuple[str, int]
 _NONE = -1
 
 
+@dataclass(frozen=True, kw_only=True)
+class Row(TrialRecord):
+    """This is an attempt in a run: its last try's record, with no `steps` or `changes`."""
+
+    task_id: str
+    attempt: int
+    """From 1."""
+    spent: float | None
+    """Over all its tries, in dollars. None if unknown."""
+    discarded: tuple[Blame, ...]
+    """Why each earlier try was given up."""
+
+
 class Rows(Mapping[Slot, Row]):
-    """In the plan's order: task by task, then attempt by attempt."""
+    """This gives rows in the plan's order: task by task, then attempt by attempt."""
 
     def __init__(self, plan: Plan) -> None:
         self._disk_list: DiskList[Row] = DiskList()

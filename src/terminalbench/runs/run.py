@@ -9,20 +9,20 @@ from pathlib import Path
 
 from terminalbench import __version__
 from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor, open_executor
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.options import Options
 from terminalbench.runs.plan import (
     Plan,
     folder_label,
     make_plan,
     refuse_changed_tasks,
-    stored_options,
+    stored_config,
 )
 from terminalbench.runs.report import write_report
 from terminalbench.runs.scheduler import Scheduler, Watcher
-from terminalbench.runs.setup import Setup, set_up
+from terminalbench.runs.setup import RunSetup, set_up_run
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.load import TaskSet
 
@@ -40,31 +40,31 @@ class Ending:
     interrupted: bool = False
 
 
-async def begin_run(setup: Setup, executor: Executor, watch: Watch) -> Ending:
-    options, tasks = setup.options, setup.tasks
+async def begin_run(setup: RunSetup, executor: Executor, watch: Watch) -> Ending:
+    config, tasks = setup.config, setup.tasks
     agent = {"name": setup.agent.name, "version": setup.agent.version}
-    plan = make_plan(options, tasks, agent | {"prompt_digest": setup.prompt_digest}, setup.model)
-    subject = options.model or setup.agent.name
-    results = Path(options.results_dir).expanduser()
+    digest = {"prompt_digest": setup.configured.prompt_digest}
+    model = setup.model.settings.model_dump(mode="json") if setup.model else None
+    plan = make_plan(config, tasks, agent | digest, model)
+    subject = config.model or setup.agent.name
+    results = Path(config.results_dir).expanduser()
     parent = results / folder_label(tasks.name) / folder_label(subject)
-    with RunStore.create(parent, options.run_id, plan, setup.settings.redactor.keys_only) as store:
+    with RunStore.create(parent, config.run_id, plan, setup.settings.redactor.keys_only) as store:
         return await _execute(setup, executor, store, watch)
 
 
-async def resume_run(store: RunStore, options: Options, tasks: TaskSet, watch: Watch) -> Ending:
+async def resume_run(store: RunStore, config: RunConfig, tasks: TaskSet, watch: Watch) -> Ending:
     plan = store.plan
     refuse_changed_tasks(plan, tasks.tasks, store.directory)
     async with (
-        set_up(options, tasks, run=store.directory, model=plan.model) as setup,
+        set_up_run(config, tasks, run=store.directory, earlier=plan.model) as setup,
         AsyncExitStack() as stack,
     ):
         _refuse_changed_agent(plan, setup)
         await ImagePins(setup, store).refuse_changes()
         executor = await stack.enter_async_context(open_executor(setup))
         store.redactor = setup.settings.redactor.keys_only
-        selection = ("sample_ids", "exclude", "category", "difficulty")
-        kept = {name: plan.options[name] for name in selection}
-        store.save_plan(replace(plan, options=stored_options(options) | kept))
+        store.save_plan(replace(plan, options=stored_config(config, tasks)))
         store.log("resumed")
         setup.meter.spent = store.estimated_cost()
         return await _execute(setup, executor, store, watch)
@@ -77,9 +77,9 @@ def write_outputs(store: RunStore) -> None:
     write_report(store)
 
 
-def _refuse_changed_agent(plan: Plan, setup: Setup) -> None:
+def _refuse_changed_agent(plan: Plan, setup: RunSetup) -> None:
     name, was, now = setup.agent.name, plan.agent["version"], setup.agent.version
-    if setup.prompt_digest != plan.agent["prompt_digest"]:
+    if setup.configured.prompt_digest != plan.agent["prompt_digest"]:
         raise UsageError(
             f"The prompt or definition of {name} has changed since the run began, so the scores "
             f"would not mix. Restore it, or use terminalbench {plan.version}."
@@ -92,8 +92,8 @@ def _refuse_changed_agent(plan: Plan, setup: Setup) -> None:
         )
 
 
-async def _execute(setup: Setup, executor: Executor, store: RunStore, watch: Watch) -> Ending:
-    log.info("Sandbox: %s", setup.backends.explanation)
+async def _execute(setup: RunSetup, executor: Executor, store: RunStore, watch: Watch) -> Ending:
+    log.info("Sandbox: %s", setup.explanation)
     interrupted = False
     scheduler = Scheduler(setup, executor, store)
     try:

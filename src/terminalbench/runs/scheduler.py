@@ -6,20 +6,23 @@ import random
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
+from itertools import takewhile
 from typing import Protocol
 
+from terminalbench.core.aio import for_each
 from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.records import Row, write_result
-from terminalbench.runs.rows import Slot
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.records import write_result
+from terminalbench.runs.rows import Row, Slot
+from terminalbench.runs.setup import RunSetup
 from terminalbench.runs.store import RunStore
 from terminalbench.sandbox.limits import shortfalls
-from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import CONSEQUENCES, Attempt, Blame
+from terminalbench.trial.outcome import CONSEQUENCES, Blame
+from terminalbench.trial.record import TrialRecord
 
 log = logging.getLogger(__name__)
 
@@ -36,12 +39,12 @@ class Watcher(Protocol):
 def pending_slots(store: RunStore) -> Iterator[Slot]:
     for slot in store.slots():
         row = store.rows.get(slot)
-        if row is None or (row.fault and CONSEQUENCES[row.fault.party].resumed):
+        if row is None or row.is_unfinished:
             yield slot
 
 
 class Scheduler:
-    def __init__(self, setup: Setup, executor: Executor, store: RunStore) -> None:
+    def __init__(self, setup: RunSetup, executor: Executor, store: RunStore) -> None:
         self._setup, self._executor, self._store = setup, executor, store
         self._tasks = {task.id: task for task in setup.tasks.tasks}
         self._planned = {task.id: task for task in store.plan.tasks}
@@ -53,37 +56,35 @@ class Scheduler:
         """Why the run ended early, if it did. Trials under way were left to finish."""
 
     async def run(self, watcher: Watcher) -> None:
-        slots = pending_slots(self._store)
-        async with asyncio.TaskGroup() as workers:
-            # For one trial, measuring the free memory is only a delay.
-            most = self._executor.concurrency if self.pending > 1 else 1
-            for _ in range(min(most, self.pending)):
-                workers.create_task(self._work(slots, watcher))
+        # For one trial, measuring the free memory is only a delay.
+        most = self._executor.concurrency if self.pending > 1 else 1
+        slots = takewhile(lambda _: not self._is_stopped(), pending_slots(self._store))
+        await for_each(slots, partial(self._work, watcher=watcher), min(most, self.pending))
 
-    async def _work(self, slots: Iterator[Slot], watcher: Watcher) -> None:
-        for slot in slots:
-            self.stopped = self.stopped or self._setup.meter.exhausted
-            if self.stopped:
-                return
-            watcher.started(slot)
-            try:
-                await self._settle(slot, watcher)
-            except OSError as error:
-                fault = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error)
-                self.stopped = fault.message
-                self._store.refresh(slot)
-            except asyncio.CancelledError:
-                self._store.refresh(slot)  # An interrupted try has cost money too.
-                raise
+    def _is_stopped(self) -> bool:
+        self.stopped = self.stopped or self._setup.meter.exhausted
+        return self.stopped is not None
+
+    async def _work(self, slot: Slot, watcher: Watcher) -> None:
+        watcher.started(slot)
+        try:
+            await self._settle(slot, watcher)
+        except OSError as error:
+            fault = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error)
+            self.stopped = fault.message
+            self._store.refresh(slot)
+        except asyncio.CancelledError:
+            self._store.refresh(slot)  # An interrupted try has cost money too.
+            raise
 
     async def _settle(self, slot: Slot, watcher: Watcher) -> None:
         """Try until there is a verdict, or a fault that trying again cannot mend."""
         task = self._tasks[slot[0]]
-        for retries in range(self._setup.options.max_retries + 1):
+        for retries in range(self._setup.config.max_retries + 1):
             fault = (await self._try(task, slot)).fault
             if fault and fault.stops_run:
                 self.stopped = self.stopped or self._setup.settings.redactor.text(fault.message)
-            is_last = retries == self._setup.options.max_retries
+            is_last = retries == self._setup.config.max_retries
             if not fault or not CONSEQUENCES[fault.party].retried or self.stopped or is_last:
                 break
             cause = self._setup.settings.redactor.text(fault.message).partition("\n")[0]
@@ -97,20 +98,18 @@ class Scheduler:
             self._executor.release(task)
             write_details(self._store, self._planned[task.id])
 
-    async def _try(self, task: Task, slot: Slot) -> Attempt:
+    async def _try(self, task: Task, slot: Slot) -> TrialRecord:
         setup, store = self._setup, self._store
         folder = store.begin(slot)
         result = await self._executor.attempt(task, folder)
-        if result.conditions["image"] and (change := await self._pins.change_in(task)):
+        if result.conditions.image and (change := await self._pins.change_in(task)):
             fault = Blame(Party.TASK, change, stops_run=True)
             result = replace(result, reward=None, rewards={}, fault=fault, reason=change)
-        write_result(folder, result, task.digest, setup.settings.redactor)
+        write_result(folder, result, setup.settings.redactor)
         party = result.fault.party if result.fault else None
         store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)
-        if enforced := result.conditions["enforced"]:
-            for warning in (
-                set(shortfalls(task.environment.resources, Limits(**enforced))) - self._warned
-            ):
+        if enforced := result.conditions.enforced:
+            for warning in set(shortfalls(task.environment.resources, enforced)) - self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
         return result

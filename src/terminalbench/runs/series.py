@@ -11,11 +11,11 @@ from terminalbench.agents.registry import find_harness
 from terminalbench.core.errors import UsageError
 from terminalbench.models.meter import Meter
 from terminalbench.reports.reading import MAX_REPORTS
+from terminalbench.runs.config import RunConfig
 from terminalbench.runs.executors import open_executor
-from terminalbench.runs.options import Options
 from terminalbench.runs.plan import folder_label
 from terminalbench.runs.run import Ending, Watch, begin_run
-from terminalbench.runs.setup import set_up
+from terminalbench.runs.setup import set_up_run
 from terminalbench.tasks.load import TaskSet
 
 log = logging.getLogger(__name__)
@@ -32,21 +32,21 @@ def pair_subjects(harnesses: str, models: str | None) -> list[tuple[str, str | N
     return [(name, model) for name in names for model in ([None] if name in modelless else wanted)]
 
 
-def told_apart(series: Sequence[Options]) -> list[Options]:
+def told_apart(series: Sequence[RunConfig]) -> list[RunConfig]:
     """Runs of one model share a folder, so a chosen id gains the harness's name."""
-    sharing = Counter(options.model for options in series)
+    sharing = Counter(config.model for config in series)
     adjusted = []
-    for options in series:
-        harness = find_harness(options.harness)
-        if options.run_id and options.model and sharing[options.model] > 1:
-            options = replace(options, run_id=f"{options.run_id}-{folder_label(harness.name)}")
+    for config in series:
+        harness = find_harness(config.harness)
+        if config.run_id and config.model and sharing[config.model] > 1:
+            config = replace(config, run_id=f"{config.run_id}-{folder_label(harness.name)}")
         if harness.model == "none" and any(sharing):  # The parameters are for the others.
-            options = replace(options, harness_params={})
-        adjusted.append(options)
+            config = replace(config, harness_params={})
+        adjusted.append(config)
     return adjusted
 
 
-async def run_series(series: Sequence[Options], tasks: TaskSet, watch: Watch) -> list[Ending]:
+async def run_series(series: Sequence[RunConfig], tasks: TaskSet, watch: Watch) -> list[Ending]:
     """Every run is checked before the first begins. Ctrl-C or the cost limit ends them all."""
     if len(series) > MAX_REPORTS:
         raise UsageError(
@@ -56,19 +56,21 @@ async def run_series(series: Sequence[Options], tasks: TaskSet, watch: Watch) ->
     meter = Meter(series[0].max_cost)
     endings: list[Ending] = []
     async with AsyncExitStack() as stack:
-        setups = [await stack.enter_async_context(set_up(each, tasks, meter)) for each in series]
+        setups = [
+            await stack.enter_async_context(set_up_run(each, tasks, meter)) for each in series
+        ]
         executors = [await stack.enter_async_context(open_executor(setup)) for setup in setups]
         for number, (setup, executor) in enumerate(zip(setups, executors, strict=True), 1):
             if len(series) > 1:
-                log.info("Run %d of %d: %s", number, len(series), subject(setup.options))
+                log.info("Run %d of %d: %s", number, len(series), subject(setup.config))
             endings.append(await begin_run(setup, executor, watch))
             if endings[-1].interrupted or (endings[-1].stopped and meter.exhausted):
                 break
     return endings
 
 
-def subject(options: Options) -> str:
-    return " ".join(filter(None, (options.harness, options.model)))
+def subject(config: RunConfig) -> str:
+    return " ".join(filter(None, (config.harness, config.model)))
 
 
 def _listed(given: str, what: str) -> list[str]:

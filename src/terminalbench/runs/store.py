@@ -1,4 +1,4 @@
-"""A run's folder. No path in it is absolute, so it can be moved.
+"""A run's folder holds all of it, and can be moved. Only the plan names paths outside it.
 
     run.json                                the plan
     images.json                             the version of each image that it has used
@@ -14,7 +14,8 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import chain, count
 from pathlib import Path
@@ -24,28 +25,30 @@ from terminalbench.core.aio import try_lock
 from terminalbench.core.errors import UsageError
 from terminalbench.core.publish import publish
 from terminalbench.core.redaction import Redactor
-from terminalbench.runs.finding import PLAN, runs_below
+from terminalbench.reports.agent.figures import Counts
 from terminalbench.runs.plan import Plan, PlannedTask, file_name
 from terminalbench.runs.records import (
-    Row,
     Try,
     add_costs,
     last_finished,
     next_numbered,
     numbered,
     read_json,
-    to_row,
 )
-from terminalbench.runs.rows import Rows, Slot
+from terminalbench.runs.rows import Row, Rows, Slot
 from terminalbench.trial.log import EventLog
 
+PLAN = "run.json"
 RUN_EVENTS = "events.jsonl"
 FORMAT = "terminalbench.run.v1"
 
 _LOCK = ".lock"
+_MAX_DEPTH = 4
 
 
 class RunStore:
+    """This reads and writes the folder of one run."""
+
     def __init__(self, directory: Path, plan: Plan) -> None:
         self.directory, self.plan = directory, plan
         self.rows = Rows(plan)
@@ -101,8 +104,16 @@ class RunStore:
             self._lock = None
 
     @property
+    def run_id(self) -> str:
+        """Its folder's own name, also when it was named by a link or as `..`."""
+        return self.directory.resolve().name
+
+    @property
     def total(self) -> int:
         return len(self.plan.tasks) * self.plan.k
+
+    def count(self) -> Counts:
+        return Counts.of(((row.correct, row.raw_reward) for row in self.rows.values()), self.total)
 
     @property
     def spent(self) -> float | None:
@@ -155,13 +166,19 @@ class RunStore:
         spent = add_costs(one.spent for one in tries)
         self.spent_unfinished.pop(slot, None)
         last = last_finished(tries)
-        result = last.result if last else None
-        if result is None:
+        if (record := last.record if last else None) is None:
             if tries:
                 self.spent_unfinished[slot] = spent
             return None
-        discarded = [one.result["fault"] for one in tries if one is not last and one.result]
-        self.rows.put(row := to_row(*slot, result, len(tries), spent, discarded))
+        earlier = (one.record for one in tries if one is not last)
+        row = Row(
+            **vars(replace(record, steps=(), changes=None)),
+            task_id=slot[0],
+            attempt=slot[1],
+            spent=spent,
+            discarded=tuple(one.fault for one in earlier if one and one.fault),
+        )
+        self.rows.put(row)
         return row
 
     def _folder(self, slot: Slot) -> Path:
@@ -176,6 +193,17 @@ class RunStore:
             raise UsageError(
                 f"{self.directory}: another tbench is running it. Wait, or stop that one."
             )
+
+
+def runs_below(folder: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
+    """`folder` itself, if it is a run."""
+    if os.path.isfile(folder / PLAN):
+        yield folder
+    elif depth:
+        with suppress(OSError):
+            for below in sorted(folder.iterdir()):
+                if below.is_dir() and not below.name.startswith("."):
+                    yield from runs_below(below, depth - 1)
 
 
 def _claim(parent: Path, run_id: str | None) -> Path:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
 from terminalbench.core.errors import UsageError
+from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.task import Build, Environment
 
 _RUNS = {"x86_64": ("amd64", "386"), "aarch64": ("arm64", "arm")}
@@ -41,6 +42,13 @@ class Images(Protocol):
 class KeepsImages(Protocol):
     @property
     def images(self) -> Images: ...
+
+
+def checked_name(image: str, flag: str) -> str:
+    try:
+        return full_name(image)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def runs_on(architecture: str, machine: str) -> bool:

@@ -1,16 +1,19 @@
-"""What every back end provides.
+"""Every back end provides these: a `Backend`, its `Sandbox` and their processes.
 
 A command that fails, or cannot start, is a result. A sandbox that is gone raises `Fault`.
 Whatever comes out of a sandbox is untrusted, so each way out has a limit.
 """
 
 import asyncio
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+import json
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import IO, Literal, NamedTuple, Protocol
+from typing import IO, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
-from terminalbench.core.errors import Fault
+from terminalbench.core.errors import Fault, Party
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment, Task
 from terminalbench.tasks.tree import Tree
@@ -253,18 +256,93 @@ class Sandbox(Protocol):
         """End every process and remove every trace. Safe to call twice."""
 
 
-class Backend(Protocol):
-    name: str
+@dataclass(frozen=True)
+class Unsupported:
+    """This is a setting of a task that a back end cannot honour, and why."""
 
-    async def refusals(self, task: Task) -> list[str]:
-        """Each setting of `task` that cannot be honoured here, by name and with the reason."""
+    setting: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.setting}: {self.reason}"
+
+
+class Diagnosis(NamedTuple):
+    """This is one line of `tbench doctor`. If it does not work, `text` gives the fix."""
+
+    works: bool
+    subject: str
+    text: str
+
+
+@dataclass(frozen=True)
+class NoSettings:
+    """A back end has these settings unless it declares its own."""
+
+
+@dataclass(frozen=True)
+class BackendContext:
+    """This is what a back end is opened with."""
+
+    settings: Any = NoSettings()
+    """An instance of its `Settings`."""
+    private: Sequence[Path] = ()
+    """No sandbox may see these paths of this machine, even on the image `host`."""
+    allow_host_access: bool = False
+
+
+class Backend(ABC):
+    """A back end makes sandboxes. One instance serves all the trials of a run at once."""
+
+    name: ClassVar[str]
+    Settings: ClassVar[type] = NoSettings
+    """A dataclass, which `--env-params` fills. Each field is a control, unless its metadata has
+    `"changes_score": False`."""
+
+    def __init__(self, context: BackendContext) -> None:
+        self.context = context
+        self._sandboxes: weakref.WeakSet[Sandbox] = weakref.WeakSet()
+
+    @classmethod
+    async def open(cls, context: BackendContext) -> Self:
+        """Raises UsageError, saying what is missing, if this machine cannot have it."""
+        return cls(context)
+
+    @classmethod
+    def adapt(cls, task: Task, settings: Any) -> Task:
+        """Change a task as `--env-params` ask, before anything is opened."""
+        return task
+
+    @classmethod
+    def may_have_leftovers(cls) -> bool:
+        """Whether `tbench clean` need open it."""
+        return True
+
+    @property
+    def label(self) -> str:
+        """Its name, with those of its settings that are controls. Comparable runs have the same."""
+        settings, usual = self.context.settings, type(self.context.settings)
+        changed = {
+            one.name: getattr(settings, one.name)
+            for one in fields(settings)
+            if one.metadata.get("changes_score", True)
+            and getattr(settings, one.name) != getattr(usual, one.name, MISSING)
+        }
+        return f"{self.name} {json.dumps(changed, default=str)}" if changed else self.name
+
+    async def refusals(self, task: Task) -> list[Unsupported]:
+        """Each setting of `task` that cannot be honoured here. By default, all unusual ones."""
+        return [Unsupported(one.setting, f"{self.name} has no such thing") for one in task.needs]
 
     def free_memory_mb(self) -> int | None:
         """For all of its sandboxes together. None if each brings its own."""
+        return None
 
+    @abstractmethod
     async def prepare(self, environment: Environment) -> str:
         """Build or pull the image unless it is ready, and return its identity."""
 
+    @abstractmethod
     async def start(
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
     ) -> Sandbox:
@@ -273,5 +351,26 @@ class Backend(Protocol):
         `seconds` is the longest that the sandbox will be needed, if that is known.
         """
 
+    async def track(self, sandbox: Sandbox, starting: Awaitable[None]) -> None:
+        """For `start`: the sandbox is closed if `starting` fails, and at the latest by `close`."""
+        self._sandboxes.add(sandbox)
+        try:
+            await starting
+        except BaseException as error:
+            await sandbox.close()
+            if isinstance(error, OSError):
+                what = "The sandbox did not start"
+                raise Fault.from_os_error(Party.SANDBOX, what, error) from error
+            raise
+
+    async def diagnose(self, try_task: Callable[[], Awaitable[str | None]]) -> list[Diagnosis]:
+        """The first says whether it works. `try_task` runs a demo task, and gives any problem."""
+        return [Diagnosis(True, self.name, "it can be opened")]
+
+    async def remove_leftovers(self) -> int:
+        """Remove what killed runs left behind, and say how many things that was."""
+        return 0
+
     async def close(self) -> None:
-        """Close every sandbox that is still open, too."""
+        """Close every sandbox that is still open. A subclass adds its own clean-up."""
+        await asyncio.gather(*(sandbox.close() for sandbox in self._sandboxes))

@@ -1,127 +1,132 @@
-"""Choosing a back end for a set of tasks. Each is imported only when it is tried."""
+"""This finds back ends by name, and gives each task to one. Each is imported when it is tried."""
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Iterable, Sequence
-from contextlib import asynccontextmanager
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING
+from pkgutil import resolve_name
+from typing import Any
 
 from terminalbench.core.errors import UsageError, needs_extra, suggest
-from terminalbench.sandbox.images import Images
+from terminalbench.sandbox.images import Images, KeepsImages
 from terminalbench.sandbox.open_files import allow_open_files
-from terminalbench.sandbox.protocol import Backend
-from terminalbench.sandbox.requirements import environments
-from terminalbench.tasks.task import Build, Task
-
-if TYPE_CHECKING:
-    from terminalbench.sandbox.docker.backend import DockerBackend
-    from terminalbench.sandbox.native.backend import NativeBackend
-    from terminalbench.sandbox.prime.backend import PrimeBackend
+from terminalbench.sandbox.protocol import Backend, BackendContext
+from terminalbench.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-NAMES = ("auto", "native", "docker", "prime", "inproc")
+ENTRY_POINTS = "terminalbench.backends"
+AUTOMATIC = ("native", "docker")
+"""`auto` tries these, in this order."""
+
+_BUILT_IN = {
+    "native": "terminalbench.sandbox.native.backend:NativeBackend",
+    "docker": "terminalbench.sandbox.docker.backend:DockerBackend",
+    "prime": "terminalbench.sandbox.prime.backend:PrimeBackend",
+    "inproc": "terminalbench.sandbox.inproc:InprocBackend",
+}
 _ALIASES = {"harbor": "docker"}
 _MAX_REFUSALS_SHOWN = 20
 
 
-@dataclass(frozen=True)
-class Choice:
-    by_task: dict[str, Backend]
-    explanation: str
-    """Which back ends run the tasks, and why."""
+def installed_backends() -> dict[str, str]:
+    """Those of other packages, which are slow to list. None can take the name of one of ours."""
+    from importlib.metadata import entry_points
 
-    async def close(self) -> None:
-        for backend in set(self.by_task.values()):
-            await backend.close()
+    points = entry_points(group=ENTRY_POINTS)
+    return {
+        one.name: one.value for one in points if one.name not in (*_BUILT_IN, *_ALIASES, "auto")
+    }
+
+
+def backend_names() -> list[str]:
+    return ["auto", *_BUILT_IN, *installed_backends()]
 
 
 def backend_name(given: str) -> str:
     name = _ALIASES.get(given, given)
-    if name not in NAMES:
-        raise UsageError(f"--env {given}: choose one of {', '.join(NAMES)}.{suggest(given, NAMES)}")
+    if name != "auto" and name not in _BUILT_IN and name not in (known := backend_names()):
+        raise UsageError(f"--env {given}: choose one of {', '.join(known)}.{suggest(given, known)}")
     return name
 
 
-async def open_backend(
-    name: str, *, allow_host_access: bool = False, private: Sequence[Path] = ()
-) -> Backend:
-    """Raises UsageError, saying what is missing, if this machine cannot have it.
-
-    No sandbox sees the paths in `private`, even on the image `host`.
-    """
-    if name == "prime":
-        return await open_prime()
-    if name != "inproc":
-        return await open_isolating(name, allow_host_access=allow_host_access, private=private)
-    from terminalbench.sandbox.inproc import InprocBackend
-
-    log.warning("inproc isolates nothing: commands run as you, with your files and network.")
-    return await InprocBackend.open()
-
-
-async def open_prime() -> "PrimeBackend":
-    with needs_extra("prime", "--env prime"):
-        from terminalbench.sandbox.prime.backend import PrimeBackend
-    allow_open_files()
-    return await PrimeBackend.open()
-
-
-async def open_isolating(
-    name: str, *, allow_host_access: bool = False, private: Sequence[Path] = ()
-) -> "NativeBackend | DockerBackend":
-    allow_open_files()
-    if name == "docker":
-        from terminalbench.sandbox.docker.backend import DockerBackend
-
-        return await DockerBackend.open(allow_host_access=allow_host_access)
-    if sys.platform != "linux":
+def backend_class(name: str) -> type[Backend]:
+    """Raises UsageError if it cannot be had on this machine."""
+    if name == "native" and sys.platform != "linux":
         raise UsageError("The native sandbox needs Linux.")
-    from terminalbench.sandbox.native.backend import NativeBackend
+    if name in _BUILT_IN:
+        with needs_extra(name, f"--env {name}") if name == "prime" else nullcontext():
+            found = resolve_name(_BUILT_IN[name])
+    else:
+        target = installed_backends()[name]
+        try:
+            found = resolve_name(target)
+        except Exception as error:
+            raise UsageError(f"--env {name}: {target} cannot be imported: {error!r}") from None
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise UsageError(f"--env {name}: {found!r} must be a subclass of terminalbench's Backend.")
+    return found
 
-    return await NativeBackend.open(private)
+
+async def open_backend(
+    name: str,
+    params: Mapping[str, Any] | None = None,
+    *,
+    allow_host_access: bool = False,
+    private: Sequence[Path] = (),
+) -> Backend:
+    """Raises UsageError, saying what is missing, if this machine cannot have it."""
+    kind = backend_class(name)
+    allow_open_files()
+    return await kind.open(
+        BackendContext(_settings(kind, params or {}), private, allow_host_access)
+    )
+
+
+def adapted_tasks(
+    wanted: str, params: Mapping[str, Any], tasks: Sequence[Task]
+) -> tuple[Task, ...]:
+    """The tasks as the back end's own settings change them."""
+    if not params:
+        return tuple(tasks)
+    if (name := backend_name(wanted)) == "auto":
+        raise UsageError(f"{', '.join(params)}: is for one back end. Name that with --env.")
+    kind = backend_class(name)
+    settings = _settings(kind, params)
+    return tuple(kind.adapt(task, settings) for task in tasks)
 
 
 @asynccontextmanager
 async def image_store(wanted: str) -> AsyncIterator[Images]:
     name = backend_name(wanted)
-    if name in ("inproc", "prime"):
+    if name not in ("auto", *AUTOMATIC):
         raise UsageError(f"--env {name}: keeps no images. Choose native or docker.")
     try:
-        backend = await open_isolating("native" if name == "auto" else name)
+        backend = await open_backend("native" if name == "auto" else name)
     except UsageError as error:
         if name != "auto":
             raise
         log.info("Using Docker's images. %s", error)
-        backend = await open_isolating("docker")
+        backend = await open_backend("docker")
     try:
+        assert isinstance(backend, KeepsImages)
         yield backend.images
     finally:
         await backend.close()
 
 
-async def remove_docker_builds(tasks: Iterable[Task]) -> None:
-    from terminalbench.sandbox.docker.backend import DockerBackend
-
-    backend = await DockerBackend.open()
-    try:
-        for environment in (each for task in tasks for each in environments(task)):
-            if isinstance(environment.image, Build):
-                await backend.images.remove_built(environment.image)
-    finally:
-        await backend.close()
-
-
+@asynccontextmanager
 async def choose_backends(
     wanted: str,
     tasks: Sequence[Task],
+    params: Mapping[str, Any],
     *,
-    allow_host_access: bool = False,
-    private: Sequence[Path] = (),
-) -> Choice:
-    """`auto` gives each task to the first back end that can run it, native or Docker.
+    allow_host_access: bool,
+    private: Sequence[Path],
+) -> AsyncIterator[tuple[dict[str, Backend], str]]:
+    """Gives each task's back end by its id, and a line that says why.
 
     Raises UsageError with each setting that was refused, before anything has run.
     """
@@ -131,39 +136,52 @@ async def choose_backends(
     refusals: dict[str, list[str]] = {task.id: [] for task in tasks}
     unavailable: list[str] = []
     explanations: list[str] = []
-    opened: list[Backend] = []
-    try:
-        for name in ("native", "docker") if wanted == "auto" else (wanted,):
-            waiting = [task for task in tasks if task.id not in by_task]
-            if not waiting:
+    async with AsyncExitStack() as opened:
+        for name in AUTOMATIC if wanted == "auto" else (wanted,):
+            if not (waiting := [task for task in tasks if task.id not in by_task]):
                 break
             why = [*unavailable, *refusals[waiting[0].id]][:1]
             try:
-                opened.append(
-                    await open_backend(name, allow_host_access=allow_host_access, private=private)
+                backend = await open_backend(
+                    name, params, allow_host_access=allow_host_access, private=private
                 )
             except UsageError as error:
                 unavailable.append(str(error))
                 continue
-            for task in waiting:
-                if refused := await opened[-1].refusals(task):
-                    refusals[task.id] += (f"{name} refuses {reason}" for reason in refused)
-                else:
-                    by_task[task.id] = opened[-1]
-            if taken := sum(backend is opened[-1] for backend in by_task.values()):
-                share = f" for {taken} of {len(tasks)} tasks" if taken < len(tasks) else ""
-                reason = "as asked" if wanted != "auto" else why[0] if why else "it needs no daemon"
-                explanations.append(f"{name}{share} ({reason.rstrip('.')})")
+            async with AsyncExitStack() as unless_used:
+                unless_used.push_async_callback(backend.close)
+                for task in waiting:
+                    if refused := await backend.refusals(task):
+                        refusals[task.id] += (f"{name} refuses {one}" for one in refused)
+                    else:
+                        by_task[task.id] = backend
+                if taken := sum(one is backend for one in by_task.values()):
+                    await opened.enter_async_context(unless_used.pop_all())
+                    share = f" for {taken} of {len(tasks)} tasks" if taken < len(tasks) else ""
+                    automatic = why[0] if why else "it needs no daemon"
+                    reason = automatic if wanted == "auto" else "as asked"
+                    explanations.append(f"{name}{share} ({reason.rstrip('.')})")
         if left := [task.id for task in tasks if task.id not in by_task]:
             raise UsageError(_refusal_message({id: refusals[id] for id in left}, unavailable))
-    except BaseException:
-        by_task.clear()
-        raise
-    finally:
-        for backend in opened:
-            if backend not in by_task.values():
-                await backend.close()
-    return Choice(by_task, "; ".join(explanations))
+        yield by_task, "; ".join(explanations)
+
+
+def _settings(kind: type[Backend], params: Mapping[str, Any]) -> object:
+    known = [one.name for one in fields(kind.Settings)]
+    for key in params:
+        if key not in known:
+            hint = suggest(key, known) or f" It has: {', '.join(known) or 'none'}."
+            raise UsageError(f"--env-params: {kind.name} has no setting {key!r}.{hint}")
+    with suppress(TypeError):  # Unless one is required, pydantic need not be loaded.
+        if not params:
+            return kind.Settings()
+    from pydantic import TypeAdapter, ValidationError
+
+    try:
+        return TypeAdapter(kind.Settings).validate_python(params)
+    except ValidationError as error:
+        problems = (f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+        raise UsageError(f"--env-params: {'; '.join(problems)}.") from None
 
 
 def _refusal_message(refusals: dict[str, list[str]], unavailable: list[str]) -> str:

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Iterable
 from dataclasses import replace
 
+from terminalbench.sandbox.protocol import Unsupported
 from terminalbench.tasks.task import Environment, Task
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
@@ -30,10 +31,10 @@ def uses_network(task: Task) -> bool:
     return not all(policy.is_off for policy in task.networks)
 
 
-def allowlists(task: Task, backend: str) -> list[str]:
+def allowlists(task: Task, backend: str) -> list[Unsupported]:
     """A refusal if it has any, for a back end whose network is only on or off."""
     has_any = any(policy.mode == "allowlist" for policy in task.networks)
-    return [f"its allow-list: {backend} cannot filter by host"] if has_any else []
+    return [Unsupported("its allow-list", f"{backend} cannot filter by host")] if has_any else []
 
 
 def other_users(task: Task) -> list[str]:
@@ -43,13 +44,14 @@ def other_users(task: Task) -> list[str]:
     return sorted(user for user in named if user and not set(user.split(":")) <= {"root", "0"})
 
 
-def foreign_platforms(task: Task) -> list[str]:
+def foreign_platforms(task: Task) -> list[Unsupported]:
     """A refusal for each platform that the task names and this machine is not."""
     machine = platform.machine()
     ours = {f"linux/{machine}", f"linux/{_ARCHITECTURES.get(machine)}"}
     named = {environment.platform for environment in environments(task) if environment.platform}
+    reason = f"this machine is {machine}, and emulation needs `--env docker`"
     return [
-        f"platform {name}: this machine is {machine}, and emulation needs `--env docker`"
+        Unsupported(f"platform {name}", reason)
         for name in sorted(named)
         if "/".join(name.split("/")[:2]) not in ours
     ]

@@ -1,16 +1,18 @@
-"""How a trial ended. Three facts stay apart: why the agent stopped, what the verifier said, and
-who failed, if anyone."""
+"""These types say how a trial ended.
+
+Three facts stay apart: why the agent stopped, what the verifier said, and who failed, if anyone.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import Any
 
-from terminalbench.core.errors import Fault, Party
-from terminalbench.core.redaction import Redactor
+from terminalbench.core.errors import Party
 
 
 class StopReason(StrEnum):
+    """This says why the agent stopped working. The tests run after each of them."""
+
     COMPLETED = "completed"
     TIMEOUT = "timeout"
     MAX_TURNS = "max_turns"
@@ -31,6 +33,8 @@ class BudgetSpent(Exception):
 
 @dataclass(frozen=True)
 class Consequence:
+    """This is what a fault of one party means for the attempt."""
+
     fails: bool
     """Counts as a failed attempt. Otherwise the attempt has no verdict."""
     retried: bool
@@ -52,6 +56,8 @@ CONSEQUENCES = {
 
 @dataclass(frozen=True)
 class Blame:
+    """This is a fault as a record keeps it."""
+
     party: Party
     message: str
     stops_run: bool = False
@@ -59,7 +65,7 @@ class Blame:
 
 @dataclass(frozen=True)
 class Flag:
-    """Something that a person should look at before trusting the reward."""
+    """This marks something that a person should look at before trusting the reward."""
 
     kind: str
     message: str
@@ -72,7 +78,7 @@ def flag_kinds(flags: Iterable[Flag]) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class StepVerdict:
-    """What one run of the tests said."""
+    """This is what one run of the tests said."""
 
     reward: float | None
     """None when nothing was measured."""
@@ -87,36 +93,8 @@ class StepVerdict:
 
 @dataclass(frozen=True)
 class StepResult:
+    """This is how one step of a task ended."""
+
     name: str | None
     stop_reason: StopReason
     verdict: StepVerdict
-
-
-@dataclass(frozen=True)
-class Attempt:
-    reward: float | None
-    rewards: dict[str, float]
-    stop_reason: StopReason
-    fault: Blame | None
-    reason: str | None
-    """One line on why it did not pass."""
-    flags: tuple[Flag, ...]
-    steps: tuple[StepResult, ...]
-    metrics: dict[str, Any]
-    conditions: dict[str, Any]
-    """What it ran under: back end, image, limits and timeouts."""
-    changes: dict[str, Any] | None
-    trajectory: dict[str, Any]
-    raw_reward: float | None = None
-    """What the tests gave, which is what the task's own harness would report."""
-
-    @property
-    def correct(self) -> bool | None:
-        if self.fault:
-            return False if CONSEQUENCES[self.fault.party].fails else None
-        return self.reward == 1
-
-    def require_verdict(self, redactor: Redactor) -> None:
-        """For callers that must never take a fault for a failure."""
-        if self.fault and self.correct is None:
-            raise Fault(self.fault.party, redactor.text(self.fault.message))

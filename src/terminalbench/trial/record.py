@@ -1,144 +1,242 @@
-"""What a trial has learnt so far, and the `Attempt` that this comes to."""
+"""This is the one record of a trial. Every summary, report and view is derived from it."""
 
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
-from pathlib import Path
-from typing import IO
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
 
-from terminalbench.sandbox.protocol import Changes, Facts, RefusedConnection, Sandbox, Tools
-from terminalbench.tasks.task import Step, Task
-from terminalbench.trial import scoring, snapshot
-from terminalbench.trial.grading import flags
-from terminalbench.trial.grading.grader import Grade
-from terminalbench.trial.originals import keep_originals
-from terminalbench.trial.outcome import Attempt, Blame, Flag, StepResult, StopReason
-from terminalbench.trial.settings import TrialSettings
-from terminalbench.trial.trajectory import Trajectory
+from terminalbench.core.errors import Fault, Party
+from terminalbench.core.redaction import Redactor
+from terminalbench.sandbox.protocol import Change, Limits, RefusedConnection
+from terminalbench.tasks.task import Resources
+from terminalbench.trial.outcome import (
+    CONSEQUENCES,
+    Blame,
+    Flag,
+    StepResult,
+    StepVerdict,
+    StopReason,
+)
 
-_MAX_NOTES = 100
-_MAX_COPIED = 100 * 2**20
-"""Of changed files, held for a copy to grade even if they are not to be kept."""
+Json = dict[str, Any]
+
+FORMAT = "terminalbench.result.v1"
 
 
-class Record:
-    def __init__(self, task: Task, backend: str, settings: TrialSettings) -> None:
-        self._task, self._backend, self._settings = task, backend, settings
-        self.facts: Facts | None = None
-        self.stop_reason = StopReason.ERROR
-        self.oom_kills = self.provider_failures = 0
-        self.provider_seconds = 0.0
-        """These were lost to the provider, and are in no phase."""
-        self.translations: set[str] = set()
-        self.refused: dict[RefusedConnection, int] = {}
-        self.limit_exceeded: str | None = None
-        self.notes: list[str] = []
-        """What could not be collected or kept."""
-        self.seconds = dict.fromkeys(("start", "setup", "agent", "verifier"), 0.0)
-        self.results: list[StepResult] = []
-        self._processes_before: Counter[str] = Counter()
-        self._flags: list[Flag] = []
-        self._changes: dict[str, object] | None = None
+@dataclass
+class Seconds:
+    """This is the time that each phase of a trial took."""
 
-    @contextmanager
-    def timing(self, phase: str) -> Iterator[None]:
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self.seconds[phase] += time.monotonic() - started
-
-    async def mark(self, sandbox: Sandbox) -> None:
-        """What is there now is not the agent's doing."""
-        await sandbox.mark()
-        if sandbox.facts.starts_service:
-            self._processes_before.update(await sandbox.processes())
+    start: float = 0
+    setup: float = 0
+    agent: float = 0
+    verifier: float = 0
 
     @property
-    def is_swayed(self) -> bool:
-        return any(flag.kind == flags.SWAYED for flag in self._flags)
+    def total(self) -> float:
+        return float(self.start + self.setup + self.agent + self.verifier)
 
-    async def inspect(
-        self, sandbox: Sandbox, archive: IO[bytes], began: float, directory: Path
-    ) -> Changes:
-        """Keep what the agent changed, before the tests change more."""
-        limit, redactor = self._settings.keep_changes_mb * 2**20, self._settings.redactor
-        changes = await sandbox.changes(archive, max(limit, _MAX_COPIED))
-        kept = await snapshot.keep_changes(changes, archive, began, directory, limit, redactor)
-        if kept:
-            await keep_originals(sandbox, self._task, changes.files, directory, redactor)
-        alive = Counter(await sandbox.processes()) - self._processes_before
-        tools = sandbox.facts.tools
-        theirs = [line for line in alive if _is_agents(line, alive[line], tools)]
-        self._changes = snapshot.describe_changes(changes, theirs, kept=kept)
-        return changes
 
-    def add_grade(self, step: Step, grade: Grade) -> None:
-        self._flags += grade.flags
-        self.results.append(StepResult(step.name, self.stop_reason, grade.verdict))
+@dataclass(frozen=True)
+class Metrics:
+    """This is what the agent used. The fields with a default are None in a record of 0.1.0."""
 
-    def attempt(self, fault: Blame | None, trajectory: Trajectory) -> Attempt:
-        task, settings, facts = self._task, self._settings, self.facts
-        raw_reward, rewards = scoring.combine(task, self.results)
-        reward, rewards = (None, {}) if fault else (raw_reward, rewards)
-        found = tuple(dict.fromkeys(self._flags))
-        reasons = [result.verdict.reason for result in self.results if result.verdict.reason]
-        against = [flag.message for flag in found if flag.kind == flags.SWAYED]
-        if settings.fail_flagged:
-            against += (f"flagged: {f.message}" for f in found if f.kind in flags.TAMPERING)
-        if against and reward:
-            reward, rewards, reasons = 0.0, dict.fromkeys(rewards, 0.0), against
-        limits_hit = {self.limit_exceeded, "memory" if self.oom_kills else None}
-        return Attempt(
-            reward=reward,
-            rewards=rewards,
-            stop_reason=self.stop_reason,
-            fault=fault,
-            reason=fault.message if fault else reasons[0] if reasons and reward != 1 else None,
-            flags=found,
-            steps=tuple(self.results),
-            metrics={
-                "turns": trajectory.turns,
-                **asdict(trajectory.usage),
-                "provider_failures": self.provider_failures,
-                "provider_seconds": round(self.provider_seconds, 4),
-                "oom_kills": self.oom_kills,
-                "limits_hit": sorted(filter(None, limits_hit)),
-                "refused": [{**one._asdict(), "count": n} for one, n in self.refused.items()],
-                "seconds": {name: round(value, 4) for name, value in self.seconds.items()},
-            },
-            conditions={
-                "backend": self._backend,
-                "image": facts and facts.image,
-                "declared": asdict(task.environment.resources),
-                "enforced": facts and asdict(facts.limits),
-                "network": not task.environment.network.is_off,
-                "network_policy": _describe_network(task),
-                "agent_timeouts": list(map(settings.agent_seconds, task.steps)),
-                "verifier_timeouts": list(map(settings.verifier_seconds, task.steps)),
-                "translations": sorted(self.translations),
-                "notes": self.notes[:_MAX_NOTES],
-            },
-            changes=self._changes,
-            trajectory=trajectory.to_atif(),
-            raw_reward=None if fault and raw_reward else raw_reward,
+    turns: int
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+    cost_usd: float | None
+    calls: int
+    oom_kills: int
+    seconds: Seconds
+    estimated_cost_usd: float | None = None
+    provider_failures: int | None = None
+    provider_seconds: float | None = None
+    """These were lost to those failures, and are in no phase."""
+    limits_hit: list[str] | None = None
+    refused: dict[RefusedConnection, int] | None = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """This is what a trial ran under. The fields with a default are None in a record of 0.1.0."""
+
+    backend: str
+    image: str | None
+    """None, as is `enforced`, if no sandbox started."""
+    declared: Resources
+    enforced: Limits | None
+    network: bool
+    agent_timeouts: list[float | None]
+    verifier_timeouts: list[float | None]
+    notes: list[str]
+    """What could not be collected or kept."""
+    network_policy: str | Json | None = None
+    translations: list[str] | None = None
+    verifier_images: list[str] | None = None
+    """Those of its separate verifiers."""
+
+
+@dataclass(frozen=True)
+class ChangeSummary:
+    """This counts the files that the agent changed, and lists the first of them."""
+
+    added: int
+    modified: int
+    deleted: int
+    files: list[Change]
+    kept: bool
+    """Whether their content is stored."""
+    processes: list[str]
+    """Those that the agent left alive."""
+
+
+@dataclass(frozen=True)
+class TrialRecord:
+    """This is all that is known of one try at a task, once it has ended."""
+
+    task_digest: str
+    reward: float | None
+    raw_reward: float | None
+    """What the tests gave, which is what the task's own harness would report."""
+    rewards: dict[str, float]
+    stop_reason: StopReason
+    fault: Blame | None
+    reason: str | None
+    """One line on why it did not pass."""
+    flags: tuple[Flag, ...]
+    metrics: Metrics
+    conditions: Conditions
+    changes: ChangeSummary | None
+    steps: tuple[StepResult, ...]
+    trajectory: Json = field(default_factory=dict)
+    """This and the tests' output are stored in files of their own, which `from_json` lacks."""
+
+    @property
+    def correct(self) -> bool | None:
+        """None when it has no verdict."""
+        if self.fault:
+            return False if CONSEQUENCES[self.fault.party].fails else None
+        return self.reward == 1
+
+    @property
+    def outcome(self) -> str:
+        return {True: "pass", False: "fail", None: "error"}[self.correct]
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether a fault kept the agent from its try, so that `tbench resume` makes another."""
+        return bool(self.fault and CONSEQUENCES[self.fault.party].resumed)
+
+    @property
+    def limits_hit(self) -> list[str]:
+        return self.metrics.limits_hit or (["memory"] if self.metrics.oom_kills else [])
+
+    @property
+    def limits_not_enforced(self) -> list[str]:
+        """Those that were not what the task declared, or were missing where it declared none."""
+        declared, enforced = self.conditions.declared, self.conditions.enforced
+        pairs = ((name, wanted, getattr(enforced, name)) for name, wanted in vars(declared).items())
+        return [
+            name
+            for name, wanted, given in (pairs if enforced else ())
+            if (given != wanted if wanted else name != "cpus" and not given)
+        ]
+
+    @property
+    def refused(self) -> list[RefusedConnection]:
+        return [*(self.metrics.refused or ())]
+
+    @property
+    def explanations(self) -> list[str]:
+        """Why it did not pass, or should be looked at."""
+        parts = []
+        is_plain = self.stop_reason is StopReason.ERROR and self.fault
+        if self.stop_reason is not StopReason.COMPLETED and not is_plain:
+            parts.append(f"agent stopped: {self.stop_reason}")
+        if self.metrics.oom_kills:
+            parts.append("ran out of memory")
+        if self.reason:
+            parts.append(f"{self.fault.party} fault: {self.reason}" if self.fault else self.reason)
+        if self.refused and not self.correct:
+            parts.append(self.refused[0].advice.replace("The", "the", 1))
+        if self.raw_reward and self.raw_reward != self.reward:
+            parts.append(f"the raw reward was {self.raw_reward:g}")
+        return parts + [f"flagged: {f.message}" for f in self.flags[:2] if f.message != self.reason]
+
+    def require_verdict(self, redactor: Redactor) -> None:
+        """For callers that must never take a fault for a failure."""
+        if self.fault and self.correct is None:
+            raise Fault(self.fault.party, redactor.text(self.fault.message))
+
+    def to_json(self) -> Json:
+        """The content of `result.json`, but for its `format`."""
+        metrics = _without_unrecorded(self.metrics) | {"seconds": vars(self.metrics.seconds)}
+        if self.metrics.refused is not None:
+            counted = self.metrics.refused.items()
+            metrics["refused"] = [{**one._asdict(), "count": count} for one, count in counted]
+        enforced = self.conditions.enforced and vars(self.conditions.enforced)
+        limits = {"declared": vars(self.conditions.declared), "enforced": enforced}
+        return {
+            **{name: getattr(self, name) for name in _PLAIN},
+            "correct": self.correct,
+            "stop_reason": self.stop_reason,
+            "fault": blame_json(self.fault),
+            "flags": [*map(vars, self.flags)],
+            "metrics": metrics,
+            "conditions": _without_unrecorded(self.conditions) | limits,
+            "changes": self.changes and asdict(self.changes),
+            "steps": [*map(_step_json, self.steps)],
+        }
+
+    @classmethod
+    def from_json(cls, stored: Json) -> Self:
+        """Raises KeyError, TypeError or ValueError for a damaged one."""
+        stored = {"raw_reward": stored["reward"]} | stored
+        metrics, conditions = dict(stored["metrics"]), dict(stored["conditions"])
+        metrics["seconds"] = Seconds(**metrics["seconds"])
+        if "refused" in metrics:
+            metrics["refused"] = {
+                RefusedConnection(one["host"], one["port"], one["kind"]): one["count"]
+                for one in metrics["refused"]
+            }
+        conditions["declared"] = Resources(**conditions["declared"])
+        conditions["enforced"] = conditions["enforced"] and Limits(**conditions["enforced"])
+        if changes := stored["changes"]:
+            changes = ChangeSummary(**changes | {"files": [Change(**f) for f in changes["files"]]})
+        return cls(
+            **{name: stored[name] for name in _PLAIN},
+            stop_reason=StopReason(stored["stop_reason"]),
+            fault=_blame(stored["fault"]),
+            flags=tuple(Flag(**flag) for flag in stored["flags"]),
+            metrics=Metrics(**metrics),
+            conditions=Conditions(**conditions),
+            changes=changes,
+            steps=tuple(map(_step, stored["steps"])),
         )
 
 
-def _describe_network(task: Task) -> str | dict[str, object]:
-    if len(set(task.networks)) == 1:
-        return str(task.environment.network)
-    return {
-        "environment": str(task.environment.network),
-        "agent": [str(task.agent_network(step)) for step in task.steps],
-        "verifier": [str(task.verifier_network(step)) for step in task.steps],
-    }
+_PLAIN = ("task_digest", "reward", "raw_reward", "rewards", "reason")
 
 
-def _is_agents(command_line: str, count: int, tools: Tools) -> bool:
-    if command_line.endswith(f"{tools.root}/scripts/profile.sh -i"):
-        return count > 1  # One is the terminal's shell, and the others are its background jobs.
-    ours = (f"{tools.root}/scripts/", f"{tools.root}/bin/tmux", f"{tools.root}/bin/cat", "tmux:")
-    return not any(mark in command_line for mark in ours)
+def blame_json(fault: Blame | None) -> Json | None:
+    return {"party": fault.party, "message": fault.message} if fault else None
+
+
+def _blame(stored: Json | None) -> Blame | None:
+    return Blame(Party(stored["party"]), stored["message"]) if stored else None
+
+
+def _step_json(step: StepResult) -> Json:
+    verdict = vars(step.verdict) | {"fault": blame_json(step.verdict.fault)}
+    del verdict["output"]
+    return {"name": step.name, "stop_reason": step.stop_reason, **verdict}
+
+
+def _step(stored: Json) -> StepResult:
+    verdict: Json = stored | {"fault": _blame(stored["fault"])}
+    name, stop_reason = verdict.pop("name"), StopReason(verdict.pop("stop_reason"))
+    return StepResult(name, stop_reason, StepVerdict(**verdict))
+
+
+def _without_unrecorded(part: Metrics | Conditions) -> Json:
+    """A field with a default is an attribute of its class too."""
+    return {k: v for k, v in vars(part).items() if v is not None or not hasattr(type(part), k)}

@@ -1,4 +1,4 @@
-"""What a caller may set for a trial, beyond what its task says."""
+"""A caller may set these for a trial, beyond what its task says."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,20 +7,15 @@ from typing import Any
 from terminalbench.core.aio import Once
 from terminalbench.core.redaction import Redactor
 from terminalbench.tasks.task import Step, Task
+from terminalbench.trial.config import TrialConfig
 from terminalbench.trial.grading.cpu_queue import CpuQueue
 
 
 @dataclass(frozen=True)
-class TrialSettings:
-    agent_timeout: float | None = None
-    """Takes the place of the task's, as `verifier_timeout` does. The multipliers apply to both."""
-    verifier_timeout: float | None = None
-    agent_timeout_multiplier: float = 1
-    verifier_timeout_multiplier: float = 1
-    max_cost: float | None = None
+class TrialSettings(TrialConfig):
+    """These are the user's settings, with what the agent needs and what trials share."""
+
     terminal_size: tuple[int, int] = (160, 40)
-    keep_changes_mb: int = 100
-    fail_flagged: bool = False
     for_person: bool = False
     """The shell has the commands of `tbench shell`."""
     bundle: Path | None = None
@@ -30,13 +25,17 @@ class TrialSettings:
     """The trials that have these settings share their control runs, and the queue below."""
     cpu_queue: CpuQueue = field(default_factory=CpuQueue)
 
+    @property
+    def agent_timeout_multiplier(self) -> float:
+        return self.execute_timeout_multiplier or self.timeout_multiplier
+
     def agent_seconds(self, step: Step) -> float | None:
         given = self.agent_timeout or step.agent.timeout
         return given and given * self.agent_timeout_multiplier
 
     def verifier_seconds(self, step: Step) -> float | None:
         given = self.verifier_timeout or step.verifier.timeout
-        return given and given * self.verifier_timeout_multiplier
+        return given and given * (self.verifier_timeout_multiplier or self.timeout_multiplier)
 
     def longest(self, task: Task) -> float | None:
         """The time that all of its steps may take. None if one has no limit."""

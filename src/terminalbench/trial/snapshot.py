@@ -5,11 +5,10 @@ import gzip
 import json
 import os
 import zlib
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.publish import publish
@@ -24,7 +23,6 @@ ARCHIVE = "changes.tar.gz"
 LISTING = "changes.json"
 FORMAT = "terminalbench.changes.v1"
 
-_LISTED_IN_DETAILS = 200
 _RESTORE_TIMEOUT = 600
 _PATHS_AT_ONCE = 200
 
@@ -118,18 +116,6 @@ async def keep_changes(
     listing |= {"masked": [*dict.fromkeys(masker.lost)], "variables": masker.checks(repr(began))}
     publish(directory / LISTING, json.dumps(listing))
     return changes.archived and fits
-
-
-def describe_changes(changes: Changes, running: Sequence[str], *, kept: bool) -> dict[str, Any]:
-    """For the details file. `running` are the processes that the agent left alive."""
-    counts = Counter(change.kind for change in changes.files)
-    listed = changes.files[:_LISTED_IN_DETAILS]
-    return {
-        **{kind: counts[kind] for kind in ("added", "modified", "deleted")},
-        "files": [{"path": change.path, "kind": change.kind} for change in listed],
-        "kept": kept,
-        "processes": list(running[:_LISTED_IN_DETAILS]),
-    }
 
 
 async def _run(sandbox: Sandbox, program: str, *args: str, stdin: bytes = b"") -> str:

@@ -3,7 +3,7 @@
     async with Trial(task, backend, directory, agent) as trial:
         await trial.reset()
         observation = await trial.step([Keys("ls\\n", pause=1)])
-        attempt = await trial.finish(StopReason.COMPLETED)
+        record = await trial.finish(StopReason.COMPLETED)
 
 A task with several steps is moved on with `advance`. After a `Fault`, `abandon` gives the record.
 """
@@ -18,10 +18,12 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+from terminalbench.core import timers
 from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import BoundedOutput, Result, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
+from terminalbench.sandbox.requirements import environments
 from terminalbench.sandbox.sparing import SparingProcess
 from terminalbench.tasks.edits import refuse_edited_step, refuse_edited_task
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
@@ -31,15 +33,10 @@ from terminalbench.trial.grading.controls import Controls
 from terminalbench.trial.grading.grader import Grade, Grader
 from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.log import EventLog
-from terminalbench.trial.outcome import (
-    Attempt,
-    Blame,
-    BudgetSpent,
-    StepVerdict,
-    StopReason,
-)
+from terminalbench.trial.outcome import Blame, BudgetSpent, StepVerdict, StopReason
 from terminalbench.trial.readiness import prepare_step, require_variables, start_sandbox
-from terminalbench.trial.record import Record
+from terminalbench.trial.record import TrialRecord
+from terminalbench.trial.record_builder import RecordBuilder
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.terminal.cast import Cast
@@ -90,7 +87,7 @@ class Trial:
         self._running: set[Process] = set()
         self._number = self._marked_turn = 0
         self._acted = False
-        self._record = Record(task, backend.name, settings)
+        self._record = RecordBuilder(task, backend.label, settings)
 
     async def __aenter__(self) -> Self:
         return self
@@ -149,7 +146,11 @@ class Trial:
             self._sandbox = await start_sandbox(
                 self.backend, environment, bundle, self.settings.longest(self.task)
             )
-        self._record.facts = self._sandbox.facts
+            self._record.facts = self._sandbox.facts
+            for apart in environments(self.task)[1:]:
+                with suppress(Fault, TimeoutError):  # The tests will meet it again, and say so.
+                    async with timers.timeout(apart.start_timeout):
+                        self._record.verifier_images.append(await self.backend.prepare(apart))
         if set_up:
             with self._record.timing("setup"):
                 await set_up()
@@ -241,7 +242,7 @@ class Trial:
         """Raises `BudgetSpent` if the model may do no more. `under_way` is unrecorded cost."""
         if self._sandbox and self.clock.expired:
             raise BudgetSpent(StopReason.TIMEOUT)
-        limit, spent = self.settings.max_cost, self.trajectory.usage.estimated_cost_usd
+        limit, spent = self.settings.max_trial_cost, self.trajectory.usage.estimated_cost_usd
         if limit is not None and spent + under_way >= limit:
             raise BudgetSpent(StopReason.MAX_COST)
 
@@ -264,7 +265,7 @@ class Trial:
         if deadline is None:
             return False
         record.stop_reason = stop_reason
-        record.seconds["agent"] += deadline.clock.elapsed
+        record.seconds.agent += deadline.clock.elapsed
         try:
             if stop_reason is StopReason.TIMEOUT:
                 deadline.clock.expire()
@@ -296,7 +297,7 @@ class Trial:
         finally:
             await self._connect_agent()
 
-    async def finish(self, stop_reason: StopReason) -> Attempt:
+    async def finish(self, stop_reason: StopReason) -> TrialRecord:
         """Grade what is not yet graded, release the sandbox and give the record.
 
         Steps that the agent never began are graded too, so that stopping early gains nothing.
@@ -307,11 +308,11 @@ class Trial:
         except Fault as fault:
             return await self.abandon(fault)
         await self.close()
-        return self._attempt(self._record.results[-1].verdict.fault)
+        return self._record.build(self._record.results[-1].verdict.fault, self.trajectory)
 
-    async def abandon(self, fault: Fault) -> Attempt:
+    async def abandon(self, fault: Fault) -> TrialRecord:
         if self._deadline:
-            self._record.seconds["agent"] += self.clock.elapsed
+            self._record.seconds.agent += self.clock.elapsed
         if self._sandbox:
             self._record.oom_kills = await self._sandbox.oom_kills()
             if fault.party is not Party.MODEL and not isinstance(fault, LimitExceeded):
@@ -320,7 +321,9 @@ class Trial:
         if isinstance(fault, LimitExceeded):
             self._record.limit_exceeded = fault.limit
         await self.close()
-        return self._attempt(Blame(fault.party, fault.message, fault.stops_run))
+        return self._record.build(
+            Blame(fault.party, fault.message, fault.stops_run), self.trajectory
+        )
 
     async def close(self) -> None:
         if self._deadline:
@@ -416,6 +419,3 @@ class Trial:
             self._deadline.enforce()
         if self._sandbox and self.clock.expired:
             raise BudgetSpent(StopReason.TIMEOUT)
-
-    def _attempt(self, fault: Blame | None) -> Attempt:
-        return self._record.attempt(fault, self.trajectory)

@@ -7,12 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
-from terminalbench.runs.finding import PLAN, runs_below
 from terminalbench.runs.reading.attempt_view import attempt_view
-from terminalbench.runs.reading.overview import outcome, overview, reasons
+from terminalbench.runs.reading.overview import overview
 from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Slot
-from terminalbench.runs.store import RUN_EVENTS, RunStore
+from terminalbench.runs.store import PLAN, RUN_EVENTS, RunStore, runs_below
 
 log = logging.getLogger(__name__)
 
@@ -67,10 +66,10 @@ class Watched:
         if row is None:
             return {"outcome": "interrupted" if slot in self.store.spent_unfinished else "waiting"}
         facts = {
-            "outcome": outcome(row),
+            "outcome": row.outcome,
             "fault": row.fault and row.fault.party.value,
             "flags": sorted({flag.kind for flag in row.flags}),
-            "why": "; ".join(reasons(row))[:_MAX_REASON],
+            "why": "; ".join(row.explanations)[:_MAX_REASON],
         }
         return {name: value for name, value in facts.items() if value}
 

@@ -8,7 +8,8 @@ from typing import Any, Self
 from terminalbench.api.training.rollout import Rollout
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.tasks.task import Keys, ShellLine
-from terminalbench.trial.outcome import Attempt, StopReason, flag_kinds
+from terminalbench.trial.outcome import StopReason, flag_kinds
+from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.terminal.terminal import Observation
 from terminalbench.trial.trajectory import bash_command
@@ -130,7 +131,7 @@ class Episode:
         return self.observation
 
 
-def _result(ended: Attempt) -> EpisodeResult:
+def _result(ended: TrialRecord) -> EpisodeResult:
     verdicts = [step.verdict for step in ended.steps]
     return EpisodeResult(
         reward=ended.reward or 0.0,

@@ -4,9 +4,8 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Self, TypeVar, Unpack
+from typing import Any, Self, TypeVar
 
-from terminalbench.api.evaluation import EvalOptions
 from terminalbench.api.training.episode import Episode, EpisodeResult, Observation, Snapshot
 from terminalbench.api.training.warm_pool import WarmPool
 from terminalbench.core.errors import Fault, UsageError
@@ -18,9 +17,7 @@ T = TypeVar("T")
 class Pool:
     """Use it in `async with`, whose end closes every episode that is still open."""
 
-    def __init__(
-        self, tasks: str | os.PathLike[str], *, ready: int = 0, **options: Unpack[EvalOptions]
-    ) -> None:
+    def __init__(self, tasks: str | os.PathLike[str], *, ready: int = 0, **options: Any) -> None:
         """`ready` sandboxes are kept started, for the tasks that were reset last."""
         self._warm_pool = WarmPool(tasks, ready, options)
 

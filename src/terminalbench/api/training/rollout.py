@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.records import write_result
-from terminalbench.trial.outcome import CONSEQUENCES, Attempt, BudgetSpent, StopReason
+from terminalbench.trial.outcome import CONSEQUENCES, BudgetSpent, StopReason
+from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.terminal.terminal import Observation
 from terminalbench.trial.trial import Trial
 
@@ -25,7 +26,7 @@ class Rollout:
         self._fault: Fault | None = None
         self._is_closed = False
         self._grading = asyncio.Lock()
-        self._ended: Attempt | None = None
+        self._ended: TrialRecord | None = None
 
     async def act(self, work: Callable[[], Awaitable[T]]) -> T | None:
         """None if the agent had stopped, or was stopped meanwhile."""
@@ -50,13 +51,13 @@ class Rollout:
         self.stop_reason = None
         return True
 
-    async def finish(self) -> Attempt:
+    async def finish(self) -> TrialRecord:
         async with self._grading:
             self._ended = self._ended or await self._finish()
         self._ended.require_verdict(self.trial.settings.redactor)
         return self._ended
 
-    async def _finish(self) -> Attempt:
+    async def _finish(self) -> TrialRecord:
         self.check_open()
         trial, redactor = self.trial, self.trial.settings.redactor
         try:

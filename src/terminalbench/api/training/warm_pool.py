@@ -15,14 +15,15 @@ from terminalbench.api.training.episode import Snapshot
 from terminalbench.api.training.rollout import Rollout
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
+from terminalbench.runs.config import SETTINGS, make_config
 from terminalbench.runs.executors import local_concurrency
-from terminalbench.runs.options import SETTABLE, Options
+from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
-from terminalbench.runs.setup import Setup, load_tasks, set_up
+from terminalbench.runs.setup import TrialSetup, set_up_trials
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 from terminalbench.trial.snapshot import ChangedFiles
-from terminalbench.trial.trial import AgentInfo, Trial
+from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
 _FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "executor")
@@ -33,11 +34,11 @@ class WarmPool:
         """`ready` sandboxes are kept started, for the tasks that were taken last."""
         given = checked_options(options)
         for name in given:
-            if name in _FOR_RUNS_ONLY or SETTABLE[name].metadata["group"] == "agent":
+            if name in _FOR_RUNS_ONLY or SETTINGS[name].group == "agent":
                 raise UsageError(f"{name} is for a run with an agent of ours. Leave it out.")
         self._keeps_logs = "results_dir" in given
-        self._options = Options(os.fspath(tasks), "nop", **{"keep_changes_mb": 0, **given})
-        self._loaded: TaskSet = load_tasks(self._options)
+        self._config = make_config(os.fspath(tasks), layers=[{"keep_changes_mb": 0}, given])
+        self._loaded: TaskSet = load_tasks(self._config, has_agent=False)
         self.tasks = {task.id: task for task in self._loaded.tasks}
         self._ready = ready
         self._waiting: list[tuple[str, asyncio.Task[Rollout]]] = []
@@ -45,14 +46,16 @@ class WarmPool:
         self._discarding: set[asyncio.Task[None]] = set()
         self._rollouts: weakref.WeakSet[Rollout] = weakref.WeakSet()
         self._stack = AsyncExitStack()
-        self._setup: Setup | None = None
+        self._setup: TrialSetup | None = None
 
     async def open(self) -> None:
-        self._setup = await self._stack.enter_async_context(set_up(self._options, self._loaded))
+        self._setup = await self._stack.enter_async_context(
+            set_up_trials(self._config, self._loaded)
+        )
         # More at once would only make each of them late.
         self._starting = asyncio.Semaphore(local_concurrency(self._setup))
         self._folder = Path(
-            os.path.abspath(os.path.expanduser(self._options.results_dir))
+            os.path.abspath(os.path.expanduser(self._config.results_dir))
             if self._keeps_logs
             else self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-"))
         )
@@ -124,7 +127,7 @@ class WarmPool:
         setup = self._setup
         assert setup
         folder = self._folder / file_name(task.id) / uuid.uuid4().hex[:12]
-        trial = Trial(task, setup.backends.by_task[task.id], folder, _AGENT, setup.settings)
+        trial = setup.trial(task, folder, _AGENT)
         rollout = Rollout(trial, keeps_logs=self._keeps_logs)
         self._rollouts.add(rollout)
         try:

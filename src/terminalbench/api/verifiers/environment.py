@@ -7,7 +7,7 @@ from typing import Any
 
 from terminalbench.api.training.warm_pool import WarmPool
 from terminalbench.core.errors import UsageError, needs_extra
-from terminalbench.runs.options import count
+from terminalbench.core.settings import count
 from terminalbench.tasks.datasets.fetch import TERMINAL_BENCH_2, is_git_url
 from terminalbench.tasks.datasets.resolve import list_tasks
 

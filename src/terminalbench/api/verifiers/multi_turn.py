@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +22,11 @@ from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.publish import publish
 from terminalbench.models.model import Reply
 from terminalbench.models.usage import Usage
-from terminalbench.sandbox.registry import remove_docker_builds
-from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import Attempt, StopReason, flag_kinds
+from terminalbench.sandbox.protocol import BackendContext
+from terminalbench.sandbox.requirements import environments
+from terminalbench.tasks.task import Build, Task
+from terminalbench.trial.outcome import StopReason, flag_kinds
+from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.terminal.cast import recorded_output
 from terminalbench.trial.trial import CAST
 
@@ -126,7 +128,7 @@ class TerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
     @vf.teardown  # type: ignore[untyped-decorator]
     async def remove_images(self) -> None:
         if self._removes_images and self._used_docker:
-            await remove_docker_builds(self._used_docker.values())
+            await _remove_docker_builds(self._used_docker.values())
 
     async def _enter(self, rollout: str) -> None:
         """The supply is open only while rollouts are, since each `evaluate_sync` has a new loop."""
@@ -157,6 +159,18 @@ async def _as_error() -> AsyncIterator[None]:
         raise vf.Error(str(error)) from None
 
 
+async def _remove_docker_builds(tasks: Iterable[Task]) -> None:
+    from terminalbench.sandbox.docker.backend import DockerBackend
+
+    backend = await DockerBackend.open(BackendContext())
+    try:
+        for environment in (each for task in tasks for each in environments(task)):
+            if isinstance(environment.image, Build):
+                await backend.images.remove_built(environment.image)
+    finally:
+        await backend.close()
+
+
 def _reply(response: Any) -> Reply:
     message, usage = response.message, response.usage
     tokens = (usage.prompt_tokens, usage.completion_tokens) if usage else ()
@@ -172,7 +186,7 @@ def _write_pane_log(directory: Path) -> None:
         publish(directory / "sessions" / "agent.pane.log", text)
 
 
-def _note(state: Any, ended: Attempt) -> None:
+def _note(state: Any, ended: TrialRecord) -> None:
     state[RESOLVED] = bool(ended.correct)
     state["terminalbench_flags"] = [*flag_kinds(ended.flags)]
     state["terminalbench_raw_reward"] = ended.raw_reward

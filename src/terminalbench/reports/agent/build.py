@@ -1,4 +1,4 @@
-"""Writing an agent report."""
+"""This writes an agent report."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""A report's figures, from its trials. The writer and the validator both call this."""
+"""This works out a report's figures from its trials, for the writer and the validator alike."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,18 +10,72 @@ from terminalbench.reports.values import Json
 _LISTED_K = (*range(1, 11), 16, 32, 64, 100, 128, 256)
 
 
+class Counts(NamedTuple):
+    """This counts trials, with both denominators. Every score comes from here."""
+
+    total: int = 0
+    """Planned trials, whether or not they ran."""
+    evaluated: int = 0
+    """Trials with a verdict."""
+    passed: int = 0
+    raw_passed: int = 0
+    """By the tests alone."""
+
+    @classmethod
+    def of(cls, verdicts: Iterable[tuple[bool | None, float | None]], total: int) -> "Counts":
+        """Each of `verdicts` says whether a trial is correct, and gives its raw reward."""
+        evaluated = passed = raw_passed = 0
+        for correct, raw_reward in verdicts:
+            if correct is not None:
+                evaluated, passed = evaluated + 1, passed + correct
+                raw_passed += correct or raw_reward == 1
+        return cls(total, evaluated, passed, raw_passed)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Counts"]) -> "Counts":
+        return cls(*map(sum, zip(*parts, strict=True)))
+
+    @property
+    def errors(self) -> int:
+        """Trials with no verdict, those that never ran included."""
+        return self.total - self.evaluated
+
+    @property
+    def accuracy(self) -> float | None:
+        return share(self.passed, self.evaluated)
+
+    @property
+    def accuracy_all(self) -> float:
+        return share(self.passed, self.total) or 0.0
+
+    def to_json(self) -> Json:
+        names = ("total", "evaluated", "errors", "passed", "accuracy", "accuracy_all")
+        return {name: getattr(self, name) for name in names}
+
+    def __str__(self) -> str:
+        evaluated = "none" if self.accuracy is None else f"{self.accuracy:.1%}"
+        raw = f"; raw, {self.raw_passed}/{self.evaluated}" if self.raw_passed != self.passed else ""
+        return (
+            f"{evaluated} of evaluated ({self.passed}/{self.evaluated}), "
+            f"{self.accuracy_all:.1%} of all ({self.passed}/{self.total}){raw}"
+        )
+
+
+def count_task(task: Json) -> Counts:
+    trials = task["trials"]
+    return Counts.of(((one["correct"], one.get("raw_reward")) for one in trials), len(trials))
+
+
 def tally(task: Json) -> estimates.Tally:
-    verdicts = [trial["correct"] for trial in task["trials"]]
-    return verdicts.count(True), len(verdicts) - verdicts.count(None)
+    counts = count_task(task)
+    return counts.passed, counts.evaluated
 
 
 class Totals(NamedTuple):
-    """Of one task's trials."""
+    """These are the sums over one task's trials."""
 
     category: str | None
-    passed: int
-    evaluated: int
-    total: int
+    counts: Counts
     cost_usd: float | None
     seconds: float | None
 
@@ -31,12 +85,12 @@ class Totals(NamedTuple):
         cost, seconds = (
             _sum([trial[name] for trial in trials]) for name in ("cost_usd", "seconds")
         )
-        return cls(task["category"], *tally(task), len(trials), cost, seconds)
+        return cls(task["category"], count_task(task), cost, seconds)
 
 
 def figures(tasks: Iterable[Json]) -> Json:
     totals = [*map(Totals.of, tasks)]
-    tallies = [(task.passed, task.evaluated) for task in totals if task.evaluated]
+    tallies = [(t.counts.passed, t.counts.evaluated) for t in totals if t.counts.evaluated]
     counts = _counts(totals)
     most = max((n for _, n in tallies), default=0)
     cost, seconds = _sum([t.cost_usd for t in totals]), _sum([t.seconds for t in totals])
@@ -72,16 +126,7 @@ def _sum(parts: Sequence[Any]) -> float | None:
 
 
 def _counts(tasks: Sequence[Totals]) -> Json:
-    passed, evaluated = sum(t.passed for t in tasks), sum(t.evaluated for t in tasks)
-    total = sum(t.total for t in tasks)
-    return {
-        "total": total,
-        "evaluated": evaluated,
-        "errors": total - evaluated,
-        "passed": passed,
-        "accuracy": share(passed, evaluated),
-        "accuracy_all": share(passed, total),
-    }
+    return Counts.joined(task.counts for task in tasks).to_json()
 
 
 def _categories(tasks: Sequence[Totals]) -> list[Json]:

@@ -1,10 +1,10 @@
-"""A run's `summary.md`, from its report alone."""
+"""This writes a run's `summary.md`, from its report alone."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
 from terminalbench.reports.agent.build import NOT_RUN
-from terminalbench.reports.agent.figures import Totals, share
+from terminalbench.reports.agent.figures import Counts, Totals, count_task, share
 from terminalbench.reports.document import Block, Bullets, Heading, Paragraph, Table, markdown
 from terminalbench.reports.numbers import NOTHING, count, dollars, duration, percent, percent_range
 from terminalbench.reports.values import Json
@@ -31,7 +31,7 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(
         f"These count trials, of {count(len(tasks), 'task')}. An error is a trial with no verdict."
     )
-    yield from _metrics(figures, sum(map(_raw_passes, tasks)))
+    yield from _metrics(figures, Counts.joined(map(count_task, tasks)).raw_passed)
     yield from _findings(tasks)
     if any(entry["category"] for entry in figures["categories"]):
         yield Heading("Categories")
@@ -52,10 +52,6 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Heading("What this run does not show")
     yield Bullets(result["measurement"]["excluded_claims"])
     yield Paragraph(" ".join(result["measurement"]["limitations"]))
-
-
-def _raw_passes(task: Json) -> int:
-    return sum(bool(trial["correct"]) or trial.get("raw_reward") == 1 for trial in task["trials"])
 
 
 def _metrics(figures: Json, raw_passed: int) -> Iterator[Block]:
@@ -119,6 +115,8 @@ def _over(name: str, show: Callable[[float], str], total: float | None) -> str:
 
 
 class _Listing:
+    """This is a table of attempts, which shows only the first of many."""
+
     def __init__(self, title: str, *head: str) -> None:
         self._title, self._head = title, ("Task", "Attempt", *head)
         self._rows: list[tuple[str, ...]] = []
@@ -196,7 +194,7 @@ def _category_row(entry: Json) -> list[str]:
 
 
 def _task_row(task: Json) -> list[str]:
-    _, passed, evaluated, total, cost, seconds = Totals.of(task)
+    _, (total, evaluated, passed, _), cost, seconds = Totals.of(task)
     return [
         task["id"],
         *map(str, (passed, evaluated, total)),

@@ -24,11 +24,12 @@ from terminalbench.runs.cluster.messages import (
     WorkerSetup,
     packed,
 )
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.setup import RunSetup
 from terminalbench.sandbox.images import KeepsImages
 from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Resources, Task
-from terminalbench.trial.outcome import Attempt, Blame
+from terminalbench.trial.outcome import Blame
+from terminalbench.trial.record import TrialRecord
 
 log = logging.getLogger(__name__)
 
@@ -39,7 +40,7 @@ _WAITING_CPUS = 0.25
 
 
 @asynccontextmanager
-async def connected(setup: Setup) -> AsyncIterator["RayExecutor"]:
+async def connected(setup: RunSetup) -> AsyncIterator["RayExecutor"]:
     """A caller's own connection is used, and left open."""
     if needy := [task.id for task in setup.tasks.tasks if task.environment.gpus]:
         raise UsageError(
@@ -68,7 +69,7 @@ async def connected(setup: Setup) -> AsyncIterator["RayExecutor"]:
 
 
 class RayExecutor:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: RunSetup) -> None:
         self._setup, self._run = setup, os.urandom(8).hex()
         self._worker_setup = ray.put(WorkerSetup.of(setup))
         # We try again ourselves, so that a lost try is on record.
@@ -79,16 +80,16 @@ class RayExecutor:
         self._nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         cpus = sum(node.get("CPU", 0) for node in self._nodes)
         lightest = min(self._needs(task)["num_cpus"] for task in setup.tasks.tasks)
-        self.concurrency = setup.options.task_concurrency or max(1, int(cpus / lightest))
+        self.concurrency = setup.config.task_concurrency or max(1, int(cpus / lightest))
         log.info("Cluster: %d nodes, with %g CPUs", len(self._nodes), cpus)
 
-    async def attempt(self, task: Task, folder: Path) -> Attempt:
+    async def attempt(self, task: Task, folder: Path) -> TrialRecord:
         try:
             delivery = await self._delivered(task)
         except Fault as fault:
-            return await self._setup.trial(task, folder).abandon(fault)
+            return await self._setup.trial(task, folder, self._setup.agent_info).abandon(fault)
         await uninterrupted(asyncio.to_thread(delivery.files.write_to, folder))
-        self._setup.meter.charge(delivery.attempt.metrics["estimated_cost_usd"])
+        self._setup.meter.charge(delivery.attempt.metrics.estimated_cost_usd or 0)
         return delivery.attempt
 
     def release(self, task: Task) -> None:
@@ -102,7 +103,7 @@ class RayExecutor:
         await self._exports.cancel()
 
     async def _delivered(self, task: Task) -> TrialResponse:
-        backend = self._setup.backends.by_task[task.id]
+        backend = self._setup.backends[task.id]
         wanted = environments(task)
         images = tuple([await self._identity(task, environment) for environment in wanted])
         stored = await self._tasks.get(
@@ -123,7 +124,7 @@ class RayExecutor:
 
     async def _identity(self, task: Task, environment: Environment) -> str | None:
         """It is built or pulled once, here. None where each node must have its own."""
-        backend = self._setup.backends.by_task[task.id]
+        backend = self._setup.backends[task.id]
         if not isinstance(backend, KeepsImages):
             await backend.prepare(environment)
             return None
@@ -131,7 +132,7 @@ class RayExecutor:
         return None if is_own else await backend.prepare(environment)
 
     async def _export(self, task: Task, environment: Environment) -> list[Reference]:
-        backend = self._setup.backends.by_task[task.id]
+        backend = self._setup.backends[task.id]
         assert isinstance(backend, KeepsImages)
         log.info("Sending the image of %s to the cluster", task.id)
         with tempfile.TemporaryDirectory() as scratch:
@@ -159,7 +160,7 @@ class RayExecutor:
         return reply
 
     def _needs(self, task: Task) -> dict[str, float]:
-        if self._setup.backends.by_task[task.id].name == "prime":
+        if self._setup.backends[task.id].name == "prime":
             return {"num_cpus": _WAITING_CPUS}
         return feasible(task.environment.resources, self._nodes)
 

@@ -10,11 +10,11 @@ from typing import Any
 from terminalbench import __version__
 from terminalbench.core.redaction import Redactor
 from terminalbench.models.settings import ModelSettings
-from terminalbench.runs.options import Options
-from terminalbench.runs.setup import Setup
+from terminalbench.runs.config import RunConfig
+from terminalbench.runs.setup import RunSetup
 from terminalbench.tasks.task import Task
 from terminalbench.tasks.tree import Entry, Tree
-from terminalbench.trial.outcome import Attempt
+from terminalbench.trial.record import TrialRecord
 
 Reference = Any
 """To an object in Ray's store. A worker fetches it only if it lacks what that holds."""
@@ -24,7 +24,7 @@ Reference = Any
 class WorkerSetup:
     """All that a worker needs to set the run's agent up."""
 
-    options: Options
+    config: RunConfig
     files: Mapping[str, bytes]
     """The agent's own, by their paths on the driver."""
     redactor: Redactor
@@ -34,27 +34,27 @@ class WorkerSetup:
     version: str = __version__
 
     @classmethod
-    def of(cls, setup: Setup) -> "WorkerSetup":
-        options = replace(setup.options, max_cost=None, executor="local")
-        named = (options.harness.partition(":")[0], options.harness_params.get("prompt_template"))
+    def of(cls, setup: RunSetup) -> "WorkerSetup":
+        config = replace(setup.config, max_cost=None, executor="local")
+        named = (config.harness.partition(":")[0], config.harness_params.get("prompt_template"))
         paths = {str(name): Path(name).expanduser() for name in named if name and "." in str(name)}
         files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
-        model = setup.access.settings if setup.access else None
-        return cls(options, files, setup.settings.redactor, setup.prompt_digest, model)
+        model = setup.model.settings if setup.model else None
+        return cls(config, files, setup.settings.redactor, setup.configured.prompt_digest, model)
 
-    def unpacked(self, folder: Path) -> Options:
+    def unpacked(self, folder: Path) -> RunConfig:
         """The options, with copies of those files."""
-        options = self.options
+        config = self.config
         for number, (name, content) in enumerate(self.files.items()):
             copy = folder / str(number) / Path(name).name
             copy.parent.mkdir()
             copy.write_bytes(content)
-            if options.harness.partition(":")[0] == name:
-                options = replace(options, harness=str(copy) + options.harness.removeprefix(name))
+            if config.harness.partition(":")[0] == name:
+                config = replace(config, harness=str(copy) + config.harness.removeprefix(name))
             else:
-                params = {**options.harness_params, "prompt_template": str(copy)}
-                options = replace(options, harness_params=params)
-        return options
+                params = {**config.harness_params, "prompt_template": str(copy)}
+                config = replace(config, harness_params=params)
+        return config
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class TrialRequest:
 
 @dataclass(frozen=True)
 class TrialResponse:
-    attempt: Attempt
+    attempt: TrialRecord
     files: Tree
 
 

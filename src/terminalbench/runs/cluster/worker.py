@@ -26,7 +26,7 @@ from terminalbench.runs.cluster.messages import (
     TrialResponse,
     WorkerSetup,
 )
-from terminalbench.runs.setup import Setup, set_up
+from terminalbench.runs.setup import RunSetup, set_up_run
 from terminalbench.sandbox.files import closing, read_folder
 from terminalbench.sandbox.images import KeepsImages
 from terminalbench.sandbox.protocol import Backend
@@ -67,7 +67,7 @@ def _resident() -> tuple[asyncio.AbstractEventLoop, "_Worker"]:
 
 
 class _Worker:
-    _setup: Setup
+    _setup: RunSetup
 
     def __init__(self) -> None:
         self._busy = asyncio.Lock()
@@ -123,9 +123,11 @@ class _Worker:
         await self._stack.aclose()
         self._backends, self._run = {}, None
         scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
-        opening = set_up(worker_setup.unpacked(scratch), TaskSet("", ()), model=worker_setup.model)
+        opening = set_up_run(
+            worker_setup.unpacked(scratch), TaskSet("", ()), earlier=worker_setup.model
+        )
         setup = await self._stack.enter_async_context(opening)
-        if setup.prompt_digest != worker_setup.prompt_digest:
+        if setup.configured.prompt_digest != worker_setup.prompt_digest:
             raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")
         await setup.prepare()
         redactor = setup.settings.redactor | worker_setup.redactor
@@ -133,8 +135,8 @@ class _Worker:
 
     async def _backend(self, name: str) -> Backend:
         if name not in self._backends:
-            allowed = self._setup.options.allow_host_access
-            self._backends[name] = await open_backend(name, allow_host_access=allowed)
+            params, allowed = self._setup.config.env_params, self._setup.config.allow_host_access
+            self._backends[name] = await open_backend(name, params, allow_host_access=allowed)
             self._stack.push_async_callback(self._backends[name].close)
         return self._backends[name]
 

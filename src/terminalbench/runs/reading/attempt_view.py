@@ -7,11 +7,11 @@ from datetime import datetime
 from typing import Any
 
 from terminalbench.runs.reading.diffs import changed_files
-from terminalbench.runs.reading.overview import outcome, reasons
 from terminalbench.runs.records import Json, Try, last_finished
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.log import read_events
+from terminalbench.trial.record import blame_json
 from terminalbench.trial.trial import CAST, EVENTS
 
 _MAX_TEXT = 100_000
@@ -32,20 +32,22 @@ def attempt_view(store: RunStore, slot: Slot, *, is_running: bool = False) -> Js
         cast = (told.folder / CAST).read_text("utf-8", "replace").rpartition("\n")[0]
     turns = _turns(told, events, cast)
     begun = (event.get("instruction") for event in events if event["event"] == "began")
-    result, row = told.result, store.rows.get(slot)
+    record = told.record
+    result = record and record.to_json()
+    earlier = (one.record for one in tries if one is not told)
     tests = [
-        {"name": f"{step['name']}: {name}" if step["name"] else name, "passed": state == "passed"}
-        for step in (result["steps"] if result else ())
-        for name, state in step["tests"].items()
+        {"name": f"{step.name}: {name}" if step.name else name, "passed": state == "passed"}
+        for step in (record.steps if record else ())
+        for name, state in step.verdict.tests.items()
     ]
     return {
         "task": slot[0],
         "attempt": slot[1],
         "folder": told.folder.relative_to(store.directory).as_posix(),
-        "outcome": outcome(row) if result and row else "running" if is_running else "interrupted",
-        "reasons": reasons(row) if result and row else [],
+        "outcome": record.outcome if record else "running" if is_running else "interrupted",
+        "reasons": record.explanations if record else [],
         **{name: result and result[name] for name in _OF_A_RESULT},
-        "earlier_faults": [one.result["fault"] for one in tries if one != told and one.result],
+        "earlier_faults": [blame_json(one.fault) for one in earlier if one],
         "instruction": "\n\n".join(filter(None, begun)),
         "turns": turns,
         "tests": sorted(tests, key=lambda test: test["passed"]),
@@ -59,7 +61,7 @@ def _turns(told: Try, events: list[Json], cast: str) -> list[Json]:
     """A step is logged when the model has replied, and again when its commands have run."""
     logged = {e["step"]["step_id"]: e for e in events if e["event"] == "turn"}
     endings = {(e["step"]["timestamp"], e["step"]["source"]): e["at"] for e in logged.values()}
-    trajectory = told.trajectory() if told.result else None
+    trajectory = told.trajectory() if told.gradings else None
     steps = _in_order(trajectory) if trajectory else [event["step"] for event in logged.values()]
     began, markers = _markers(cast)
     turns: list[Json] = []

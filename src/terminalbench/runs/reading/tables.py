@@ -6,7 +6,6 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from terminalbench.runs.reading.overview import outcome, reasons, run_id, seconds
 from terminalbench.runs.records import last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.grading import without_escapes
@@ -30,22 +29,22 @@ def as_csv(stores: Sequence[RunStore]) -> str:
     writer.writerow(_COLUMNS)
     for store in stores:
         plan = store.plan
-        run = (run_id(store), plan.agent["name"], plan.model and plan.model["name"])
+        run = (store.run_id, plan.agent["name"], plan.model and plan.model["name"])
         for task in plan.tasks:
             for attempt in range(1, plan.k + 1):
                 cells: list[object] = [*run, task.id, task.category, attempt]
                 if row := store.rows.get((task.id, attempt)):
                     flags = " ".join(flag_kinds(row.flags))
-                    cells += (outcome(row), row.reward, row.stop_reason)
+                    cells += (row.outcome, row.reward, row.stop_reason)
                     cells += (row.fault and row.fault.party.value, row.reason, flags)
-                    cells += (row.metrics[name] for name in _COUNTS)
-                    cells += (row.spent, round(seconds(row), 3), row.raw_reward)
+                    cells += (getattr(row.metrics, name) for name in _COUNTS)
+                    cells += (row.spent, round(row.metrics.seconds.total, 3), row.raw_reward)
                     cells += map(" ".join, (row.limits_hit, row.limits_not_enforced))
                     cells += (
                         len(row.discarded),
                         " ".join(dict.fromkeys(r.host for r in row.refused)),
                     )
-                    cells += (row.provider_failures, row.provider_seconds)
+                    cells += (row.metrics.provider_failures or 0, row.metrics.provider_seconds or 0)
                 else:
                     cells += ["not run", *[None] * (len(_COLUMNS) - len(cells) - 1)]
                 writer.writerow(map(_inert, cells))
@@ -67,14 +66,14 @@ def as_junit(stores: Sequence[RunStore]) -> str:
             if (row := store.rows.get(slot)) is None:
                 ElementTree.SubElement(case, "error", message="It was not run.")
                 continue
-            case.set("time", f"{seconds(row):.3f}")
+            case.set("time", f"{row.metrics.seconds.total:.3f}")
             if not row.correct:
                 kind = "error" if row.correct is None else "failure"
-                problem = ElementTree.SubElement(case, kind, message="; ".join(reasons(row)))
+                problem = ElementTree.SubElement(case, kind, message="; ".join(row.explanations))
                 told = last_finished(store.tries(slot))
                 problem.text = without_escapes(told.output())[-_OUTPUT_TAIL:] if told else None
         counts = {f"{kind}s": len(suite.findall(f"*/{kind}")) for kind in ("failure", "error")}
-        total = f"{sum(map(seconds, store.rows.values())):.3f}"
+        total = f"{sum(row.metrics.seconds.total for row in store.rows.values()):.3f}"
         for key, value in {"tests": len(suite), **counts, "skipped": 0, "time": total}.items():
             suite.set(key, str(value))
     ElementTree.indent(suites)

@@ -1,11 +1,11 @@
-"""The Docker back end."""
+"""The Docker back end runs sandboxes as containers of a Docker or Podman daemon."""
 
 import asyncio
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Self
 
 from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.core.errors import UsageError
@@ -23,9 +23,9 @@ from terminalbench.sandbox.docker.volume_cache import VolumeCache
 from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
 from terminalbench.sandbox.limits import free_memory_here_mb
 from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
 from terminalbench.sandbox.remote.provider import ContainerProvider
 from terminalbench.sandbox.remote.sandbox import RemoteSandbox
-from terminalbench.sandbox.sandboxes import OpenSandboxes
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Requirement, Task
 
@@ -44,17 +44,21 @@ _NOT_HERE = {
 }
 
 
-class DockerBackend:
+class DockerBackend(Backend):
+    """This talks to one daemon, which may be on another machine."""
+
     name = "docker"
 
     def __init__(
         self,
+        context: BackendContext,
         engine: Engine,
         networks: Networks,
         owner: Owner,
         environ: Mapping[str, str],
-        allow_host_access: bool,
     ) -> None:
+        super().__init__(context)
+        allow_host_access = context.allow_host_access
         cli = Cli(engine.endpoint, environ, owner)
         uplink = Uplink.here({**proxy_variables(engine.endpoint, environ), **environ})
         routing = Routing(engine, owner, volume_cache := VolumeCache(engine, owner), uplink)
@@ -62,13 +66,8 @@ class DockerBackend:
         self.daemon = Daemon(
             engine, owner, cli, self.images, networks, volume_cache, routing, allow_host_access
         )
-        product = "Podman" if engine.is_podman else "Docker"
-        version = engine.version["Version"]
-        self.description = f"{product} {version} on {engine.machine}, at {engine.endpoint}"
-        self.swept = asyncio.create_task(owner.sweep())
-        """How many containers, networks and volumes of dead runs were removed."""
+        self._sweeping = asyncio.create_task(owner.sweep())
         self._plans: Once[ComposePlan] = Once()
-        self._sandboxes = OpenSandboxes()
         root = engine.info.get("DockerRootDir", "")
         self._data_root = root if engine.is_here and os.path.isdir(root) else None
         interval = _DISK_INTERVAL_HERE if self._data_root else _DISK_INTERVAL_REMOTE
@@ -77,9 +76,7 @@ class DockerBackend:
         self._closing: asyncio.Future[None] | None = None
 
     @classmethod
-    async def open(
-        cls, *, allow_host_access: bool = False, environ: Mapping[str, str] = os.environ
-    ) -> "DockerBackend":
+    async def open(cls, context: BackendContext, environ: Mapping[str, str] = os.environ) -> Self:
         """Raises UsageError, with the fix, if `environ` leads to no daemon that we can use."""
         engine = await Engine.open(find_endpoint(environ))
         if engine.info["OSType"] != "linux":
@@ -88,11 +85,11 @@ class DockerBackend:
                 "containers. Switch it to Linux containers."
             )
         networks, owner = Networks(engine, environ), await Owner.claim(engine)
-        return cls(engine, networks, owner, environ, allow_host_access)
+        return cls(context, engine, networks, owner, environ)
 
-    async def refusals(self, task: Task) -> list[str]:
+    async def refusals(self, task: Task) -> list[Unsupported]:
         reasons = [(need.setting, await self._obstacle(need, task)) for need in task.needs]
-        return [f"{setting}: {reason}" for setting, reason in reasons if reason]
+        return [Unsupported(setting, reason) for setting, reason in reasons if reason]
 
     def free_memory_mb(self) -> int | None:
         """A daemon tells only its total, and may be on another machine."""
@@ -123,8 +120,18 @@ class DockerBackend:
         else:
             provider = SingleContainer(self.daemon, environment)
         sandbox = RemoteSandbox(provider, compose.service if compose else None, self._guard)
-        await self._sandboxes.admit(sandbox, sandbox.start(environment.network, bundle))
+        await self.track(sandbox, sandbox.start(environment.network, bundle))
         return sandbox
+
+    async def diagnose(self, try_task: Callable[[], Awaitable[str | None]]) -> list[Diagnosis]:
+        """No task is tried, since that could pull an image."""
+        engine = self.daemon.engine
+        product = f"{'Podman' if engine.is_podman else 'Docker'} {engine.version['Version']}"
+        return [Diagnosis(True, self.name, f"{product} on {engine.machine}, at {engine.endpoint}")]
+
+    async def remove_leftovers(self) -> int:
+        """That begins whenever it is opened."""
+        return await self._sweeping
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._tear_down())
@@ -134,8 +141,8 @@ class DockerBackend:
         await asyncio.gather(
             self._plans.cancel(), self.daemon.volume_cache.close(), self.images.close()
         )
-        await self._sandboxes.close()
-        await asyncio.wait([self.swept])
+        await super().close()
+        await asyncio.wait([self._sweeping])
         await self.daemon.owner.release()
 
     async def _disk(self) -> Disk:

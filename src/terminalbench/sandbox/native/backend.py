@@ -1,10 +1,11 @@
-"""The native back end."""
+"""The native back end runs OCI containers with crun, and needs no daemon."""
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import Self
 
 from terminalbench.core import programs
 from terminalbench.core.aio import Once, uninterrupted
@@ -22,19 +23,24 @@ from terminalbench.sandbox.native.store import NativeImages
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network.builds import advice
 from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
 from terminalbench.sandbox.requirements import foreign_platforms, other_users, uses_network
-from terminalbench.sandbox.sandboxes import OpenSandboxes
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
-from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Task
+from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Resources, Task
 
 _DISK_INTERVAL = 0.02
+_NO_SUCH_THING = "the native sandbox has no such thing"
 _NOT_HERE = {
     Feature.COMPOSE: "it needs Compose, which only `--env docker` runs",
     Feature.HOST_ACCESS: "the native sandbox gives no access to the host",
     Feature.HOST_NETWORK: "the native sandbox gives no access to the host",
     Feature.OTHER_OS: "the native sandbox runs Linux only",
 }
+_LIMITS_FIX = (
+    "Tasks run without them, and results record that. To have them, run as root, or with "
+    "control groups version 2 under `systemd-run --user --scope tbench ...`."
+)
 _NAMESPACE_FIX = (
     "An ordinary user needs unprivileged user namespaces: see `sysctl user.max_user_namespaces` "
     "and, on Ubuntu, `kernel.apparmor_restrict_unprivileged_userns`. Inside a container, it needs "
@@ -42,30 +48,28 @@ _NAMESPACE_FIX = (
 )
 
 
-class NativeBackend:
+class NativeBackend(Backend):
+    """This starts each sandbox through the supervisor, which owns all of them."""
+
     name = "native"
 
     def __init__(
-        self, supervisor: Supervisor, machine: NativeHost, private: Sequence[Path]
+        self, context: BackendContext, supervisor: Supervisor, machine: NativeHost
     ) -> None:
-        self.machine, self._private = machine, private
-        who = "an ordinary user" if machine.identity.rootless else "root"
-        self.description = f"{machine.crun}, as {who}"
+        super().__init__(context)
+        self.machine = machine
         self.images = NativeImages(self._live_supervisor, machine, self._build_network)
-        self.swept = supervisor.call(workspace.sweep, str(supervisor.directory.parent))
-        """How many killed runs' leftovers were removed."""
+        self._sweeping = supervisor.call(workspace.sweep, str(supervisor.directory.parent))
         self._supervisor = supervisor
         self._reviving = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._probes: Once[str | None] = Once()
         self._uplink = Uplink.here()
         self._host: Image | None = None
-        self._sandboxes = OpenSandboxes()
         self._guard = StorageGuard(self._disk, _DISK_INTERVAL)
 
     @classmethod
-    async def open(cls, private: Sequence[Path] = ()) -> "NativeBackend":
-        """Raises UsageError, naming what is missing, if this machine cannot have one."""
+    async def open(cls, context: BackendContext) -> Self:
         identity = Identity.discover()
         supervisor = Supervisor(identity)
         try:
@@ -78,18 +82,18 @@ class NativeBackend:
         except BaseException:
             await supervisor.close()
             raise
-        return cls(supervisor, NativeHost(identity, Cgroups.discover(), crun, kit), private)
+        return cls(context, supervisor, NativeHost(identity, Cgroups.discover(), crun, kit))
 
-    async def refusals(self, task: Task) -> list[str]:
+    async def refusals(self, task: Task) -> list[Unsupported]:
         refused = [
-            f"{need.setting}: {_NOT_HERE.get(need.feature, 'the native sandbox has no such thing')}"
+            Unsupported(need.setting, _NOT_HERE.get(need.feature, _NO_SUCH_THING))
             for need in task.needs
         ]
         refused += foreign_platforms(task)
         if self.machine.identity.one_user:
-            refused += (f"the user {user}: {ONE_USER_FIX}" for user in other_users(task))
+            refused += (Unsupported(f"the user {user}", ONE_USER_FIX) for user in other_users(task))
         if uses_network(task) and (obstacle := await self.network_obstacle()):
-            refused.append(f"the task needs a network, and {obstacle}")
+            refused.append(Unsupported("its network", obstacle))
         return refused
 
     async def network_obstacle(self) -> str | None:
@@ -115,15 +119,56 @@ class NativeBackend:
         limits = grant_limits(environment.resources, controllers=self.machine.cgroups.parents)
         parts = (supervisor, self.machine, self._uplink, name, image, environment, limits, bundle)
         sandbox = NativeSandbox(*parts, self._guard, self.images.damage)
-        await self._sandboxes.admit(sandbox, uninterrupted(sandbox.start()))
+        await self.track(sandbox, uninterrupted(sandbox.start()))
         return sandbox
+
+    async def diagnose(self, try_task: Callable[[], Awaitable[str | None]]) -> list[Diagnosis]:
+        if problem := await try_task():
+            return [Diagnosis(False, self.name, problem)]
+        identity = self.machine.identity
+        who = "an ordinary user" if identity.rootless else "root"
+        users = "sandboxes can have any user"
+        if identity.one_user:
+            users = f"sandboxes have only root, so apt and other users fail: {ONE_USER_FIX}"
+        buildah = programs.installed(programs.BUILDAH) or "fetched when first needed"
+        return [
+            Diagnosis(True, self.name, f"a demo task passed, with {self.machine.crun}, as {who}"),
+            Diagnosis(not identity.one_user, "users", users),
+            await self._diagnose_limits(),
+            await self._diagnose_network(),
+            Diagnosis(True, "images", f"buildah is {buildah}"),
+        ]
+
+    async def remove_leftovers(self) -> int:
+        """That begins whenever it is opened."""
+        return await self._sweeping
 
     async def close(self) -> None:
         await self._probes.cancel()
         await self.images.close()
-        await self._sandboxes.close()
-        await asyncio.wait([self.swept])
+        await super().close()
+        await asyncio.wait([self._sweeping])
         await self._supervisor.close()
+
+    async def _diagnose_limits(self) -> Diagnosis:
+        wanted = Environment(HOST_IMAGE, network=NO_NETWORK, resources=Resources(1, 256))
+        try:
+            sandbox = await self.start(wanted)
+        except Fault as fault:
+            return Diagnosis(False, "limits", fault.message)
+        await sandbox.close()
+        limits = sandbox.facts.limits
+        granted = {"CPU": limits.cpus, "memory": limits.memory_mb, "process": limits.processes}
+        if lacking := [name for name, value in granted.items() if value is None]:
+            return Diagnosis(False, "limits", f"no {', '.join(lacking)} limits. {_LIMITS_FIX}")
+        return Diagnosis(True, "limits", "CPU, memory, processes and storage are limited")
+
+    async def _diagnose_network(self) -> Diagnosis:
+        try:
+            await (await self.start(Environment(HOST_IMAGE))).close()
+        except (Fault, UsageError) as error:
+            return Diagnosis(False, "network", str(error))
+        return Diagnosis(True, "network", "sandboxes can have a private network")
 
     async def _disk(self) -> Disk:
         return Disk.at(self._supervisor.directory.parent)
@@ -131,7 +176,7 @@ class NativeBackend:
     async def _image(self, environment: Environment) -> Image:
         if environment.image != HOST_IMAGE:
             return await self.images.get(environment.image, environment.network)
-        self._host = self._host or host_image(self._private)
+        self._host = self._host or host_image(self.context.private)
         return self._host
 
     async def _live_supervisor(self) -> Supervisor:
