@@ -7,8 +7,8 @@ import tempfile
 import time
 from contextlib import nullcontext
 
-from terminalbench.emulator.fixtures import fixture
-from terminalbench.emulator.scenarios.ceiling import null_terminal, time_pouring
+from terminalbench.emulator.payloads import fixture
+from terminalbench.emulator.scenarios.ceiling import null_terminal, time_write
 
 
 def main() -> None:
@@ -23,9 +23,11 @@ def main() -> None:
             ours, cats = [], []
             with mode():
                 for _ in range(runs):
-                    ours.append(time_pouring(tty, payload))
+                    ours.append(time_write(tty, payload))
                     started = time.perf_counter()
-                    subprocess.run(["cat", file.name], stdout=tty.lend(), check=True)
+                    subprocess.run(
+                        ["cat", file.name], stdout=tty.descriptor_for_child(), check=True
+                    )
                     cats.append(time.perf_counter() - started)
             we, cat = (len(payload) / 1e6 / statistics.median(each) for each in (ours, cats))
             print(f"{name:<7} ours {we:6.1f} MB/s, cat {cat:6.1f} MB/s: {we / cat:.0%} of cat")

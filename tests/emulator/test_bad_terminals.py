@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 
 from support.terminals import ScriptedTerminal
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.tty import Tty
 
 PARSE = ["--scenario", "parsed-throughput", "--workload", "ascii"]

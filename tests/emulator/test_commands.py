@@ -8,7 +8,7 @@ from support.cli import TBENCH, tbench
 from support.programs import require
 from support.reports import edited, emulator_run, save
 from support.terminals import QUICK, ScriptedTerminal, environment, rows_of
-from terminalbench.emulator.fixtures import LINES, fixture
+from terminalbench.emulator.payloads import LINES, fixture
 from terminalbench.reports.profiles import profiles
 
 HASHES = {

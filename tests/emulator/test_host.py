@@ -3,7 +3,7 @@
 import pytest
 
 from support.tasks import write_files
-from terminalbench.emulator.host import on_linux
+from terminalbench.emulator.facts import on_linux
 
 BOARD = {"sys/class/dmi/id/sys_vendor": "Acme\n", "sys/class/dmi/id/product_name": "One\n"}
 BATTERY = {

@@ -1,21 +1,21 @@
 """Several launches of one emulator become one report."""
 
 from support.reports import example
-from terminalbench.emulator.outcome import Outcome, pool
-from terminalbench.emulator.rows import Measured
+from terminalbench.emulator.context import MeasuredRow
+from terminalbench.emulator.result import SuiteResult, pool
 from terminalbench.emulator.scenarios import shell
-from terminalbench.emulator.settings import EXTENSION, Settings
+from terminalbench.emulator.settings import EXTENSION, SuiteSettings
 from terminalbench.reports.emulator.samples import summarise
 from terminalbench.reports.validation import validate
 
 
 def launch(**trials):
     rows = [
-        Measured(shell.STARTUP, "hyperfine", None, name, None, summarise(own))
+        MeasuredRow(shell.STARTUP, "hyperfine", None, name, None, summarise(own))
         for name, own in trials.items()
     ]
     environment = example("valid-shell")["run_context"]["environment"]
-    return Outcome(Settings(("shell-startup",)), environment, {}, None, rows, [], [], None)
+    return SuiteResult(SuiteSettings(("shell-startup",)), environment, {}, None, rows, [], [], None)
 
 
 def test_each_launch_keeps_its_own_outliers_and_a_row_must_be_in_all():

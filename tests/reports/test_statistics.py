@@ -8,7 +8,7 @@ from scipy import stats
 
 from support.reports import agent_run
 from terminalbench.reports.agent import estimates
-from terminalbench.reports.agent.distributions import beta_quantile, t_quantile
+from terminalbench.reports.agent.estimates import beta_quantile, t_quantile
 from terminalbench.reports.emulator.build import result_row
 from terminalbench.reports.emulator.samples import mann_whitney, median_interval, summarise
 

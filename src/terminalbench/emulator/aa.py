@@ -10,7 +10,7 @@ from random import Random
 from statistics import median
 
 from terminalbench.core.errors import UsageError
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.decision import EXIT_CODES
 from terminalbench.reports.document import Block, Heading, Paragraph, Table
 from terminalbench.reports.emulator.regression import RUNS_FOR_A_TEST, regressions
@@ -44,7 +44,9 @@ def alike(reports: Mapping[Path, Json]) -> list[Json]:
     for (first, a), (second, b) in combinations(zip(reports, runs, strict=True), 2):
         decision = gate(a, b)
         if decision.exit_code == EXIT_CODES["NOT_COMPARABLE"]:
-            raise Failed(explain_decision(decision, str(first), str(second)), decision.exit_code)
+            raise SuiteError(
+                explain_decision(decision, str(first), str(second)), decision.exit_code
+            )
         is_undetermined |= bool(decision.reasons)
     if is_undetermined:
         log.warning("Some facts are unknown, so these runs are only taken to share a set-up.")
@@ -104,10 +106,10 @@ def _spread(rows: Sequence[Json]) -> list[str]:
 
 
 def _splits(runs: Sequence[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
-    places, half, chance = range(len(runs)), len(runs) // 2, Random(0)
+    places, half, rng = range(len(runs)), len(runs) // 2, Random(0)
     for chosen in (
         combinations(places, half)
         if comb(len(runs), half) <= _MOST_SPLITS
-        else (chance.sample(places, half) for _ in range(_MOST_SPLITS))
+        else (rng.sample(places, half) for _ in range(_MOST_SPLITS))
     ):
         yield [runs[i] for i in chosen], [runs[i] for i in places if i not in chosen]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.children import answer_of
+from terminalbench.emulator.subprocesses import tool_output
 from terminalbench.emulator.tty import Size
 
 COMMANDS = {
@@ -63,7 +63,7 @@ def _known(word: str) -> App:
         )
     if not (path := _find(name)):
         raise UsageError(f"--apps: {name} is not installed. Install it, or leave it out.")
-    said = answer_of(path, "-version" if name == "xterm" else "--version")
+    said = tool_output(path, "-version" if name == "xterm" else "--version")
     version = re.search(r"\d[\w.-]*", said)
     terminal = f"{name} {version[0]}" if version else name
     return App(name, terminal, [path, *COMMANDS[name].split()[1:]])

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from terminalbench.core.errors import UsageError
 from terminalbench.core.publish import publish
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.diagnostics import InvalidReport
 from terminalbench.reports.explain import explain_invalid
 from terminalbench.reports.validation import is_agent_report, load_report
@@ -66,7 +66,7 @@ def load(path: Path) -> Json:
     try:
         report = load_report(path)
     except InvalidReport as error:
-        raise Failed(explain_invalid(error), exit_code=2) from None
+        raise SuiteError(explain_invalid(error), exit_code=2) from None
     if is_agent_report(report):
         raise UsageError(f"{path} is an agent's report. Name a terminal emulator's.")
     return report
@@ -80,7 +80,7 @@ def load_all(paths: Sequence[Path]) -> dict[Path, Json]:
     for path in sorted(RESULTS.glob("*.json")):
         try:
             found[path] = load(path)
-        except (Failed, UsageError):
+        except (SuiteError, UsageError):
             log.warning("Left out %s, which is not a conformant emulator report.", path)
     if not found:
         raise UsageError(f"{RESULTS}/ holds no emulator report. Name one, or start `tbench run`.")

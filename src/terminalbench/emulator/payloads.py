@@ -14,6 +14,21 @@ from terminalbench.emulator.tty import Size
 _GLYPHS = ascii_letters + digits + punctuation
 _TEXT = _GLYPHS + " " * 16
 
+LINE_COUNT = 100_000
+_PLAIN = (
+    "the quick brown fox jumps over the lazy dog 0123456789 abcdefghijklmnopqrstuvwxyz "
+    "tbench-render-throughput-fixture-line"
+)
+_CJK = (
+    "こんにちは、世界🌏 The quick brown 狐 jumps over 怠け者の犬 ASCII0123456789 "
+    "絵文字✨🚀 全角テストtbench-cjk-fixture-line"
+)
+LINES = {
+    "plain": f"{_PLAIN}\n".encode(),
+    "ansi": f"\x1b[32m{_PLAIN}\x1b[0m\n".encode(),
+    "cjk": f"{_CJK}\n".encode(),
+}
+
 
 def _span(first: int, count: int) -> list[str]:
     return [chr(first + offset) for offset in range(count)]
@@ -32,55 +47,55 @@ _SCRIPTS = (
 )
 
 
-def _between(chance: Random, low: int, high: int) -> int:
+def _between(rng: Random, low: int, high: int) -> int:
     # Of `Random`'s methods, only `random` gives the same numbers in every version of Python.
-    return low + int(chance.random() * (high - low + 1))
+    return low + int(rng.random() * (high - low + 1))
 
 
-def _some(chance: Random, alphabet: Sequence[str], count: int) -> str:
-    size, draw = len(alphabet), chance.random
+def _some(rng: Random, alphabet: Sequence[str], count: int) -> str:
+    size, draw = len(alphabet), rng.random
     return "".join([alphabet[int(draw() * size)] for _ in range(count)])
 
 
-def _ascii(chance: Random, size: Size) -> Iterator[str]:
+def _ascii(rng: Random, size: Size) -> Iterator[str]:
     """Lines as in a log, of which one in five wraps."""
     while True:
-        yield "\r\n" + _some(chance, _TEXT, _between(chance, 0, size.columns * 5 // 4))
+        yield "\r\n" + _some(rng, _TEXT, _between(rng, 0, size.columns * 5 // 4))
 
 
-def _unicode(chance: Random, size: Size) -> Iterator[str]:
+def _unicode(rng: Random, size: Size) -> Iterator[str]:
     while True:
-        count = _between(chance, 1, size.columns // 7)
-        scripts = (_SCRIPTS[_between(chance, 0, len(_SCRIPTS) - 1)] for _ in range(count))
-        yield "\r\n" + " ".join(_some(chance, each, _between(chance, 2, 8)) for each in scripts)
+        count = _between(rng, 1, size.columns // 7)
+        scripts = (_SCRIPTS[_between(rng, 0, len(_SCRIPTS) - 1)] for _ in range(count))
+        yield "\r\n" + " ".join(_some(rng, each, _between(rng, 2, 8)) for each in scripts)
 
 
-def _dense_colour(chance: Random, size: Size) -> Iterator[str]:
+def _dense_colour(rng: Random, size: Size) -> Iterator[str]:
     """Repaints the screen, with colours of its own for every cell."""
     for row in cycle(range(1, size.rows + 1)):
         cells = (
-            f"\x1b[38;5;{_between(chance, 16, 255)};48;5;{_between(chance, 16, 255)}m{glyph}"
-            for glyph in _some(chance, _GLYPHS, size.columns)
+            f"\x1b[38;5;{_between(rng, 16, 255)};48;5;{_between(rng, 16, 255)}m{glyph}"
+            for glyph in _some(rng, _GLYPHS, size.columns)
         )
         yield f"\x1b[{row};1H{''.join(cells)}\x1b[0m"
 
 
-def _cursor_motion(chance: Random, size: Size) -> Iterator[str]:
+def _cursor_motion(rng: Random, size: Size) -> Iterator[str]:
     """A jump and a step for every two characters."""
     while True:
-        row, column = _between(chance, 1, size.rows), _between(chance, 1, size.columns - 10)
-        pair = _some(chance, _GLYPHS, 2)
-        step = f"\x1b[{_between(chance, 1, 8)}{_some(chance, 'ABCD', 1)}"
+        row, column = _between(rng, 1, size.rows), _between(rng, 1, size.columns - 10)
+        pair = _some(rng, _GLYPHS, 2)
+        step = f"\x1b[{_between(rng, 1, 8)}{_some(rng, 'ABCD', 1)}"
         yield f"\x1b[{row};{column}H{pair[0]}{step}{pair[1]}"
 
 
-def _scroll_regions(chance: Random, size: Size) -> Iterator[str]:
+def _scroll_regions(rng: Random, size: Size) -> Iterator[str]:
     """Scrolls a part of the screen up or down, as an editor or a pager does."""
     while True:
         third = size.rows // 3
-        top, bottom = _between(chance, 1, third), _between(chance, size.rows - third, size.rows)
-        edge, scroll = (bottom, "\r\n") if chance.random() < 0.5 else (top, "\r\x1bM")
-        lines = (scroll + _some(chance, _TEXT, _between(chance, 1, 32)) for _ in range(size.rows))
+        top, bottom = _between(rng, 1, third), _between(rng, size.rows - third, size.rows)
+        edge, scroll = (bottom, "\r\n") if rng.random() < 0.5 else (top, "\r\x1bM")
+        lines = (scroll + _some(rng, _TEXT, _between(rng, 1, 32)) for _ in range(size.rows))
         yield f"\x1b[{top};{bottom}r\x1b[{edge};1H{''.join(lines)}\x1b[r"
 
 
@@ -108,3 +123,7 @@ def blocks(name: str, size: Size, count: int, block_bytes: int) -> list[bytes]:
             block += next(pieces).encode()
         made.append(bytes(block))
     return made
+
+
+def fixture(variant: str) -> bytes:
+    return LINES[variant] * LINE_COUNT

@@ -3,7 +3,7 @@
 import textwrap
 
 from terminalbench.emulator.facts import how_to_declare
-from terminalbench.emulator.noise import reach
+from terminalbench.emulator.noise import relative_margin
 from terminalbench.emulator.settings import EXTENSION
 from terminalbench.reports.emulator.rows import row_name
 from terminalbench.reports.numbers import number
@@ -50,11 +50,11 @@ def _title(report: Json, suite: Json) -> str:
 
 
 def _cells(row: Json) -> tuple[str, ...]:
-    doubt = reach(row["samples"]) if "samples" in row else None
+    margin = relative_margin(row["samples"]) if "samples" in row else None
     return (
         printable(row_name(row)),
         number(row["median"]),
-        "" if doubt is None else f"{doubt:.0%}",
+        "" if margin is None else f"{margin:.0%}",
         number(row["p95"]),
         str(row["runs"]),
         row["measurement"]["classification"],

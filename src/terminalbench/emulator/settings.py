@@ -8,7 +8,7 @@ EXTENSION = "org.terminalbench.suite"
 
 
 @dataclass(frozen=True)
-class Settings:
+class SuiteSettings:
     scenarios: tuple[str, ...]
     shells: tuple[str, ...] = ("zsh", "bash")
     workloads: tuple[str, ...] = ("all",)

@@ -7,16 +7,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from terminalbench.core.aio import try_lock
-from terminalbench.emulator import facts, host, workloads
-from terminalbench.emulator.bench import Bench
+from terminalbench.emulator import facts, workloads
+from terminalbench.emulator.context import ScenarioContext
+from terminalbench.emulator.errors import Skip, SuiteError
 from terminalbench.emulator.files import RESULTS
-from terminalbench.emulator.outcome import Outcome
-from terminalbench.emulator.owner import find_owner
+from terminalbench.emulator.result import SuiteResult
 from terminalbench.emulator.scenarios import SCENARIOS
-from terminalbench.emulator.settings import Settings
-from terminalbench.emulator.stops import Failed, Skip
+from terminalbench.emulator.settings import SuiteSettings
+from terminalbench.emulator.terminal_process import find_terminal_process
 from terminalbench.emulator.tty import Tty, controlling_terminal
-from terminalbench.reports.emulator.context import SYNC
+from terminalbench.reports.emulator.rules import SYNC
 from terminalbench.reports.envelope import now
 from terminalbench.reports.values import Json, is_known, known, unknown
 
@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 _LOCK = RESULTS / ".tbench.lock"
 
 
-def run_suite(settings: Settings) -> Outcome:
-    started, owner = now(), find_owner()
+def run_suite(settings: SuiteSettings) -> SuiteResult:
+    started, process = now(), find_terminal_process()
     folders = workloads.find(settings.workloads)
-    environment = facts.of_machine() | {"terminal": facts.of_terminal(settings.app, owner)}
+    environment = facts.of_machine() | {"terminal": facts.of_terminal(settings.app, process)}
     notes = [value["reason"] for value in facts.declared().values() if not is_known(value)]
-    if owner.is_relay:
+    if process.is_relay:
         notes.append(
-            f"{owner.name} stands between tbench and the emulator, and is what was measured. "
+            f"{process.name} stands between tbench and the emulator, and is what was measured. "
             "Run tbench directly in the emulator's window"
         )
     empty = []
@@ -42,51 +42,51 @@ def run_suite(settings: Settings) -> Outcome:
             tty = stack.enter_context(controlling_terminal(settings.reply_timeout))
         except Skip as reason:
             tty = reason
-        bench = Bench(settings, tty, owner)
-        environment[SYNC] = _synchronized_output(bench)
+        context = ScenarioContext(settings, tty, process)
+        environment[SYNC] = _synchronized_output(context)
         if settings.scenarios:
-            _announce(bench, environment, notes)
-        if "parsed-throughput" in settings.scenarios and workloads.fits(bench.size):
+            _announce(context, environment, notes)
+        if "parsed-throughput" in settings.scenarios and workloads.fits(context.size):
             # Before anything is measured, since a user's script may fail.
-            bench.workloads = [workloads.load(*each, bench.size) for each in folders.items()]
+            context.workloads = [workloads.load(*each, context.size) for each in folders.items()]
         for number, name in enumerate(settings.scenarios, 1):
-            bench.step, before = f"[{number}/{len(settings.scenarios)}]", len(bench.rows)
-            with bench.skipping(name):
-                SCENARIOS[name].measure(bench)
-            if len(bench.rows) == before:
+            context.step, before = f"[{number}/{len(settings.scenarios)}]", len(context.rows)
+            with context.skipping(name):
+                SCENARIOS[name].measure(context)
+            if len(context.rows) == before:
                 empty.append(name)
     meta = {
         "timestamp": started,
         "terminal": os.environ.get("TERM", ""),
-        "cpu": host.processor(),
+        "cpu": facts.processor(),
         "meta_notes": "; ".join(notes),
     }
-    return Outcome(
+    return SuiteResult(
         settings,
-        environment | {"shell": facts.of_shells(bench.shells)},
+        environment | {"shell": facts.of_shells(context.shells)},
         meta={name: value for name, value in meta.items() if value},
-        window=str(bench.size) if isinstance(tty, Tty) else None,
-        rows=bench.rows,
-        warnings=[*(f"{note}." for note in notes), *bench.warnings],
+        window=str(context.size) if isinstance(tty, Tty) else None,
+        rows=context.rows,
+        warnings=[*(f"{note}." for note in notes), *context.warnings],
         empty_scenarios=empty,
-        busy_percent=bench.meter.busy_percent,
+        busy_percent=context.meter.busy_percent,
     )
 
 
 @contextmanager
-def alone(*, force: bool, patience: float = 120) -> Iterator[None]:
+def run_lock(*, force: bool, timeout: float = 120) -> Iterator[None]:
     """Two runs at once would measure each other."""
-    deadline = time.monotonic() + patience
+    deadline = time.monotonic() + timeout
     try:
         descriptor = try_lock(_LOCK)
     except OSError as error:
         log.warning("%s cannot be made (%s), so another run may overlap.", _LOCK, error.strerror)
         descriptor, force = None, True
     if descriptor is None and not force:
-        log.info("Another run holds %s. Waiting up to %g s; --force skips this.", _LOCK, patience)
+        log.info("Another run holds %s. Waiting up to %g s; --force skips this.", _LOCK, timeout)
         while (descriptor := try_lock(_LOCK)) is None:
             if time.monotonic() > deadline:
-                raise Failed(f"Another run still holds {_LOCK}. Let it end, or pass --force.")
+                raise SuiteError(f"Another run still holds {_LOCK}. Let it end, or pass --force.")
             time.sleep(0.2)
     try:
         yield
@@ -95,20 +95,20 @@ def alone(*, force: bool, patience: float = 120) -> Iterator[None]:
             os.close(descriptor)
 
 
-def _synchronized_output(bench: Bench) -> Json:
+def _synchronized_output(context: ScenarioContext) -> Json:
     try:
-        return known(bench.tty.probe_synchronized_output())
+        return known(context.tty.probe_synchronized_output())
     except Skip as reason:
         return unknown(str(reason))
 
 
-def _announce(bench: Bench, environment: dict[str, Json], notes: list[str]) -> None:
+def _announce(context: ScenarioContext, environment: dict[str, Json], notes: list[str]) -> None:
     """Said now, while stopping to fix it costs nothing."""
-    if bench.size.columns:
+    if context.size.columns:
         log.info(
             "Measuring %s at %s. Leave the window visible and at this size. Ctrl-C stops.",
             environment["terminal"].get("value", "this terminal"),
-            bench.size,
+            context.size,
         )
     for note in notes:
         log.warning("%s.", note)

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from terminalbench.core.errors import UsageError
 from terminalbench.core.programs import Program, locate
-from terminalbench.emulator.children import output_of
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.subprocesses import output_of
 
 ZSH = Program("zsh", ("zsh==5.9",), (5, 1))
 HYPERFINE = Program("hyperfine", ("hyperfine==1.20.0",), (1, 13))  # For --shell=none.

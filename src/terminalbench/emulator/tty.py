@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from terminalbench.emulator.stops import Skip, first_interrupt_held, user_insists
+from terminalbench.emulator.errors import Skip, first_interrupt_held, interrupted_twice
 
 ALTERNATE_SCREEN = b"\x1b[?1049h\x1b[2J\x1b[H"
 # Undoes what a payload may have set, wherever it was cut off. Unlike a full reset, it spares the
@@ -54,7 +54,7 @@ class Tty:
     """Terminals reply in order, so reply n belongs to query n however late it comes."""
 
     def __init__(self, path: str, timeout: float) -> None:
-        self._patience = timeout
+        self._reply_timeout = timeout
         # Our own descriptors: the flags of those that we inherit are shared with the shell.
         self._blocking = os.open(path, os.O_WRONLY | os.O_NOCTTY)
         self._polled = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
@@ -62,7 +62,7 @@ class Tty:
         self._replies: list[QueryReply] = []
         self._unread = b""
         self._sync_state: bytes | None = None
-        self._is_disturbed = False
+        self._needs_restore = False
 
     def close(self) -> None:
         os.close(self._blocking)
@@ -70,7 +70,7 @@ class Tty:
 
     @property
     def _timeout(self) -> float:
-        return _LAST_WAIT if user_insists() else self._patience
+        return _LAST_WAIT if interrupted_twice() else self._reply_timeout
 
     @property
     def is_foreground(self) -> bool:
@@ -84,9 +84,9 @@ class Tty:
     def is_answered(self) -> bool:
         return len(self._replies) == len(self._asked)
 
-    def pour(self, data: bytes) -> None:
+    def write_blocking(self, data: bytes) -> None:
         """Write as `cat` does, with the waiting left to the kernel. For the main thread only."""
-        self._is_disturbed = True
+        self._needs_restore = True
         rest = memoryview(data)
         before = signal.signal(signal.SIGALRM, self._stalled)
         try:
@@ -99,14 +99,14 @@ class Tty:
             signal.signal(signal.SIGALRM, before)
 
     def write(self, data: bytes) -> None:
-        """Slower than `pour`, but notices a reply the moment that it comes."""
-        self._is_disturbed = True
+        """Slower than `write_blocking`, but notices a reply the moment that it comes."""
+        self._needs_restore = True
         self._write(data)
 
-    def lend(self) -> int:
+    def descriptor_for_child(self) -> int:
         """A descriptor for another program to write to."""
         self._await_room()
-        self._is_disturbed = True
+        self._needs_restore = True
         return self._blocking
 
     def ask(self) -> int:
@@ -151,9 +151,9 @@ class Tty:
         return {None: "no_reply", b"0": "unsupported"}.get(self._sync_state, "supported")
 
     def restore(self) -> None:
-        if self._is_disturbed:
+        if self._needs_restore:
             self._write(RESTORE)
-            self._is_disturbed = False
+            self._needs_restore = False
 
     @contextmanager
     def quiet_input(self) -> Iterator[None]:

@@ -9,9 +9,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.children import output_of
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.payloads import PAYLOADS, blocks
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.subprocesses import output_of
 from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
 
 SMALLEST_WINDOW = Size(40, 10)
@@ -96,7 +96,7 @@ def _folders(word: str) -> list[Path]:
     if not root.is_dir():
         hint = suggest(word, PAYLOADS) or f" The built-in ones are {', '.join(PAYLOADS)}."
         raise UsageError(f"--workload: {word!r} is neither built in nor a folder.{hint}")
-    # Two levels reach a folder of workloads, without a walk of someone's whole home.
+    # Two levels relative_margin a folder of workloads, without a walk of someone's whole home.
     scripts = [path for glob in ("benchmark", "*/benchmark") for path in root.glob(glob)]
     if not (folders := sorted(path.parent for path in scripts if not path.is_dir())):
         raise UsageError(

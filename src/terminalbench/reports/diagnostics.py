@@ -40,15 +40,15 @@ class InvalidReport(Exception):
         self.exit_code = first.exit_code
 
 
-class Kind(NamedTuple):
+class Constraint(NamedTuple):
     """A set of allowed values, and the words for it."""
 
     accepts: Callable[[object], bool]
     description: str
 
 
-def one_of(*choices: str) -> Kind:
-    return Kind(lambda value: value in choices, "one of " + ", ".join(choices))
+def one_of(*choices: str) -> Constraint:
+    return Constraint(lambda value: value in choices, "one of " + ", ".join(choices))
 
 
 def child(pointer: str, name: str) -> str:
@@ -79,10 +79,18 @@ class Findings:
         if len(kept) < MAX_DIAGNOSTICS:
             kept.append(Diagnostic(rule, pointer, expected, bounded(actual), fix))
 
-    def expect(self, rule: str, pointer: str, value: object, kind: Kind, fix: str = "") -> bool:
-        if kind.accepts(value):
+    def expect(
+        self, rule: str, pointer: str, value: object, constraint: Constraint, fix: str = ""
+    ) -> bool:
+        if constraint.accepts(value):
             return True
-        self.add(rule, pointer, kind.description, value, fix or f"Write {kind.description} here.")
+        self.add(
+            rule,
+            pointer,
+            constraint.description,
+            value,
+            fix or f"Write {constraint.description} here.",
+        )
         return False
 
     def members(

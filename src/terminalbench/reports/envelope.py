@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 
 from terminalbench import __version__
-from terminalbench.reports.diagnostics import Findings, Kind, child
+from terminalbench.reports.diagnostics import Constraint, Findings, child
 from terminalbench.reports.profiles import CLAIM_FIELDS, METHOD_FIELDS, Profile, profiles
 from terminalbench.reports.values import Json, is_boolean, is_positive, is_text, known
 
@@ -14,9 +14,9 @@ AGENT_SCHEMA = "urn:tbench:schema:agent-report:v1"
 WIRE_VERSION = "1.0.0"
 PROTOCOL = {"id": "urn:tbench:protocol:reporting", "version": "1.0.0"}
 
-TEXT = Kind(is_text, "a non-empty string")
-BOOLEAN = Kind(is_boolean, "true or false")
-POSITIVE = Kind(is_positive, "a number above 0")
+TEXT = Constraint(is_text, "a non-empty string")
+BOOLEAN = Constraint(is_boolean, "true or false")
+POSITIVE = Constraint(is_positive, "a number above 0")
 
 _LABEL = "[a-z0-9]+(?:-+[a-z0-9]+)*"
 _TIMESTAMP = (
@@ -34,7 +34,7 @@ def _is_timestamp(value: object) -> bool:
     return 1 <= day <= (31, 28 + is_leap, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)[month - 1]
 
 
-TIMESTAMP = Kind(_is_timestamp, "a real time with its zone, such as 2026-03-14T09:26:53Z")
+TIMESTAMP = Constraint(_is_timestamp, "a real time with its zone, such as 2026-03-14T09:26:53Z")
 
 
 def now() -> str:
@@ -86,15 +86,15 @@ def _check_extensions(found: Findings, extensions: object) -> None:
             found.add("TBV-EXTENSION-NAMESPACE", child("/extensions", key), expected, key, fix)
 
 
-def check_fact(found: Findings, pointer: str, fact: object, kind: Kind) -> None:
+def check_fact(found: Findings, pointer: str, fact: object, constraint: Constraint) -> None:
     if not isinstance(fact, dict):
         fix = 'Write {"status": "known", "value": ...} or {"status": "unknown", "reason": ...}.'
         found.add("TBV-FACT-TYPE", pointer, "a fact", fact, fix)
-    elif check_status(found, "TBV-FACT", pointer, fact, ("value",)) and not kind.accepts(
+    elif check_status(found, "TBV-FACT", pointer, fact, ("value",)) and not constraint.accepts(
         fact.get("value")
     ):
-        fix = f"Write {kind.description}, or mark the fact as unknown."
-        found.expect("TBV-FACT-VALUE", f"{pointer}/value", fact.get("value"), kind, fix)
+        fix = f"Write {constraint.description}, or mark the fact as unknown."
+        found.expect("TBV-FACT-VALUE", f"{pointer}/value", fact.get("value"), constraint, fix)
 
 
 def check_status(

@@ -14,7 +14,7 @@ MAX_REPORTS = 100
 REPORT_NAME = "report.json"
 
 
-class _Refused(Exception):
+class _UnreadableJson(Exception):
     def __init__(self, expected: str, actual: str, fix: str, rule: str = "TBV-IO-JSON") -> None:
         self.diagnostic = Diagnostic(rule, "", expected, bounded(actual), fix)
 
@@ -28,7 +28,7 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     """Raises InvalidReport, with exit code 3."""
     try:
         return _parse(_read(path))
-    except _Refused as refusal:
+    except _UnreadableJson as refusal:
         raise InvalidReport(os.fspath(path), [refusal.diagnostic]) from None
 
 
@@ -42,26 +42,28 @@ def _read(path: str | os.PathLike[str]) -> bytes:
                     return data
     except OSError as error:
         fix = f"Check that {os.fspath(path)} exists and that you may read it."
-        raise _Refused("a readable file", error.strerror or str(error), fix) from None
+        raise _UnreadableJson("a readable file", error.strerror or str(error), fix) from None
     fix = "Check that this is a report. If it is, keep its bulky data in another file."
-    raise _Refused(f"at most {MAX_BYTES // 2**20} MiB", "a larger file", fix)
+    raise _UnreadableJson(f"at most {MAX_BYTES // 2**20} MiB", "a larger file", fix)
 
 
 def _parse(data: bytes) -> Any:
-    too_deep = _Refused(f"at most {MAX_DEPTH} levels", "deeper nesting", "Flatten the data.")
+    too_deep = _UnreadableJson(f"at most {MAX_DEPTH} levels", "deeper nesting", "Flatten the data.")
     as_utf8 = "Save the file as UTF-8 with no byte order mark."
     if data.startswith(b"\xef\xbb\xbf"):
-        raise _Refused("UTF-8", "a byte order mark", as_utf8)
+        raise _UnreadableJson("UTF-8", "a byte order mark", as_utf8)
     try:
         value = json.loads(
             data.decode(), object_pairs_hook=_object, parse_int=_integer, parse_constant=_constant
         )
     except UnicodeDecodeError as error:
-        raise _Refused("UTF-8", f"an invalid byte at offset {error.start}", as_utf8) from None
+        raise _UnreadableJson(
+            "UTF-8", f"an invalid byte at offset {error.start}", as_utf8
+        ) from None
     except json.JSONDecodeError as error:
         place = f"{error.msg}: line {error.lineno}, column {error.colno}"
         fix = "Mend the syntax, or write the report again if it was cut short."
-        raise _Refused("strict JSON", place if data else "an empty file", fix) from None
+        raise _UnreadableJson("strict JSON", place if data else "an empty file", fix) from None
     except RecursionError:
         raise too_deep from None
     if _is_too_deep(value):
@@ -74,7 +76,7 @@ def _object(pairs: list[tuple[str, Any]]) -> Json:
     if len(members) < len(pairs):
         repeated = next(key for key, _ in pairs if members.pop(key, members) is members)
         fix = "Keep one of the members that share this key."
-        raise _Refused("unique keys in each object", repeated, fix, "TBV-IO-DUPLICATE")
+        raise _UnreadableJson("unique keys in each object", repeated, fix, "TBV-IO-DUPLICATE")
     return members
 
 
@@ -84,7 +86,7 @@ def _integer(digits: str) -> float:
 
 
 def _constant(name: str) -> NoReturn:
-    raise _Refused("strict JSON", name, "Write a finite number, or leave the result out.")
+    raise _UnreadableJson("strict JSON", name, "Write a finite number, or leave the result out.")
 
 
 def _is_too_deep(value: object) -> bool:

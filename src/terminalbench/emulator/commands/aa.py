@@ -7,7 +7,7 @@ from pathlib import Path
 from terminalbench.core.errors import UsageError
 from terminalbench.core.flag_values import amount, names, percentage, whole
 from terminalbench.emulator.commands import flags
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.emulator.regression import MIN_POINTS
 
 log = logging.getLogger(__name__)
@@ -72,20 +72,20 @@ def main(args: argparse.Namespace) -> int:
 
 def _measure(args: argparse.Namespace) -> list[Path]:
     from terminalbench.emulator import files
-    from terminalbench.emulator.suite import alone, run_suite
+    from terminalbench.emulator.suite import run_lock, run_suite
 
     settings, repeats = flags.given_settings(args), args.repeats or _REPEATS
     paths, warnings = [], []
-    with alone(force=args.force):
+    with run_lock(force=args.force):
         folder = files.prepare_folder(args.output_dir or files.stamped("aa"))
         for number in range(1, repeats + 1):
             log.info("Run %d of %d", number, repeats)
-            outcome = run_suite(settings)
-            if not outcome.rows:
-                raise Failed("\n  ".join([f"Run {number} measured nothing.", *outcome.warnings]))
+            result = run_suite(settings)
+            if not result.rows:
+                raise SuiteError("\n  ".join([f"Run {number} measured nothing.", *result.warnings]))
             paths.append(folder / f"aa-{number:02}.json")
-            files.save(paths[-1], outcome.report(keep_samples=True))
-            warnings += outcome.warnings
+            files.save(paths[-1], result.report(keep_samples=True))
+            warnings += result.warnings
     for warning in dict.fromkeys(warnings):
         log.warning("%s", warning)
     log.info("The runs are in %s", folder)

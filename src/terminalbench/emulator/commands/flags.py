@@ -12,8 +12,8 @@ from typing import Literal
 from terminalbench.core.console import complain
 from terminalbench.core.errors import UsageError
 from terminalbench.core.flag_values import amount, names, whole
-from terminalbench.emulator.settings import Settings
-from terminalbench.emulator.stops import Failed, Interrupted, interruptible
+from terminalbench.emulator.errors import Interrupted, SuiteError, interruptible
+from terminalbench.emulator.settings import SuiteSettings
 
 Main = Callable[[argparse.Namespace], int]
 SUITE_FLAGS = (
@@ -27,10 +27,12 @@ SUITE_FLAGS = (
     "settle",
     "reply_timeout",
 )
-_USUAL = Settings(scenarios=())
+_DEFAULTS = SuiteSettings(scenarios=())
 
 
-def add_suite_flags(parser: argparse.ArgumentParser, *, usual: Settings = _USUAL) -> None:
+def add_suite_flags(
+    parser: argparse.ArgumentParser, *, defaults: SuiteSettings = _DEFAULTS
+) -> None:
     add = parser.add_argument_group("what to measure").add_argument
     add("--scenario", metavar="NAME,...", type=names, action="extend", help="see `tbench list`")
     add("--skip", metavar="NAME,...", type=names, action="extend", help="scenarios to leave out")
@@ -46,37 +48,37 @@ def add_suite_flags(parser: argparse.ArgumentParser, *, usual: Settings = _USUAL
         metavar="NAME,...",
         type=names,
         action="extend",
-        help=f"(default: {','.join(usual.shells)})",
+        help=f"(default: {','.join(defaults.shells)})",
     )
     add(
         "--runs",
         metavar="N|auto",
         type=_runs,
-        help=f"timed trials a row; auto takes 10 to 50, until precise (default: {usual.runs})",
+        help=f"timed trials a row; auto takes 10 to 50, until precise (default: {defaults.runs})",
     )
     add(
         "--warmup",
         metavar="N",
         type=whole(0),
-        help=f"untimed trials first (default: {usual.warmup})",
+        help=f"untimed trials first (default: {defaults.warmup})",
     )
     add(
         "--settle",
         metavar="SECONDS",
         type=amount(0, 3600),
-        help=f"rest between rows (default: {usual.settle:g})",
+        help=f"rest between rows (default: {defaults.settle:g})",
     )
     add(
         "--reply-timeout",
         metavar="SECONDS",
         type=amount(0.1, 3600),
-        help=f"longest wait for the terminal to read or reply (default: {usual.reply_timeout:g})",
+        help=f"longest wait for the terminal to read or reply (default: {defaults.reply_timeout:g})",
     )
     parser.add_argument("--force", action="store_true", help="do not wait for another run to end")
-    parser.set_defaults(usual=usual)
+    parser.set_defaults(defaults=defaults)
 
 
-def given_settings(args: argparse.Namespace) -> Settings:
+def given_settings(args: argparse.Namespace) -> SuiteSettings:
     from terminalbench.emulator.scenarios import select
 
     scenarios = select(args.scenario or ["all"], args.skip or (), only_v1=args.profiles == "v1")
@@ -91,8 +93,8 @@ def given_settings(args: argparse.Namespace) -> Settings:
         lists = ([word] if os.path.isdir(word) else word.split(",") for word in args.workload)
         given["workloads"] = tuple(word.strip() for words in lists for word in words)
     chosen = {name: value for name, value in given.items() if value is not None}
-    usual: Settings = args.usual
-    return replace(usual, scenarios=scenarios, **chosen)
+    defaults: SuiteSettings = args.defaults
+    return replace(defaults, scenarios=scenarios, **chosen)
 
 
 def command(main: Main) -> Main:
@@ -103,7 +105,7 @@ def command(main: Main) -> Main:
         try:
             with interruptible():
                 return main(args)
-        except Failed as failure:
+        except SuiteError as failure:
             complain(str(failure))
             return failure.exit_code
         except Interrupted as interruption:

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING
 
 from terminalbench.core.flag_values import amount, names, whole
 from terminalbench.emulator.commands.flags import add_suite_flags, command, given_settings
-from terminalbench.emulator.settings import EXTENSION, Settings
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
+from terminalbench.emulator.settings import EXTENSION, SuiteSettings
 from terminalbench.emulator.tty import Size
 
 if TYPE_CHECKING:
-    from terminalbench.emulator.outcome import Outcome
+    from terminalbench.emulator.result import SuiteResult
 
 log = logging.getLogger(__name__)
 
@@ -53,51 +53,51 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--format", choices=_SUFFIXES, default="html", help="of the comparison (default: html)")
     add("--output-dir", metavar="DIR", type=Path, help="(default: results/orchestrate-DATE-TIME)")
-    add_suite_flags(parser, usual=Settings(scenarios=(), runs=7, warmup=1))
+    add_suite_flags(parser, defaults=SuiteSettings(scenarios=(), runs=7, warmup=1))
 
 
 @command
 def main(args: argparse.Namespace) -> int:
     from terminalbench.emulator import apps, files
-    from terminalbench.emulator.multi_run import Orchestra
+    from terminalbench.emulator.multi_run import MultiRun
     from terminalbench.emulator.scenarios import SCENARIOS
-    from terminalbench.emulator.suite import alone
+    from terminalbench.emulator.suite import run_lock
 
     settings = given_settings(args)
     if not args.scenario:
-        telling = (name for name in settings.scenarios if SCENARIOS[name].concerns_emulator)
-        settings = replace(settings, scenarios=tuple(telling) or settings.scenarios)
+        relevant = (name for name in settings.scenarios if SCENARIOS[name].concerns_emulator)
+        settings = replace(settings, scenarios=tuple(relevant) or settings.scenarios)
     chosen = apps.choose(args.apps or (), args.launch or ())
     folder = (args.output_dir or files.stamped("orchestrate")).expanduser()
-    orchestra = Orchestra(chosen, args.size, args.repeats, args.timeout, folder)
-    orchestra.check(settings)
-    with alone(force=args.force):
+    multi_run = MultiRun(chosen, args.size, args.repeats, args.timeout, folder)
+    multi_run.check(settings)
+    with run_lock(force=args.force):
         files.prepare_folder(folder)
         may_narrow = not args.scenario or "all" in args.scenario
-        outcomes = orchestra.perform(orchestra.rehearse(settings, may_narrow=may_narrow))
-    _present(outcomes, folder, args.format)
+        results = multi_run.measure(multi_run.probe(settings, may_narrow=may_narrow))
+    _present(results, folder, args.format)
     return 0
 
 
-def _present(outcomes: Mapping[str, "Outcome"], folder: Path, form: str) -> None:
+def _present(results: Mapping[str, "SuiteResult"], folder: Path, form: str) -> None:
     from terminalbench.core.publish import publish
     from terminalbench.emulator import files
     from terminalbench.reports.comparison.compare import NotComparable, compare
     from terminalbench.reports.comparison.render import render
 
     paths = []
-    for name, outcome in outcomes.items():
-        report = outcome.report(keep_samples=True)
+    for name, result in results.items():
+        report = result.report(keep_samples=True)
         paths.append(folder / f"{name}.json")
         files.save(paths[-1], report)
         for warning in report["extensions"][EXTENSION]["warnings"]:
             log.warning("%s: %s", name, warning)
     # A terminal that failed a check has no such row, and is not ranked in it.
-    is_uneven = len({frozenset(row.key for row in each.rows) for each in outcomes.values()}) > 1
+    is_uneven = len({frozenset(row.key for row in each.rows) for each in results.values()}) > 1
     try:
         comparison = compare(paths, common=is_uneven)
     except NotComparable as refusal:
-        raise Failed(f"{refusal}\n\nThe reports are in {folder}.", refusal.exit_code) from None
+        raise SuiteError(f"{refusal}\n\nThe reports are in {folder}.", refusal.exit_code) from None
     page = folder / f"comparison.{_SUFFIXES[form]}"
     publish(page, render(comparison, form))
     print(f"{render(comparison, 'brief').rstrip()}\n\nWrote {page}")

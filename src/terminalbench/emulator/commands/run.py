@@ -8,7 +8,7 @@ from pathlib import Path
 
 from terminalbench.core.console import reader_may_leave
 from terminalbench.emulator.commands.flags import add_suite_flags, command, given_settings
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -50,26 +50,26 @@ def is_for_eval(
 def main(args: argparse.Namespace) -> int:
     from terminalbench.emulator import files
     from terminalbench.emulator.recap import recap
-    from terminalbench.emulator.suite import alone, run_suite
+    from terminalbench.emulator.suite import run_lock, run_suite
 
     settings = replace(given_settings(args), app=args.app)
     output = args.output and files.prepare(args.output)
-    with alone(force=args.force):
+    with run_lock(force=args.force):
         output = output or files.prepare(files.stamped("tbench", ".json"))
-        outcome = run_suite(settings)
-        if not outcome.rows:
-            raise Failed(
-                "\n  ".join(["Nothing was measured, so there is no report.", *outcome.warnings])
+        result = run_suite(settings)
+        if not result.rows:
+            raise SuiteError(
+                "\n  ".join(["Nothing was measured, so there is no report.", *result.warnings])
             )
-        report = outcome.report(keep_samples=args.keep_samples)
+        report = result.report(keep_samples=args.keep_samples)
         try:
             files.save(output, report)
         finally:  # With a full disk, this copy is all that there is.
             with reader_may_leave():
                 sys.stdout.write(files.as_text(report))
-    print(f"\n{recap(outcome.report(keep_samples=True))}\n\nWrote {output}", file=sys.stderr)
-    if args.strict and outcome.empty_scenarios:
-        raise Failed(f"--strict: no result for {', '.join(outcome.empty_scenarios)}.")
+    print(f"\n{recap(result.report(keep_samples=True))}\n\nWrote {output}", file=sys.stderr)
+    if args.strict and result.empty_scenarios:
+        raise SuiteError(f"--strict: no result for {', '.join(result.empty_scenarios)}.")
     return 0
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.bench import Bench
+from terminalbench.emulator.context import ScenarioContext
 from terminalbench.emulator.scenarios import (
     ceiling,
     echo,
@@ -18,7 +18,7 @@ from terminalbench.reports.profiles import profiles
 
 
 class Scenario(NamedTuple):
-    measure: Callable[[Bench], None]
+    measure: Callable[[ScenarioContext], None]
     summary: str
     profile: str
     """One of its profiles, all of which share a registry and their controls."""

@@ -7,32 +7,32 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 
-from terminalbench.emulator.bench import OUR_BACKEND, Bench, rate
-from terminalbench.emulator.fixtures import fixture
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.context import OUR_BACKEND, ScenarioContext, rate
+from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.payloads import fixture
 from terminalbench.emulator.tty import Tty
 
 PROFILE = "tbench.emulator.pty-ceiling"
 
 
-def measure(bench: Bench) -> None:
+def measure(context: ScenarioContext) -> None:
     payload = fixture("plain")
-    with null_terminal(bench.settings.reply_timeout) as tty:
+    with null_terminal(context.settings.reply_timeout) as tty:
         # Parsed throughput is written raw, and the protocol's fixtures cooked.
         for variant, mode in (("raw", tty.raw_output), ("cooked", nullcontext)):
-            with bench.series(f"pty-ceiling {variant}"), mode():
-                bench.add(
+            with context.series(f"pty-ceiling {variant}"), mode():
+                context.add(
                     PROFILE,
-                    bench.repeat(partial(time_pouring, tty, payload)),
+                    context.repeat(partial(time_write, tty, payload)),
                     backend=OUR_BACKEND,
                     variant=variant,
                     convert=rate(len(payload) / 1e6),
                 )
 
 
-def time_pouring(tty: Tty, payload: bytes) -> float:
+def time_write(tty: Tty, payload: bytes) -> float:
     started = time.perf_counter()
-    tty.pour(payload)
+    tty.write_blocking(payload)
     return time.perf_counter() - started
 
 

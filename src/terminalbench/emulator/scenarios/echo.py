@@ -1,18 +1,18 @@
 """The kernel's echo of one byte on a new PTY. No emulator takes part, except as the load."""
 
 from terminalbench.emulator import timers
-from terminalbench.emulator.bench import Bench
+from terminalbench.emulator.context import ScenarioContext
 
 PROFILE = "org.terminalbench.input.pty-round-trip"
 
 
-def measure(bench: Bench) -> None:
+def measure(context: ScenarioContext) -> None:
     timers.require(timers.ZSH)
 
     def loaded(count: int) -> list[float]:
-        return bench.under_load(lambda: timers.time_echoes(count))
+        return context.under_load(lambda: timers.time_echoes(count))
 
     for variant, take in (("idle", timers.time_echoes), ("loaded", loaded)):
-        with bench.series(f"input-latency {variant}"):
-            trials = [seconds * 1e3 for seconds in bench.collect(take)]
-            bench.add(PROFILE, trials, backend="zsh-zpty", variant=variant, drop_outliers=False)
+        with context.series(f"input-latency {variant}"):
+            trials = [seconds * 1e3 for seconds in context.collect(take)]
+            context.add(PROFILE, trials, backend="zsh-zpty", variant=variant, drop_outliers=False)

@@ -4,8 +4,8 @@ import math
 import time
 from functools import partial
 
-from terminalbench.emulator.bench import OUR_BACKEND, Bench, rate
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.context import OUR_BACKEND, ScenarioContext, rate
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.tty import QueryReply, Tty
 from terminalbench.emulator.workloads import Workload, check_window
 
@@ -16,16 +16,16 @@ _SAMPLE_SECONDS = 0.25
 _MOST_BYTES = 128_000_000
 
 
-def measure(bench: Bench) -> None:
-    bench.tty.catch_up()
-    check_window(bench.size)
-    for workload in bench.workloads:
-        with bench.series(f"parsed-throughput {workload.name}"):
-            bench.check_size()
-            sample = _calibrated(bench, workload)
-            bench.add(
+def measure(context: ScenarioContext) -> None:
+    context.tty.catch_up()
+    check_window(context.size)
+    for workload in context.workloads:
+        with context.series(f"parsed-throughput {workload.name}"):
+            context.check_size()
+            sample = _calibrated(context, workload)
+            context.add(
                 PROFILE,
-                bench.repeat(partial(_trial, bench, workload, sample)),
+                context.repeat(partial(_trial, context, workload, sample)),
                 backend=OUR_BACKEND,
                 variant=workload.name,
                 convert=rate(len(sample) / 1e6),
@@ -36,10 +36,10 @@ def measure(bench: Bench) -> None:
 def time_parsing(tty: Tty, setup: bytes, sample: bytes) -> tuple[float, QueryReply]:
     with tty.raw_output():
         tty.restore()
-        tty.pour(setup)
+        tty.write_blocking(setup)
         tty.catch_up()
         started = time.perf_counter()
-        tty.pour(sample)
+        tty.write_blocking(sample)
         reply = tty.reply(tty.ask())
     return reply.arrived - started, reply
 
@@ -53,18 +53,18 @@ def check_cursor(reply: QueryReply, expected: tuple[int, int]) -> None:
         )
 
 
-def _trial(bench: Bench, workload: Workload, sample: bytes) -> float:
-    seconds, reply = time_parsing(bench.tty, workload.setup, sample)
-    bench.check_size()
+def _trial(context: ScenarioContext, workload: Workload, sample: bytes) -> float:
+    seconds, reply = time_parsing(context.tty, workload.setup, sample)
+    context.check_size()
     check_cursor(reply, workload.final_cursor)
     return seconds
 
 
-def _calibrated(bench: Bench, workload: Workload) -> bytes:
+def _calibrated(context: ScenarioContext, workload: Workload) -> bytes:
     passes, sample = 1, workload.sample(1)
     most = max(1, _MOST_BYTES // len(sample))
-    _trial(bench, workload, sample)  # The first sight of a glyph loads a font.
-    while passes < most and (seconds := _trial(bench, workload, sample)) < 0.8 * _SAMPLE_SECONDS:
+    _trial(context, workload, sample)  # The first sight of a glyph loads a font.
+    while passes < most and (seconds := _trial(context, workload, sample)) < 0.8 * _SAMPLE_SECONDS:
         passes = min(most, math.ceil(passes * _SAMPLE_SECONDS / seconds))
         sample = workload.sample(passes)
     return sample

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import psutil
 
-from terminalbench.emulator.bench import Bench
-from terminalbench.emulator.children import answer_of
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.context import ScenarioContext
+from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.subprocesses import tool_output
 
 MEMORY = "org.terminalbench.resource.memory"
 
@@ -34,13 +34,13 @@ def from_procfs(pid: int) -> ProcessUsage:
 
 def from_ps(pid: int) -> ProcessUsage:
     time.sleep(0.2)
-    fields = answer_of("ps", "-o", "rss=", "-o", "pcpu=", "-p", str(pid)).split()
+    fields = tool_output("ps", "-o", "rss=", "-o", "pcpu=", "-p", str(pid)).split()
     if len(fields) != 2:
         raise Skip(f"ps does not list process {pid}")
     return ProcessUsage(int(fields[0]) / 2**10, float(fields[1]))
 
 
-class _Method(NamedTuple):
+class _SamplingMethod(NamedTuple):
     backend: str
     cpu_profile: str
     sample: Callable[[int], ProcessUsage]
@@ -49,18 +49,18 @@ class _Method(NamedTuple):
 
 
 _METHODS = {
-    "linux": _Method("procfs", "org.terminalbench.resource.cpu.window", from_procfs, 1.2),
-    "darwin": _Method("ps", "org.terminalbench.resource.cpu", from_ps, 0),
+    "linux": _SamplingMethod("procfs", "org.terminalbench.resource.cpu.window", from_procfs, 1.2),
+    "darwin": _SamplingMethod("ps", "org.terminalbench.resource.cpu", from_ps, 0),
 }
 
 
-def measure(bench: Bench) -> None:
-    bench.require_terminal()
-    pid, runs = bench.owner.pid, bench.settings.runs
+def measure(context: ScenarioContext) -> None:
+    context.require_terminal()
+    pid, runs = context.process.pid, context.settings.runs
     if not (method := _METHODS.get(sys.platform)):
         raise Skip(f"it is not implemented on {sys.platform}")
-    if bench.owner.is_relay:
-        raise Skip(f"the PTY belongs to {bench.owner.name}, not to an emulator")
+    if context.process.is_relay:
+        raise Skip(f"the PTY belongs to {context.process.name}, not to an emulator")
     if pid is None:
         raise Skip("the emulator's process is not visible from here")
     count = _MOST_SAMPLES if runs == "auto" else min(runs, _MOST_SAMPLES)
@@ -70,11 +70,13 @@ def measure(bench: Bench) -> None:
         return [method.sample(pid) for _ in range(count)]
 
     def record(variant: str, samples: list[ProcessUsage]) -> None:
-        add = partial(bench.add, backend=method.backend, variant=variant, drop_outliers=False)
+        add = partial(context.add, backend=method.backend, variant=variant, drop_outliers=False)
         add(MEMORY, [usage.megabytes for usage in samples])
         add(method.cpu_profile, [usage.percent for usage in samples])
 
-    with bench.series("resource-footprint idle", pause=max(_REST_SECONDS, bench.settings.settle)):
+    with context.series(
+        "resource-footprint idle", pause=max(_REST_SECONDS, context.settings.settle)
+    ):
         record("idle", sample(0))
-    with bench.series("resource-footprint load"):
-        record("load", bench.under_load(partial(sample, method.lead_seconds)))
+    with context.series("resource-footprint load"):
+        record("load", context.under_load(partial(sample, method.lead_seconds)))

@@ -7,7 +7,7 @@ from itertools import cycle, islice
 from random import Random
 from statistics import median
 
-from terminalbench.emulator.bench import OUR_BACKEND, Bench
+from terminalbench.emulator.context import OUR_BACKEND, ScenarioContext
 from terminalbench.emulator.scenarios.parsed import check_cursor
 from terminalbench.emulator.tty import Tty
 from terminalbench.emulator.workloads import Workload, built_in, check_window
@@ -23,28 +23,30 @@ QUERIES = 20
 _LEAD, _BETWEEN, _TRAIL = 32, 4, 64
 
 
-def measure(bench: Bench) -> None:
-    bench.tty.catch_up()
-    with bench.series("response-time idle"):
-        _record(bench, "idle", "1.0.0", partial(_idle, bench.tty, Random(0)))
-    with bench.series("response-time loaded"):
-        check_window(bench.size)
-        workload = built_in("ascii", bench.size)
-        _record(bench, "loaded", workload.version, partial(_loaded, bench, workload))
+def measure(context: ScenarioContext) -> None:
+    context.tty.catch_up()
+    with context.series("response-time idle"):
+        _record(context, "idle", "1.0.0", partial(_idle, context.tty, Random(0)))
+    with context.series("response-time loaded"):
+        check_window(context.size)
+        workload = built_in("ascii", context.size)
+        _record(context, "loaded", workload.version, partial(_loaded, context, workload))
 
 
-def _record(bench: Bench, variant: str, version: str, probe: Callable[[], list[float]]) -> None:
+def _record(
+    context: ScenarioContext, variant: str, version: str, probe: Callable[[], list[float]]
+) -> None:
     batches: list[list[float]] = []
 
     def trial() -> float:
         batches.append([seconds * 1e3 for seconds in probe()])
         return median(batches[-1])
 
-    medians = bench.repeat(trial)
+    medians = context.repeat(trial)
     timed = batches[-len(medians) :]
     # Slow replies are what is being measured, so none is an outlier.
     add = partial(
-        bench.add,
+        context.add,
         backend=OUR_BACKEND,
         variant=variant,
         drop_outliers=False,
@@ -54,18 +56,18 @@ def _record(bench: Bench, variant: str, version: str, probe: Callable[[], list[f
     add(_TAIL, [max(batch) for batch in timed])
 
 
-def _idle(tty: Tty, chance: Random) -> list[float]:
+def _idle(tty: Tty, rng: Random) -> list[float]:
     tty.catch_up()
     waits = []
     for _ in range(QUERIES):
-        time.sleep(chance.uniform(0.002, 0.018))  # Uneven, so as not to fall in step with frames.
+        time.sleep(rng.uniform(0.002, 0.018))  # Uneven, so as not to fall in step with frames.
         reply = tty.reply(tty.ask())
         waits.append(reply.arrived - reply.asked)
     return waits
 
 
-def _loaded(bench: Bench, workload: Workload) -> list[float]:
-    tty, stream = bench.tty, cycle(workload.blocks)
+def _loaded(context: ScenarioContext, workload: Workload) -> list[float]:
+    tty, stream = context.tty, cycle(workload.blocks)
     lead = b"".join(islice(stream, _LEAD))
     # Each ends with one more mark on the tally, so every reply has a cursor of its own.
     stretches = [b"".join(islice(stream, _BETWEEN)) + b"\x1b8x\x1b7" for _ in range(QUERIES)]
@@ -83,7 +85,7 @@ def _loaded(bench: Bench, workload: Workload) -> list[float]:
                 break
             tty.write(block)
         replies = [tty.reply(query) for query in queries]
-    bench.check_size()
+    context.check_size()
     for marks, reply in enumerate(replies, 1):
         check_cursor(reply, (1, marks + 1))
     return [reply.arrived - reply.asked for reply in replies]

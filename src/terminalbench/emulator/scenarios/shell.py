@@ -5,37 +5,39 @@ import shutil
 from functools import partial
 
 from terminalbench.emulator import timers
-from terminalbench.emulator.bench import Bench
-from terminalbench.emulator.children import output_of
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.context import ScenarioContext
+from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.subprocesses import output_of
 
 STARTUP = "org.terminalbench.shell.startup"
 OVERHEAD = "org.terminalbench.command.overhead"
 
 
-def startup(bench: Bench) -> None:
-    _measure(bench, "shell-startup", STARTUP, ["-i", "-c", "exit"], 1e3)
+def startup(context: ScenarioContext) -> None:
+    _measure(context, "shell-startup", STARTUP, ["-i", "-c", "exit"], 1e3)
 
 
-def overhead(bench: Bench) -> None:
-    _measure(bench, "cmd-overhead", OVERHEAD, ["-c", "true"], 1e6)
+def overhead(context: ScenarioContext) -> None:
+    _measure(context, "cmd-overhead", OVERHEAD, ["-c", "true"], 1e6)
 
 
-def _measure(bench: Bench, scenario: str, profile: str, flags: list[str], scale: float) -> None:
+def _measure(
+    context: ScenarioContext, scenario: str, profile: str, flags: list[str], scale: float
+) -> None:
     try:
         timers.require(timers.HYPERFINE)
         backend, timer = "hyperfine", timers.time_with_hyperfine
     except Skip:
         timers.require(timers.ZSH)
         backend, timer = "zsh-timer", timers.time_with_zsh
-    for shell in bench.settings.shells:
-        with bench.series(f"{scenario} {shell}"):
+    for shell in context.settings.shells:
+        with context.series(f"{scenario} {shell}"):
             if not (path := shutil.which(os.path.expanduser(shell))):
                 raise Skip("it is not installed. Name your shells with --shells")
             _try_once(shell, path, flags)
-            seconds = bench.collect(partial(timer, [path, *flags]))
-            bench.add(profile, [each * scale for each in seconds], backend=backend, shell=shell)
-            bench.shells[shell] = path
+            seconds = context.collect(partial(timer, [path, *flags]))
+            context.add(profile, [each * scale for each in seconds], backend=backend, shell=shell)
+            context.shells[shell] = path
 
 
 def _try_once(shell: str, path: str, flags: list[str]) -> None:

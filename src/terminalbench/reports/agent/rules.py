@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from terminalbench.reports.agent.build import CONTROLS
 from terminalbench.reports.agent.figures import figures
-from terminalbench.reports.diagnostics import Findings, Kind, bounded, one_of
+from terminalbench.reports.diagnostics import Constraint, Findings, bounded, one_of
 from terminalbench.reports.envelope import (
     AGENT_SCHEMA,
     BOOLEAN,
@@ -20,21 +20,26 @@ from terminalbench.reports.profiles import CONTRACT_FIELDS
 from terminalbench.reports.values import Json, is_amount, is_number, is_text
 
 
-def _or_null(kind: Kind) -> Kind:
-    return Kind(lambda value: value is None or kind.accepts(value), f"{kind.description} or null")
+def _or_null(constraint: Constraint) -> Constraint:
+    return Constraint(
+        lambda value: value is None or constraint.accepts(value),
+        f"{constraint.description} or null",
+    )
 
 
-def _array(accepts: Callable[[object], bool], description: str) -> Kind:
-    return Kind(lambda value: isinstance(value, list) and all(map(accepts, value)), description)
+def _array(accepts: Callable[[object], bool], description: str) -> Constraint:
+    return Constraint(
+        lambda value: isinstance(value, list) and all(map(accepts, value)), description
+    )
 
 
-_OBJECT = Kind(lambda value: isinstance(value, dict), "an object")
-_FILLED = Kind(lambda value: isinstance(value, list) and value != [], "a non-empty array")
-_CONTROL = Kind(
+_OBJECT = Constraint(lambda value: isinstance(value, dict), "an object")
+_FILLED = Constraint(lambda value: isinstance(value, list) and value != [], "a non-empty array")
+_CONTROL = Constraint(
     lambda value: isinstance(value, str | dict) and bool(value), "a non-empty string or object"
 )
 # Bounded, so that a sum cannot overflow.
-_SPENT = Kind(lambda value: is_amount(value) and value <= 1e15, "a number from 0 to 1e15")
+_SPENT = Constraint(lambda value: is_amount(value) and value <= 1e15, "a number from 0 to 1e15")
 
 _RUN = {
     "id": TEXT,
@@ -53,7 +58,7 @@ _TASK = {"id": TEXT, "category": _or_null(TEXT), "controls": _OBJECT, "trials": 
 _CONTROLS = dict.fromkeys(CONTROLS, _CONTROL)
 _TRIAL = {
     "correct": _or_null(BOOLEAN),
-    "reward": _or_null(Kind(is_number, "a number")),
+    "reward": _or_null(Constraint(is_number, "a number")),
     "stop_reason": _or_null(TEXT),
     "fault": _or_null(_OBJECT),
     "reason": _or_null(TEXT),
@@ -62,7 +67,7 @@ _TRIAL = {
     "seconds": _or_null(_SPENT),
 }
 _TRIAL_NOTES = {
-    "raw_reward": Kind(is_number, "a number"),
+    "raw_reward": Constraint(is_number, "a number"),
     "provider_failures": _SPENT,
     "provider_seconds": _SPENT,
     "limits_hit": _array(is_text, "an array of non-empty strings"),
@@ -74,7 +79,7 @@ _FAULT = {
     "party": one_of("task", "sandbox", "model", "agent", "verifier", "harness"),
     "message": TEXT,
 }
-_NONE: dict[str, Kind] = {}
+_NONE: dict[str, Constraint] = {}
 
 
 def check_report(found: Findings, value: object) -> None:
@@ -107,19 +112,19 @@ def _check_object(
     found: Findings,
     at: str,
     value: object,
-    plain: Mapping[str, Kind],
-    facts: Mapping[str, Kind] = _NONE,
-    optional: Mapping[str, Kind] = _NONE,
+    plain: Mapping[str, Constraint],
+    facts: Mapping[str, Constraint] = _NONE,
+    optional: Mapping[str, Constraint] = _NONE,
 ) -> Json | None:
     checked = found.members(at, value, {**plain, **facts} if facts else plain, optional)
     if checked is not None:
         for name in optional.keys() & checked.keys():
             found.expect("TBA-TYPE", f"{at}/{name}", checked[name], optional[name])
-        for name, kind in plain.items():
-            if not kind.accepts(checked.get(name)):
-                found.expect("TBA-TYPE", f"{at}/{name}", checked.get(name), kind)
-        for name, kind in facts.items():
-            check_fact(found, f"{at}/{name}", checked.get(name), kind)
+        for name, constraint in plain.items():
+            if not constraint.accepts(checked.get(name)):
+                found.expect("TBA-TYPE", f"{at}/{name}", checked.get(name), constraint)
+        for name, constraint in facts.items():
+            check_fact(found, f"{at}/{name}", checked.get(name), constraint)
     return checked
 
 

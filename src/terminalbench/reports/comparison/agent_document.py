@@ -3,17 +3,30 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
-from terminalbench.reports.comparison import agent_findings, agent_tasks, sections
+from terminalbench.reports.comparison import sections
+from terminalbench.reports.comparison.agents import pass_rate
+from terminalbench.reports.decision import some
 from terminalbench.reports.document import Block, Bullets, Cell, Chart, Heading, Paragraph, Table
-from terminalbench.reports.numbers import NOTHING, dollars, duration, percent, percent_range, points
-from terminalbench.reports.page import charts, scatter
-from terminalbench.reports.page.axes import SHARES, difference_axis
+from terminalbench.reports.numbers import (
+    NOTHING,
+    count,
+    dollars,
+    duration,
+    percent,
+    percent_range,
+    points,
+)
+from terminalbench.reports.page import charts
+from terminalbench.reports.page.charts import SHARES, difference_axis, score, task_grid
 from terminalbench.reports.values import Json
+
+_MAX_TASKS = 600
+_MAX_FLIPS = 60
 
 
 def blocks(comparison: Json) -> Iterator[Block]:
     yield from sections.opening(comparison, "runs", "task", len(comparison["tasks"]))
-    yield from agent_findings.findings(comparison)
+    yield from _findings(comparison)
     yield from _overview(comparison)
     yield from _glance(comparison["entries"])
     yield from _accuracy(comparison["entries"])
@@ -25,8 +38,8 @@ def blocks(comparison: Json) -> Iterator[Block]:
         "The tasks on which each run has the highest pass rate, of those that some run passed "
         "and every run has a verdict on.",
     )
-    yield from agent_tasks.flips(comparison)
-    yield from agent_tasks.grid(comparison)
+    yield from _flips(comparison)
+    yield from _grid(comparison)
     yield Heading("What these numbers do not show")
     yield Bullets(comparison["excluded_claims"])
     yield Paragraph(" ".join(comparison["limitations"]))
@@ -42,7 +55,10 @@ def _overview(comparison: Json) -> Iterator[Block]:
         index, plain, strict = (difference[n] for n in ("entry", "accuracy", "accuracy_all"))
         for paired in filter(None, [plain] if plain == strict else [plain, strict]):
             label = labels[index] + ("" if paired is plain else ", errors as failures")
-            gap, reach = points(paired["difference"]), " to ".join(map(points, paired["interval"]))
+            gap, interval = (
+                points(paired["difference"]),
+                " to ".join(map(points, paired["interval"])),
+            )
             is_noise, least = paired["within_noise"], paired["detectable"]
             marks.append(
                 charts.Mark(
@@ -50,7 +66,7 @@ def _overview(comparison: Json) -> Iterator[Block]:
                     index,
                     paired["difference"],
                     gap,
-                    reach,
+                    interval,
                     interval=paired["interval"],
                     is_faint=is_noise,
                 )
@@ -59,7 +75,7 @@ def _overview(comparison: Json) -> Iterator[Block]:
                 [
                     label,
                     Cell(gap, "within noise" if is_noise else "", not is_noise),
-                    reach,
+                    interval,
                     f"{least * 100:.1f}" if least else "none",
                     str(paired["tasks"]),
                 ]
@@ -145,17 +161,19 @@ def _accuracy(entries: list[Json]) -> Iterator[Block]:
 def _spending(entries: list[Json]) -> Iterator[Block]:
     plots, notes = [], []
     for name, noun, show in (("cost_usd", "cost", dollars), ("seconds", "time", duration)):
-        spots, missing = [], []
+        plotted, missing = [], []
         for index, entry in enumerate(entries):
             figures = entry["figures"]
             if figures[name] is None or figures["accuracy"] is None:
                 missing.append(entry["label"])
             else:
-                each, reach = figures[name] / figures["total"], figures["across_tasks"]
-                spots.append(scatter.Spot(entry["label"], index, each, figures["accuracy"], reach))
-        if any(spot.spent for spot in spots):
-            plots.append(scatter.Plot(f"Accuracy against {noun} per trial", spots, show))
-        elif spots:
+                each, interval = figures[name] / figures["total"], figures["across_tasks"]
+                plotted.append(
+                    charts.ScatterPoint(entry["label"], index, each, figures["accuracy"], interval)
+                )
+        if any(point.spent for point in plotted):
+            plots.append(charts.ScatterPlot(f"Accuracy against {noun} per trial", plotted, show))
+        elif plotted:
             notes.append(f"No {noun} was recorded above zero.")
         if missing:
             notes.append(f"The {noun} or the accuracy is unknown for {', '.join(missing)}.")
@@ -174,7 +192,7 @@ def _spending(entries: list[Json]) -> Iterator[Block]:
     yield Heading("Accuracy against cost")
     yield Paragraph(" ".join(["The mean of all trials, whether they passed or not.", *notes]))
     table = Table(("Run", "Accuracy", "Cost per trial", "Time per trial"), rows)
-    yield Chart(partial(scatter.plots, plots), [table])
+    yield Chart(partial(charts.plots, plots), [table])
 
 
 def _categories(entries: list[Json]) -> Iterator[Block]:
@@ -192,3 +210,110 @@ def _categories(entries: list[Json]) -> Iterator[Block]:
     ]
     yield Heading("By category")
     yield Table(("Category", "Tasks", *(entry["label"] for entry in entries)), rows)
+
+
+def _findings(comparison: Json) -> Iterator[Paragraph]:
+    yield from _regressions(comparison)
+    for difference in comparison["differences"]:
+        yield _verdict(comparison, difference)
+    for entry in comparison["entries"]:
+        if caveats := [*_caveats(entry)]:
+            yield Paragraph(" ".join(caveats), f"{entry['label']}:", "caution")
+
+
+def _regressions(comparison: Json) -> Iterator[Paragraph]:
+    if (threshold := comparison["threshold"]) is None:
+        return
+    if not comparison["regressions"]:
+        text = f"No accuracy fell by more than {threshold:g} points."
+        yield Paragraph(text, "No regression.", "good")
+    for found in comparison["regressions"]:
+        how = " with errors counted as failures" if found["name"] == "accuracy_all" else ""
+        text = (
+            f"{sections.labels(comparison)[found['entries'][0]]} fell by "
+            f"{found['worse_by_points']:.1f} points{how}, past the {threshold:g} allowed."
+        )
+        if found["within_noise"]:
+            text += " A fall of this size is within noise: more tasks or attempts would tell."
+        yield Paragraph(text, "Regression.", "bad")
+
+
+def _verdict(comparison: Json, difference: Json) -> Paragraph:
+    label, base = sections.labels(comparison)[difference["entry"]], sections.baseline(comparison)
+    paired, strict = difference["accuracy"], difference["accuracy_all"]
+    if not paired:
+        return Paragraph("No task has a verdict in both.", f"{label} against {base}:", "caution")
+    text = f"{_gap(paired)}, paired over {count(paired['tasks'], 'task')}."
+    if strict != paired:
+        noise = ", within noise" if strict["within_noise"] else ""
+        text += f" With errors counted as failures: {_gap(strict)}{noise}."
+    if least := paired["detectable"]:
+        text += (
+            f" The smallest gap that these runs would reliably detect is {least * 100:.1f} points."
+        )
+    else:
+        text += " These are too few tasks to detect any gap reliably."
+    if paired["within_noise"]:
+        return Paragraph(text, f"{label} is within noise of {base}.", "even")
+    if paired["difference"] > 0:
+        return Paragraph(text, f"{label} is ahead of {base}.", "good")
+    return Paragraph(text, f"{label} is behind {base}.", "bad")
+
+
+def _gap(paired: Json) -> str:
+    low, high = map(points, paired["interval"])
+    return f"{points(paired['difference'])} points (95% interval {low} to {high})"
+
+
+def _caveats(entry: Json) -> Iterator[str]:
+    figures = entry["figures"]
+    if figures["errors"]:
+        unfinished = f", {entry['unfinished']:,} of them unfinished" if entry["unfinished"] else ""
+        total = count(figures["total"], "trial")
+        yield f"No verdict on {figures['errors']:,} of {total}{unfinished}."
+    if flagged := entry["flagged_passes"]:
+        yield f"Flags stand against {count(flagged, 'passing trial')}; see the run's summary."
+    if entry["declared"]:
+        yield f"Declared at import, and never recorded: {', '.join(entry['declared'])}."
+
+
+def _flips(comparison: Json) -> Iterator[Block]:
+    rows = [
+        [
+            sections.labels(comparison)[difference["entry"]],
+            f"{name} {len(difference[name]):,}",
+            some(difference[name], _MAX_FLIPS),
+        ]
+        for difference in comparison["differences"]
+        for name in ("gained", "lost")
+        if difference[name]
+    ]
+    base = sections.baseline(comparison)
+    yield Heading("Tasks that flipped")
+    if rows:
+        yield Paragraph(f"Gained: passed at least once, and never by {base}. Lost: the reverse.")
+        yield Table(("Run", "Change", "Tasks"), rows, 3)
+    else:
+        yield Paragraph(f"None: no run passed a task that {base} always failed, nor the reverse.")
+
+
+def _grid(comparison: Json) -> Iterator[Block]:
+    labels = sections.labels(comparison)
+    tasks = sorted(comparison["tasks"], key=_grid_order)
+    differing = [task for task in tasks if len({*map(pass_rate, task["verdicts"])}) > 1]
+    text = f"The runs differ on {len(differing):,} of {count(len(tasks), 'task')}."
+    if len(tasks) > _MAX_TASKS:
+        text += f" At most {_MAX_TASKS} are shown, and --format json has them all."
+    yield Heading("Task by task")
+    yield Paragraph(text)
+    shown = [(task["id"], task["verdicts"]) for task in tasks[:_MAX_TASKS]]
+    rows = [[task["id"], *map(score, task["verdicts"])] for task in differing[:_MAX_TASKS]]
+    instead = [Table(("Task", *labels), rows)] if rows else []
+    yield Chart(partial(task_grid, labels, shown), instead)
+
+
+def _grid_order(task: Json) -> tuple[bool, float, float]:
+    """The widest disagreements first, then from easy to hard."""
+    rates = [*map(pass_rate, task["verdicts"])]
+    numbers = [rate for rate in rates if rate is not None] or [0]
+    return len(set(rates)) == 1, min(numbers) - max(numbers), -sum(numbers)

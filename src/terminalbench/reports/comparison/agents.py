@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from terminalbench.reports.agent.build import CONTROLS, NOT_RUN
 from terminalbench.reports.agent.estimates import paired_difference
 from terminalbench.reports.agent.figures import figures, share, tally
-from terminalbench.reports.comparison.entries import LabelledReport
-from terminalbench.reports.comparison.ranks import ranks, tally_wins
+from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
 from terminalbench.reports.values import Json
 
 _RANKED = {

@@ -56,7 +56,7 @@ def compare(
     left_out: list[str] = []
     if common and len(are_agents) == 1:
         entries, left_out = kind.narrowed(entries)
-    _pass_the_gate(entries)
+    _gate_every_pair(entries)
 
     comparison = {
         "format": FORMAT,
@@ -90,7 +90,7 @@ def _load(path: str) -> Json:
         raise NotComparable(explain_invalid(error), error.exit_code, answer) from None
 
 
-def _pass_the_gate(entries: Sequence[LabelledReport]) -> None:
+def _gate_every_pair(entries: Sequence[LabelledReport]) -> None:
     # Every pair, since agreement within a tolerance does not carry over to a third report.
     pairs = ((gate(a.report, b.report), a.source, b.source) for a, b in combinations(entries, 2))
     stopped = sorted((pair for pair in pairs if pair[0].reasons), key=lambda p: p[0].exit_code)

@@ -8,14 +8,14 @@ from terminalbench.reports.comparison import sections
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import NOTHING, count, number
 from terminalbench.reports.page import charts
-from terminalbench.reports.page.axes import linear_axis, ratio_axis
+from terminalbench.reports.page.charts import linear_axis, ratio_axis
 from terminalbench.reports.values import Json
 
 
 def blocks(comparison: Json) -> Iterator[Block]:
     yield from sections.opening(comparison, "terminals", "measurement", len(comparison["metrics"]))
     yield from _regressions(comparison)
-    yield from (_finding(comparison, index) for index in _challengers(comparison))
+    yield from (_finding(comparison, index) for index in _non_baselines(comparison))
     yield from _overview(comparison)
     yield from _glance(comparison)
     yield from _spreads(comparison)
@@ -30,11 +30,11 @@ def blocks(comparison: Json) -> Iterator[Block]:
     yield from sections.provenance(comparison, ("terminal", "timestamp"))
 
 
-def _challengers(comparison: Json) -> list[int]:
+def _non_baselines(comparison: Json) -> list[int]:
     return [index for index in range(len(comparison["entries"])) if index != comparison["baseline"]]
 
 
-def _contests(comparison: Json) -> list[Json]:
+def _ranked_metrics(comparison: Json) -> list[Json]:
     return [metric for metric in comparison["metrics"] if metric["ranked"]]
 
 
@@ -57,7 +57,7 @@ def _regressions(comparison: Json) -> Iterator[Paragraph]:
 def _finding(comparison: Json, index: int) -> Paragraph:
     outcomes: Counter[str] = Counter()
     unsampled = 0
-    for metric in _contests(comparison):
+    for metric in _ranked_metrics(comparison):
         own, base = (metric["values"][each] for each in (index, comparison["baseline"]))
         unsampled += own["within_noise"] is None
         if own["rank"] == base["rank"]:
@@ -79,9 +79,9 @@ def _finding(comparison: Json, index: int) -> Paragraph:
 
 
 def _overview(comparison: Json) -> Iterator[Block]:
-    labels, others = sections.labels(comparison), _challengers(comparison)
+    labels, others = sections.labels(comparison), _non_baselines(comparison)
     marks, rows = [], []
-    for metric in _contests(comparison):
+    for metric in _ranked_metrics(comparison):
         cells = [_relative(metric["values"][index]) for index in others]
         rows.append([metric["name"], *cells])
         marks += [

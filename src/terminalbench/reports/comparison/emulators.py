@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from terminalbench.reports.comparison.entries import LabelledReport
-from terminalbench.reports.comparison.ranks import ranks, tally_wins
+from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
 from terminalbench.reports.emulator import regression
 from terminalbench.reports.emulator.gate import controls_for
 from terminalbench.reports.emulator.rows import (

@@ -7,7 +7,7 @@ from terminalbench.reports.decision import quote, some
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import count
 from terminalbench.reports.page import charts
-from terminalbench.reports.page.axes import counting_axis
+from terminalbench.reports.page.charts import counting_axis
 from terminalbench.reports.values import Json
 
 

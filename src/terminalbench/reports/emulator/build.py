@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
-from terminalbench.reports.emulator.context import FACTS, SYNC
-from terminalbench.reports.emulator.samples import Summary
+from terminalbench.reports.emulator.rules import FACTS, SYNC
+from terminalbench.reports.emulator.samples import SampleSummary
 from terminalbench.reports.envelope import EMULATOR_SCHEMA, envelope, now
 from terminalbench.reports.profiles import profiles
 from terminalbench.reports.values import Json, is_known
@@ -11,7 +11,7 @@ from terminalbench.reports.values import Json, is_known
 
 def result_row(
     profile_id: str,
-    summary: Summary,
+    summary: SampleSummary,
     *,
     backend: str,
     shell: str | None = None,

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from terminalbench.reports.decision import Reason, mismatch, one_sided, why_unknown
 from terminalbench.reports.diagnostics import child
-from terminalbench.reports.emulator.context import ENVIRONMENT, REFRESH, SYNC, facts_agree
 from terminalbench.reports.emulator.rows import rows_by_identity
+from terminalbench.reports.emulator.rules import ENVIRONMENT, REFRESH, SYNC, facts_agree
 from terminalbench.reports.profiles import profiles
 from terminalbench.reports.values import Json
 

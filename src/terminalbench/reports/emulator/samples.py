@@ -10,7 +10,7 @@ from typing import NamedTuple
 MAX_BOOTSTRAP_SAMPLES = 500
 
 
-class Summary(NamedTuple):
+class SampleSummary(NamedTuple):
     """A row's trials, in its unit and in their order."""
 
     samples: list[float]
@@ -35,11 +35,11 @@ def summarise(
     *,
     drop_outliers: bool = True,
     convert: Callable[[float], float] = float,
-) -> Summary:
+) -> SampleSummary:
     """Filter `trials` as measured, then `convert` each to the row's unit, such as a rate."""
     kept = within_fences(trials) if drop_outliers else trials
     dropped = (Counter(trials) - Counter(kept)).elements()
-    return Summary([*map(convert, kept)], [*map(convert, dropped)])
+    return SampleSummary([*map(convert, kept)], [*map(convert, dropped)])
 
 
 def median(values: Iterable[float]) -> float:

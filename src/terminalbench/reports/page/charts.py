@@ -1,12 +1,80 @@
-"""Charts with a row for each mark. Labels and values are text beside the drawing, so that colour
-is never the only cue, and positions are percentages, so that a chart fits any width."""
+"""Scales, with ticks at round numbers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
-from terminalbench.reports.page.axes import Axis
-from terminalbench.reports.page.markup import Markup, colour, tag
+from terminalbench.reports.numbers import number, percent
+from terminalbench.reports.page.html import Markup, colour, tag
+from terminalbench.reports.values import shorten
+
+_LABEL_HEIGHT = 6
+"""In percent of the plot's height."""
+Verdicts = list[bool | None]
+_MAX_SQUARES = 10
+_TASKS_IN_A_TABLE = 30
+_KINDS = {True: "pass", False: "fail", None: "none"}
+
+
+class Axis(NamedTuple):
+    low: float
+    high: float
+    ticks: Sequence[tuple[float, str]]
+    origin: float = 0
+    """Where bars start, and the line that is drawn stronger."""
+    is_logarithmic: bool = False
+
+    def place(self, value: float) -> float:
+        """From 0 to 100."""
+        scale = math.log if self.is_logarithmic else float
+        low, high = scale(self.low), scale(self.high)
+        return round(min(1, max(0, (scale(value) - low) / (high - low))) * 100, 2)
+
+
+SHARES = Axis(0, 1, [(quarter / 4, f"{quarter * 25}%") for quarter in range(5)])
+
+
+def linear_axis(top: float, show: Callable[[float], str]) -> Axis:
+    """From zero, so that lengths are to scale."""
+    step = _round_up(top / 4) if top > 1e-300 else 1
+    steps = max(1, math.ceil(top / step))
+    return Axis(0, steps * step, [(n * step, show(n * step)) for n in range(steps + 1)])
+
+
+def counting_axis(top: int) -> Axis:
+    return linear_axis(max(top, 4), number)
+
+
+def difference_axis(shares: Sequence[float]) -> Axis:
+    """In points, as far to one side of zero as to the other."""
+    step = _round_up(max(0.01, *map(abs, shares)) / 2)
+    ticks = [(n * step, f"{n * step * 100:+g}" if n else "0") for n in range(-2, 3)]
+    return Axis(-2 * step, 2 * step, ticks)
+
+
+def ratio_axis(ratios: Sequence[float]) -> Axis:
+    """Logarithmic, so that twice as good is as far as half as good."""
+    widest = min(1e100, max([1.0, *(max(ratio, 1 / ratio) for ratio in ratios)]))
+    step = next((s for s in (1.1, 1.25, 1.5) if widest <= s * s), None) or _round_up(widest**0.5)
+    times = f"{step:g}\N{MULTIPLICATION SIGN}"
+    ticks = [(1 / step, f"{times} worse"), (1, "equal"), (step, f"{times} better")]
+    return Axis(step**-2, step**2, ticks, origin=1, is_logarithmic=True)
+
+
+def spending_axis(amounts: Sequence[float], show: Callable[[float], str]) -> Axis:
+    """Logarithmic if they lie so far apart that the cheap ones would merge."""
+    least, most = min(amounts), max(amounts)
+    if not (least > 0 and 20 < most / least < 1e6):
+        return linear_axis(most * 1.05, show)
+    powers = range(math.floor(math.log10(least)), math.ceil(math.log10(most)) + 1)
+    ticks = [(10.0**power, show(10.0**power)) for power in powers]
+    return Axis(ticks[0][0], ticks[-1][0], ticks, ticks[0][0], is_logarithmic=True)
+
+
+def _round_up(value: float) -> float:
+    power = 10.0 ** math.floor(math.log10(value))
+    return next(factor * power for factor in (1, 2, 3, 5, 10) if factor * power >= value * 0.999999)
 
 
 class Mark(NamedTuple):
@@ -91,3 +159,119 @@ def _bar(_: Mark, x: float, axis: Axis) -> Iterator[Markup]:
     yield tag(
         "rect", x=f"{min(x, origin)}%", width=f"{abs(x - origin):.2f}%", y="22%", height="56%"
     )
+
+
+class ScatterPoint(NamedTuple):
+    label: str
+    series: int
+    spent: float
+    accuracy: float
+    interval: Sequence[float]
+
+
+class ScatterPlot(NamedTuple):
+    title: str
+    points: Sequence[ScatterPoint]
+    show: Callable[[float], str]
+
+
+def plots(each: Sequence[ScatterPlot]) -> Markup:
+    return tag("div", map(_plot, each), class_="panels")
+
+
+def frontier(points: Sequence[ScatterPoint]) -> list[ScatterPoint]:
+    """Those that no other beats for as little, from the cheapest up."""
+    best: list[ScatterPoint] = []
+    for point in sorted(points, key=lambda point: (point.spent, -point.accuracy)):
+        if not best or point.accuracy > best[-1].accuracy:
+            best.append(point)
+    return best
+
+
+def _plot(plot: ScatterPlot) -> Markup:
+    axis = spending_axis([point.spent for point in plot.points], plot.show)
+    drawn = [*grid_lines(axis)]
+    for share, text in SHARES.ticks:
+        y = _y(share)
+        drawn.append(tag("line", x1=0, x2="100%", y1=y, y2=y, class_="tick" if share else "origin"))
+        drawn.append(tag("text", text, x=-8, y=y, class_="share"))
+    best = [(f"{axis.place(point.spent)}%", _y(point.accuracy)) for point in frontier(plot.points)]
+    for (x1, y1), (x2, y2) in pairwise(best):
+        drawn.append(tag("line", x1=x1, y1=y1, x2=x2, y2=y2, class_="frontier"))
+    said = "; ".join(
+        f"{point.label}: {percent(point.accuracy)} for {plot.show(point.spent)}"
+        for point in plot.points
+    )
+    words = "the dashed line joins the best for the least" if len(best) > 1 else ""
+    words = " · ".join(filter(None, (words, "log scale" * axis.is_logarithmic)))
+    picture = tag("svg", drawn, _points(plot, axis), class_="field", role="img", aria_label=said)
+    return tag(
+        "figure", caption(plot.title, words), tag("div", picture, scale(axis), class_="scatter")
+    )
+
+
+def _points(plot: ScatterPlot, axis: Axis) -> Iterator[Markup]:
+    taken: list[tuple[float, float]] = []
+    for point in sorted(plot.points, key=lambda point: -point.accuracy):
+        x, wanted = axis.place(point.spent), 100 - SHARES.place(point.accuracy)
+        near = [height for other, height in taken if abs(other - x) < 50]
+        heights = sorted(range(99), key=lambda height: abs(height - wanted))
+        free = (h for h in heights if all(abs(h - other) >= _LABEL_HEIGHT for other in near))
+        taken.append((x, height := next(free, wanted)))
+        low, high = map(_y, point.interval)
+        side = {"dx": -10, "text_anchor": "end"} if x > 55 else {"dx": 10}
+        yield tag(
+            "g",
+            tag("title", f"{point.label}: {percent(point.accuracy)}, {plot.show(point.spent)}"),
+            tag("line", x1=f"{x}%", x2=f"{x}%", y1=low, y2=high, class_="interval"),
+            tag("circle", cx=f"{x}%", cy=_y(point.accuracy), r=5.5),
+            tag("text", shorten(point.label, 30), x=f"{x}%", y=f"{height:.1f}%", **side),
+            class_=colour(point.series),
+        )
+
+
+def _y(share: float) -> str:
+    return f"{100 - SHARES.place(share):.2f}%"
+
+
+def score(verdicts: Verdicts) -> str:
+    missing = verdicts.count(None)
+    if missing == len(verdicts):
+        return "no verdict"
+    text = f"{verdicts.count(True)}/{len(verdicts) - missing}"
+    return f"{text}, {missing} without verdict" if missing else text
+
+
+def task_grid(labels: Sequence[str], tasks: Sequence[tuple[str, list[Verdicts]]]) -> Markup:
+    badges = [
+        tag("span", str(index + 1), class_=f"badge {colour(index)}", title=label)
+        for index, label in enumerate(labels)
+    ]
+    legend = [tag("span", badge, " ", label) for badge, label in zip(badges, labels, strict=True)]
+    legend += [
+        tag("span", _square(verdict), " ", words)
+        for verdict, words in ((True, "pass"), (False, "fail"), (None, "no verdict"))
+    ]
+    head = tag("tr", tag("th", "Task", scope="col"), (tag("th", b, scope="col") for b in badges))
+    rows = [tag("tr", tag("th", name, scope="row"), map(_cell, runs)) for name, runs in tasks]
+    # Short tables that flow into columns, so that a wide screen shows a whole dataset.
+    tables = (
+        tag("table", tag("thead", head), tag("tbody", rows[start : start + _TASKS_IN_A_TABLE]))
+        for start in range(0, len(rows), _TASKS_IN_A_TABLE)
+    )
+    return tag(
+        "figure",
+        tag("figcaption", legend, class_="legend"),
+        tag("div", tables, class_="grid scrolls", tabindex=0),
+    )
+
+
+def _cell(verdicts: Verdicts) -> Markup:
+    if len(verdicts) > _MAX_SQUARES:
+        return tag("td", score(verdicts))
+    words = score(verdicts)
+    return tag("td", tag("span", map(_square, verdicts), role="img", aria_label=words, title=words))
+
+
+def _square(verdict: bool | None) -> Markup:
+    return tag("i", class_=_KINDS[verdict])

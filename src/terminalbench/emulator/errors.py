@@ -12,7 +12,7 @@ class Skip(Exception):
     """This cannot be measured here. The message gives the cause and what to try."""
 
 
-class Failed(Exception):
+class SuiteError(Exception):
     """The command cannot go on. The message gives the cause and what to try."""
 
     def __init__(self, message: str, exit_code: int = 1) -> None:
@@ -26,13 +26,13 @@ class Interrupted(BaseException):
 
 
 @dataclass
-class _Signals:
-    heard: int = 0
+class _SignalState:
+    received: int = 0
     is_held: bool = False
     waiting: int | None = None
 
 
-_signals = _Signals()
+_signals = _SignalState()
 
 
 @contextmanager
@@ -40,15 +40,15 @@ def interruptible() -> Iterator[None]:
     """Turn the signals that would end this process into an exception, so that it cleans up."""
 
     def interrupt(number: int, _: object) -> None:
-        _signals.heard += 1
-        if _signals.is_held and not user_insists():
+        _signals.received += 1
+        if _signals.is_held and not interrupted_twice():
             _signals.waiting = number
         else:
             raise Interrupted(number)
 
-    _signals.heard = 0
-    heeded = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
-    before = {number: signal.signal(number, interrupt) for number in heeded}
+    _signals.received = 0
+    handled = [number for number in _ENDING_SIGNALS if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, interrupt) for number in handled}
     try:
         yield
     finally:
@@ -69,5 +69,5 @@ def first_interrupt_held() -> Iterator[None]:
             raise Interrupted(number)
 
 
-def user_insists() -> bool:
-    return _signals.heard > 1
+def interrupted_twice() -> bool:
+    return _signals.received > 1

@@ -28,7 +28,7 @@ class TerminalProcess(NamedTuple):
         return bool(self.name and _RELAYS.fullmatch(self.name))
 
 
-def find_owner() -> TerminalProcess:
+def find_terminal_process() -> TerminalProcess:
     """Ancestors tell less than the PTY's holder, which only Linux reveals."""
     me = psutil.Process()
     if (device := me.terminal()) is None:

@@ -1,37 +1,68 @@
-"""What the scenarios share: the terminal, the trial loop, the progress line and the rows."""
+"""A result row while it still has all of its trials, so that several can be pooled."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
-from terminalbench.emulator.fixtures import LINES
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.noise import RestMeter, is_precise
-from terminalbench.emulator.owner import TerminalProcess
-from terminalbench.emulator.rows import Measured
-from terminalbench.emulator.settings import Settings
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.payloads import LINES
+from terminalbench.emulator.settings import SuiteSettings
+from terminalbench.emulator.terminal_process import TerminalProcess
 from terminalbench.emulator.tty import Size, Tty
 from terminalbench.emulator.workloads import Workload
-from terminalbench.reports.emulator.samples import summarise
+from terminalbench.reports.emulator.build import result_row
+from terminalbench.reports.emulator.samples import SampleSummary, summarise
+from terminalbench.reports.values import Json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
 OUR_BACKEND = "python-writer"
 _AUTO_BATCH, _AUTO_MOST = 10, 50
 
 
-class Bench:
-    def __init__(self, settings: Settings, tty: Tty | Skip, owner: TerminalProcess) -> None:
+@dataclass(frozen=True)
+class MeasuredRow:
+    profile: str
+    backend: str
+    variant: str | None
+    shell: str | None
+    workload_version: str | None
+    summary: SampleSummary
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.profile, self.backend, self.variant, self.shell, self.workload_version
+
+    def joined(self, other: Self) -> Self:
+        ours, theirs = self.summary, other.summary
+        pooled = SampleSummary(ours.samples + theirs.samples, ours.outliers + theirs.outliers)
+        return replace(self, summary=pooled)
+
+    def to_json(self, *, keep_samples: bool) -> Json:
+        return result_row(
+            self.profile,
+            self.summary,
+            backend=self.backend,
+            shell=self.shell,
+            variant=self.variant,
+            keep_samples=keep_samples,
+            workload_version=self.workload_version,
+        )
+
+
+class ScenarioContext:
+    def __init__(self, settings: SuiteSettings, tty: Tty | Skip, process: TerminalProcess) -> None:
         self.settings = settings
-        self.owner = owner
+        self.process = process
         self._tty = tty
         self.size = tty.size if isinstance(tty, Tty) else Size(0, 0)
         self.workloads: list[Workload] = []
-        self.rows: list[Measured] = []
+        self.rows: list[MeasuredRow] = []
         self.meter = RestMeter()
         self.shells: dict[str, str] = {}
         """The path of each shell that has a row."""
@@ -99,11 +130,11 @@ class Bench:
             except Exception as error:
                 outcome.set_exception(error)
 
-        tty.pour(flood)
+        tty.write_blocking(flood)
         # Not an executor, whose threads an interrupted process would wait for.
         threading.Thread(target=run, daemon=True).start()
         while not outcome.done():
-            tty.pour(flood)
+            tty.write_blocking(flood)
         return outcome.result()
 
     def check_size(self) -> None:
@@ -123,7 +154,7 @@ class Bench:
         workload_version: str | None = None,
     ) -> None:
         summary = summarise(trials, drop_outliers=drop_outliers, convert=convert)
-        self.rows.append(Measured(profile, backend, variant, shell, workload_version, summary))
+        self.rows.append(MeasuredRow(profile, backend, variant, shell, workload_version, summary))
 
 
 def rate(amount: float) -> Callable[[float], float]:

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.errors import Skip
 from terminalbench.reports.values import shorten
 
 MOST_OUTPUT = 64 * 2**20
@@ -72,7 +72,7 @@ def output_of(
         return output
 
 
-def answer_of(*argv: str) -> str:
+def tool_output(*argv: str) -> str:
     """What a system tool prints, or nothing if it is missing or fails."""
     try:
         output = output_of(argv, seconds=10, detached=True, env={"LC_ALL": "C"})
