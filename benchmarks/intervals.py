@@ -1,4 +1,4 @@
-"""How often each 95% interval holds the true value, in simulated runs."""
+"""This benchmark simulates runs, and counts how often each 95% interval holds the true value."""
 
 import argparse
 import itertools

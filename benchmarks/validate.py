@@ -1,4 +1,4 @@
-"""`tbench-validate validate`, start to exit, on usual reports and on very large ones."""
+"""This benchmark times `tbench-validate validate`, start to exit, on usual and huge reports."""
 
 import random
 import sys

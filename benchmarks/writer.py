@@ -1,4 +1,4 @@
-"""Our writer against `cat`, into a PTY whose reader does nothing. In turn, on the same bytes."""
+"""This benchmark times our writer and `cat` in turn, on the same bytes, into a drained PTY."""
 
 import argparse
 import statistics

@@ -1,4 +1,4 @@
-"""Terminals that buffer, drop text, or answer badly, each at the far end of a real PTY."""
+"""These tests put a terminal that buffers, drops text or answers badly behind a real PTY."""
 
 import os
 import select
@@ -47,6 +47,8 @@ def test_a_terminal_that_drops_text_is_not_ranked(tmp_path):
 
 def test_one_lost_stretch_of_a_sample_fails_the_check(tmp_path):
     class Lossy(ScriptedTerminal):
+        """This terminal drops text."""
+
         def _obey(self, match):
             if match["mark"] and self.marks == 10 and not hasattr(self, "has_lost"):
                 self.has_lost = True
@@ -140,6 +142,8 @@ def test_a_reply_that_nobody_asked_for_answers_nothing(line):
 
 def test_a_terminal_that_stops_reading_is_given_up(tmp_path):
     class Frozen(ScriptedTerminal):
+        """This terminal stops reading."""
+
         def _obey(self, match):
             self.is_reading = not match["mark"] and self.is_reading
             super()._obey(match)
@@ -153,6 +157,8 @@ def test_a_terminal_that_stops_reading_is_given_up(tmp_path):
 
 def test_a_resize_drops_the_row(tmp_path):
     class Resized(ScriptedTerminal):
+        """This terminal changes its size during a run."""
+
         def _obey(self, match):
             if match["mark"]:
                 self.resize(90, 24)

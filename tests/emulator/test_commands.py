@@ -1,3 +1,5 @@
+"""These tests run the suite's commands."""
+
 import hashlib
 import json
 import subprocess

@@ -1,4 +1,4 @@
-"""`trend` and `aa`, on reports that are given."""
+"""These tests run `trend` and `aa` on reports that are given."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""The machine's facts, from files and tools that are laid out as on Linux."""
+"""These tests discover the machine's facts from files and tools that are laid out as on Linux."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""However a run ends, the terminal is handed back as it was."""
+"""However a run ends, the terminal is restored."""
 
 import os
 import shlex

@@ -1,4 +1,4 @@
-"""Real emulators, on an X server of the tests' own."""
+"""These tests measure real emulators, on an X server of their own."""
 
 import json
 import shlex

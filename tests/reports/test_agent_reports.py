@@ -1,3 +1,5 @@
+"""These tests validate and gate agent reports."""
+
 import json
 
 import jsonschema

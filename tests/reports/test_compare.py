@@ -1,3 +1,5 @@
+"""These tests run `tbench compare` on reports of agents and of emulators."""
+
 import json
 import re
 import tempfile

@@ -1,3 +1,5 @@
+"""These tests check the protocol's rules for emulator reports."""
+
 import json
 
 import pytest

@@ -1,4 +1,4 @@
-"""Result folders of other harnesses. The slow tests have the real Harbor and tb write them."""
+"""These tests import other harnesses' results. The slow ones have Harbor and tb write them."""
 
 import json
 import subprocess

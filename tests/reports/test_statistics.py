@@ -1,3 +1,5 @@
+"""These tests check the statistics of agent and emulator reports."""
+
 import random
 from itertools import combinations
 

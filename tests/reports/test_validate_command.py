@@ -1,3 +1,5 @@
+"""These tests check the streams, limits and exit codes of `tbench-validate`."""
+
 import json
 import os
 import pty

@@ -1,4 +1,4 @@
-"""`tbench compare`."""
+"""`tbench compare` sets runs or reports side by side, if the gate allows it."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`tbench import`."""
+"""`tbench import` makes reports from the results of Harbor, tb or AgentCompass."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`tbench-validate`. Its streams are part of the protocol, so it parses its own arguments."""
+"""`tbench-validate` checks reports. The protocol fixes its streams, so it does without argparse."""
 
 import json
 import signal
@@ -90,7 +90,7 @@ def _leaderboard(path: str) -> int:
 
 
 def _tell(idle_stream: TextIO, explanation: str) -> None:
-    """A person is told on the stream that the protocol leaves idle, if that is a terminal."""
+    """Explain in words on the stream that the protocol leaves idle, if that is a terminal."""
     if idle_stream.isatty():
         print(f"\n{explanation}", file=idle_stream)
 

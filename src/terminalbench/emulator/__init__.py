@@ -1,1 +1,1 @@
-"""The benchmark suite for terminal emulators."""
+"""This package benchmarks terminal emulators."""

@@ -1,4 +1,4 @@
-"""An A/A check: runs of one set-up differ only by noise, so every regression found is false."""
+"""An A/A check finds the noise floor: between runs of one set-up, every regression is false."""
 
 import logging
 from collections import Counter
@@ -27,7 +27,7 @@ _RUNS_FOR_SIGNIFICANCE = 2 * RUNS_FOR_A_TEST
 
 
 def alike(reports: Mapping[Path, Json]) -> list[Json]:
-    """The reports, narrowed to the rows that all have. Refuses a known difference."""
+    """Narrow the reports to the rows that all have. Raises if they are known to differ."""
     if len(reports) < 2:
         raise UsageError("An A/A check needs at least two different reports.")
     if len(terminals := {report["meta"]["terminal"] for report in reports.values()}) > 1:
@@ -56,6 +56,7 @@ def alike(reports: Mapping[Path, Json]) -> list[Json]:
 def noise_floor(
     runs: Sequence[Json], thresholds: Sequence[float], min_points: float
 ) -> list[Block]:
+    """Count the false alarms at each threshold, over splits of the runs into two halves."""
     splits = list(_splits(runs))
     alarms = {
         percent: [

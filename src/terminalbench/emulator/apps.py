@@ -1,4 +1,4 @@
-"""How to open a window of an emulator, at a given size, with one program in it."""
+"""These commands open a window of an emulator, at a given size, with one program in it."""
 
 import os
 import re
@@ -26,10 +26,12 @@ _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
 
 class App(NamedTuple):
+    """An app is an emulator that can be launched, with its command line."""
+
     name: str
-    """Also its report's file name."""
+    """This is also its report's file name."""
     terminal: str
-    """What its report calls it."""
+    """Its report calls it this."""
     words: Sequence[str]
 
     def command(self, size: Size, program: str) -> list[str]:
@@ -39,7 +41,7 @@ class App(NamedTuple):
 
 
 def choose(names: Sequence[str], launches: Sequence[str]) -> list[App]:
-    """With neither, every known emulator that is installed."""
+    """Resolve --apps and --launch. With neither, take every known emulator that is installed."""
     if not names and not launches:
         names = [name for name in COMMANDS if _find(name)]
     apps = [*map(_known, names), *map(_custom, launches)]

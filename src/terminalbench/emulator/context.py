@@ -1,4 +1,4 @@
-"""A result row while it still has all of its trials, so that several can be pooled."""
+"""Scenarios run their trials and record their result rows through a shared context."""
 
 import logging
 import threading
@@ -27,6 +27,8 @@ _AUTO_BATCH, _AUTO_MOST = 10, 50
 
 @dataclass(frozen=True)
 class MeasuredRow:
+    """A measured row keeps all of its trials, so that several launches can be pooled."""
+
     profile: str
     backend: str
     variant: str | None
@@ -56,6 +58,8 @@ class MeasuredRow:
 
 
 class ScenarioContext:
+    """The context gives scenarios the terminal, the trial loop and progress, and keeps the rows."""
+
     def __init__(self, settings: SuiteSettings, tty: Tty | Skip, process: TerminalProcess) -> None:
         self.settings = settings
         self.process = process
@@ -88,7 +92,7 @@ class ScenarioContext:
 
     @contextmanager
     def series(self, name: str, *, pause: float = 0) -> Iterator[None]:
-        """One group of trials. Progress is drawn only here, well before anything is timed."""
+        """Run one group of trials. Progress is drawn only here, well before anything is timed."""
         with self.skipping(name):
             log.info("%s %s", self.step, name)
             self.drain()
@@ -106,7 +110,7 @@ class ScenarioContext:
             self.tty.catch_up()
 
     def collect(self, take: Callable[[int], list[float]]) -> list[float]:
-        """`take(n)` runs n trials."""
+        """Warm up, then gather as many trials as --runs asks for. `take(n)` runs n trials."""
         if self.settings.warmup:
             take(self.settings.warmup)
         if self.settings.runs != "auto":

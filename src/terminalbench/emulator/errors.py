@@ -1,4 +1,4 @@
-"""The ways in which a measurement or a command ends without a number."""
+"""These exceptions end a measurement or a command early. Signals are turned into one of them."""
 
 import signal
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
 
 
 class Skip(Exception):
-    """This cannot be measured here. The message gives the cause and what to try."""
+    """Something cannot be measured here. The message gives the cause and what to try."""
 
 
 class SuiteError(Exception):
@@ -21,12 +21,16 @@ class SuiteError(Exception):
 
 
 class Interrupted(BaseException):
+    """A signal asked the process to end."""
+
     def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
 
 
 @dataclass
 class _SignalState:
+    """The signal handler and the code that defers it share this state."""
+
     received: int = 0
     is_held: bool = False
     waiting: int | None = None

@@ -1,4 +1,7 @@
-"""A report's facts: what the user declares, else what is discovered, else unknown."""
+"""This module gathers a report's facts about the machine, the terminal and the shells.
+
+A fact is what the user declares, else what Linux or macOS tells, else unknown. None is guessed.
+"""
 
 import os
 import platform
@@ -50,7 +53,7 @@ _READERS: dict[str, tuple[Callable[[str], object], str]] = {
 
 
 def declared() -> dict[str, Json]:
-    """A mistyped override leaves its fact unknown: the user did not want the discovered one."""
+    """Read the user's overrides. A mistyped one gives unknown, and never the discovered value."""
     return {
         name: fact(read(os.environ[OVERRIDES[name]]), f"{OVERRIDES[name]} must be {form}")
         for name, (read, form) in _READERS.items()
@@ -93,7 +96,7 @@ def of_shells(paths: Mapping[str, str]) -> Json:
 
 
 def how_to_declare(environment: Mapping[str, Json]) -> str | None:
-    """None unless a fact that has an override is unknown."""
+    """Tell the user how to declare the unknown facts. None if none of them has an override."""
     names = [name for name in _READERS if name in environment and not is_known(environment[name])]
     if not names:
         return None

@@ -1,4 +1,4 @@
-"""The reports and pages that the commands read and write."""
+"""The suite's commands read and write their reports and pages through these functions."""
 
 import json
 import logging
@@ -23,14 +23,14 @@ RESULTS = Path("results")
 
 
 def stamped(prefix: str, suffix: str = "") -> Path:
-    """A free name in `results/` that tells the time."""
+    """Return an unused path in `results/` with the date and time in its name."""
     stem = f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (RESULTS / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
     return next(path for path in paths if not path.exists())
 
 
 def prepare(path: Path, sparing: Iterable[Path] = ()) -> Path:
-    """Where `path` leads, its folder made. Call it before minutes are spent on measuring."""
+    """Check an output path, follow its link and make its folder. Call it before measuring."""
     path = path.expanduser()
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file. Name a file to write.")
@@ -73,7 +73,7 @@ def load(path: Path) -> Json:
 
 
 def load_all(paths: Sequence[Path]) -> dict[Path, Json]:
-    """With no paths, the emulator reports that lie directly in `results/`."""
+    """Load the reports at `paths`, or with none, those that lie directly in `results/`."""
     if paths:
         return {path: load(path) for path in paths}
     found = {}

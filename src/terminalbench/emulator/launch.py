@@ -1,4 +1,7 @@
-"""Running the suite in a new window of an emulator, and closing that window whatever happens."""
+"""This module runs the suite in a new window of an emulator, and always closes that window.
+
+`launch` opens the window, and `main` runs inside it. They talk through files in a private folder.
+"""
 
 import logging
 import os
@@ -38,7 +41,7 @@ _RESIZE_SECONDS = 3
 def launch(
     app: App, settings: SuiteSettings, size: Size, timeout: float, within: Path
 ) -> SuiteResult:
-    """The working files go `within` a folder of the user's, since /tmp may forbid programs."""
+    """Run the suite in `app`. Working files go `within` a folder, as /tmp may forbid programs."""
     with tempfile.TemporaryDirectory(
         prefix=".launch-", dir=within, ignore_cleanup_errors=True
     ) as made:
@@ -54,7 +57,10 @@ def launch(
 
 
 class _Window:
-    """The emulator's command may end long before its window does, so the guest is what we watch."""
+    """A window is an emulator that we started, with the suite's process inside it.
+
+    The emulator's command may end long before its window does, so we watch the suite's process.
+    """
 
     def __init__(self, app: App, exchange: Path) -> None:
         self._app, self._exchange = app, exchange
@@ -145,6 +151,8 @@ def _display_hint() -> str:
 
 
 class _WindowJob(NamedTuple):
+    """A job tells the process inside the window what to run."""
+
     settings: SuiteSettings
     size: Size
     folder: str
@@ -153,6 +161,7 @@ class _WindowJob(NamedTuple):
 
 
 def main() -> None:
+    """Run the job inside the window, and write its result or its error for `launch` to read."""
     exchange = Path(sys.argv[1])
     _send(exchange / _PID, os.getpid())
     logging.basicConfig(level=logging.INFO, format="%(message)s")

@@ -1,4 +1,4 @@
-"""Measuring several emulators in turn, so that a drift of the machine falls on all alike."""
+"""Several emulators are measured in turn, so that a drift of the machine affects all alike."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -22,6 +22,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class MultiRun:
+    """A multi-run launches each emulator several times, interleaved, and pools the results."""
+
     apps: Sequence[App]
     size: Size
     repeats: int
@@ -59,7 +61,7 @@ class MultiRun:
         return replace(settings, scenarios=rest)
 
     def measure(self, settings: SuiteSettings) -> dict[str, SuiteResult]:
-        """Each emulator's launches, pooled. Every launch is saved as soon as it ends."""
+        """Return each emulator's launches, pooled. Every launch is saved as soon as it ends."""
         launches: dict[str, list[SuiteResult]] = {app.name: [] for app in self.apps}
         turns = [
             (repeat + 1, self.apps[(repeat + place) % len(self.apps)])

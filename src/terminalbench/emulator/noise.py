@@ -1,4 +1,4 @@
-"""How far a median can be trusted, and how busy the machine is with other work."""
+"""This module estimates how precise a median is, and how busy the machine is with other work."""
 
 import time
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ _SHORTEST_REST = 0.1
 
 
 def relative_margin(samples: Sequence[float], resamples: int = 1000) -> float | None:
-    """Half of the median's 95% interval, as a share of the median."""
+    """Return half the width of the median's 95% interval, as a share of the median."""
     if len(samples) < FEWEST_FOR_AN_INTERVAL:
         return None
     interval, middle = median_interval(samples, resamples), median(samples)
@@ -34,7 +34,7 @@ def is_precise(trials: Sequence[float]) -> bool:
 
 
 class RestMeter:
-    """What the processors do while the suite rests is other programs' work."""
+    """The meter samples CPU use while the suite rests, which is other programs' work."""
 
     def __init__(self) -> None:
         self._seconds = self._weighted = 0.0

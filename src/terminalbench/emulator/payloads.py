@@ -1,6 +1,7 @@
-"""The built-in payloads: endless streams of pieces, each of which stands on its own.
+"""This module makes the built-in payloads, and the protocol's fixtures of one line many times.
 
-A report names a payload by its digest, so any change here ends comparison with older reports.
+A payload is an endless stream of self-contained pieces. A report names it by its digest, so any
+change here ends comparison with older reports.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -100,6 +101,8 @@ def _scroll_regions(rng: Random, size: Size) -> Iterator[str]:
 
 
 class Payload(NamedTuple):
+    """A payload generates one kind of terminal output."""
+
     pieces: Callable[[Random, Size], Iterator[str]]
     summary: str
 
@@ -114,7 +117,7 @@ PAYLOADS = {
 
 
 def blocks(name: str, size: Size, count: int, block_bytes: int) -> list[bytes]:
-    """Each starts on the bottom row, wherever the cursor was left."""
+    """Cut a payload into blocks. Each starts on the bottom row, wherever the cursor was left."""
     pieces = PAYLOADS[name].pieces(Random(name), size)
     made = []
     for _ in range(count):

@@ -1,4 +1,4 @@
-"""One report as a few lines of plain text."""
+"""A recap shows one report as a few lines of plain text."""
 
 import textwrap
 

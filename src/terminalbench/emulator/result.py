@@ -1,4 +1,4 @@
-"""All that a run of the suite found, and the report that it makes."""
+"""A run of the suite yields a result, which becomes a report with warnings about its figures."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -23,6 +23,8 @@ _CEILINGS = {parsed.PROFILE: "raw", render.BYTES: "cooked"}
 
 @dataclass(frozen=True)
 class SuiteResult:
+    """A result holds all that one run of the suite found, or several pooled launches."""
+
     settings: SuiteSettings
     environment: dict[str, Json]
     meta: dict[str, str]
@@ -54,7 +56,7 @@ class SuiteResult:
 
 
 def pool(launches: Sequence[SuiteResult]) -> SuiteResult:
-    """One emulator's launches as one result, with the rows that every launch measured."""
+    """Merge one emulator's launches into one result, with the rows that every launch measured."""
     by_key: dict[object, list[MeasuredRow]] = {}
     for launch in launches:
         for row in launch.rows:
@@ -84,7 +86,7 @@ def _disagree(rows: Sequence[MeasuredRow]) -> bool:
 
 
 def _listed(rows: Iterable[MeasuredRow]) -> str:
-    """As in `parse.throughput (ascii, unicode), scroll.proxy`."""
+    """Name the rows, as in `parse.throughput (ascii, unicode), scroll.proxy`."""
     kinds: dict[str, dict[str | None, None]] = {}
     for row in rows:
         kinds.setdefault(profiles()[row.profile].metric, {})[row.variant or row.shell] = None
@@ -93,6 +95,7 @@ def _listed(rows: Iterable[MeasuredRow]) -> str:
 
 
 def _advice(rows: Sequence[MeasuredRow], busy_percent: float | None) -> Iterator[str]:
+    """Yield the reasons to doubt a run's figures, each with what to try."""
     if busy_percent is not None and busy_percent > _BUSY_PERCENT:
         yield (
             f"Other programs kept the processors {busy_percent:.0f}% busy while the suite rested. "

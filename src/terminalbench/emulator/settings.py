@@ -1,14 +1,16 @@
-"""What a run of the suite was asked to do."""
+"""The settings say what a run of the suite was asked to do."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 EXTENSION = "org.terminalbench.suite"
-"""Where a report keeps what the protocol has no place for."""
+"""A report keeps what the protocol has no place for under this extension."""
 
 
 @dataclass(frozen=True)
 class SuiteSettings:
+    """These settings choose what the suite measures, and how often."""
+
     scenarios: tuple[str, ...]
     shells: tuple[str, ...] = ("zsh", "bash")
     workloads: tuple[str, ...] = ("all",)

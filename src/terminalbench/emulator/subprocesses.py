@@ -1,4 +1,4 @@
-"""Running another program, within bounds, and leaving none of it behind."""
+"""The suite runs other programs with limits on time and output, and leaves none behind."""
 
 import os
 import signal
@@ -25,7 +25,10 @@ def output_of(
     cwd: Path | None = None,
     env: Mapping[str, str] | None = None,
 ) -> bytes:
-    """Raises Skip unless it exits with 0 in time. `detached` keeps it off our terminal."""
+    """Return a program's output. Raises Skip unless it exits with 0 in time.
+
+    `detached` keeps it off our terminal.
+    """
     name = name or os.path.basename(argv[0])
     with tempfile.TemporaryFile() as errors:
         try:
@@ -73,7 +76,7 @@ def output_of(
 
 
 def tool_output(*argv: str) -> str:
-    """What a system tool prints, or nothing if it is missing or fails."""
+    """Return what a system tool prints, or nothing if it is missing or fails."""
     try:
         output = output_of(argv, seconds=10, detached=True, env={"LC_ALL": "C"})
     except Skip:

@@ -1,4 +1,4 @@
-"""One run of the suite, in the terminal that this process is in."""
+"""This module runs the suite once, in the terminal that this process is in."""
 
 import logging
 import os
@@ -75,7 +75,7 @@ def run_suite(settings: SuiteSettings) -> SuiteResult:
 
 @contextmanager
 def run_lock(*, force: bool, timeout: float = 120) -> Iterator[None]:
-    """Two runs at once would measure each other."""
+    """Hold the lock on `results/`, since two runs at once would measure each other."""
     deadline = time.monotonic() + timeout
     try:
         descriptor = try_lock(_LOCK)
@@ -103,7 +103,7 @@ def _synchronized_output(context: ScenarioContext) -> Json:
 
 
 def _announce(context: ScenarioContext, environment: dict[str, Json], notes: list[str]) -> None:
-    """Said now, while stopping to fix it costs nothing."""
+    """Warn before measuring, while it costs the user nothing to stop and fix the cause."""
     if context.size.columns:
         log.info(
             "Measuring %s at %s. Leave the window visible and at this size. Ctrl-C stops.",

@@ -1,4 +1,4 @@
-"""Which process is at the other end of our terminal."""
+"""This module finds the process at the other end of our terminal."""
 
 import os
 import re
@@ -18,10 +18,12 @@ _RELAYS = re.compile(
 
 
 class TerminalProcess(NamedTuple):
+    """This process holds our PTY. It is an emulator, or a relay such as tmux or sshd."""
+
     pid: int | None = None
     name: str | None = None
     term_program: str | None = None
-    """The value that it was itself started with, and so did not choose."""
+    """It inherited this TERM_PROGRAM, so the value names another program."""
 
     @property
     def is_relay(self) -> bool:
@@ -29,7 +31,7 @@ class TerminalProcess(NamedTuple):
 
 
 def find_terminal_process() -> TerminalProcess:
-    """Ancestors tell less than the PTY's holder, which only Linux reveals."""
+    """Look for the PTY's holder, which only Linux reveals, and else among our ancestors."""
     me = psutil.Process()
     if (device := me.terminal()) is None:
         return TerminalProcess()

@@ -1,4 +1,4 @@
-"""The outside timers that the protocol's profiles name as their back ends. Times are in seconds."""
+"""The protocol's profiles name zsh and hyperfine as their timers. Times here are in seconds."""
 
 import asyncio
 import json
@@ -46,7 +46,7 @@ zpty -d reader
 
 @cache
 def _find(program: Program) -> Path | str:
-    """A failure is kept too, or every row would wait for the network again."""
+    """Locate a program. A failure is cached too, or every row would wait for the network again."""
     try:
         return asyncio.run(locate(program))
     except UsageError as error:

@@ -1,10 +1,11 @@
-"""Each terminal's medians over time. Only what the gate pairs with the newest report is shown."""
+"""A trend shows each terminal's medians over time, where the gate pairs them with the newest."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from terminalbench.emulator.history import made_at, terminal_family
+from terminalbench.emulator.history import made_at
 from terminalbench.reports.decision import Decision, Reason
 from terminalbench.reports.document import Block, Bullets, Cell, Heading, Paragraph, Table
 from terminalbench.reports.emulator.regression import MIN_POINTS
@@ -18,13 +19,15 @@ _MOST_BARS = 30
 
 
 class Trend:
+    """A trend holds the document's blocks, and the gate's reasons for the rows that it left out."""
+
     def __init__(self, reports: Mapping[Path, Json], noise_percent: float) -> None:
         self._noise = noise_percent
         self.compared_rows = 0
         self.refusals = Decision([])
         families: dict[str, dict[Path, Json]] = {}
         for path in sorted(reports, key=lambda path: made_at(reports[path])):
-            families.setdefault(terminal_family(reports[path]), {})[path] = reports[path]
+            families.setdefault(_terminal_family(reports[path]), {})[path] = reports[path]
         self.blocks: list[Block] = [
             Paragraph(
                 "The newest median is set against the median of the earlier ones. "
@@ -96,7 +99,13 @@ class Trend:
         ]
 
     def _sparkline(self, values: Sequence[float]) -> str:
-        """Scaled so that noise stays low, however little else there is to show."""
+        """Draw the values as bars, on a scale at which changes within the noise stay low."""
         low = min(values)
         span = max(max(values) - low, low / 25 * self._noise) or 1
         return "".join(_BARS[round((value - low) / span * (len(_BARS) - 1))] for value in values)
+
+
+def _terminal_family(report: Json) -> str:
+    """Return the name without its version, so that one history spans upgrades."""
+    name: str = report["meta"]["terminal"]
+    return re.sub(r"\s+v?\d\S*$", "", name)

@@ -1,4 +1,4 @@
-"""A terminal device: writing to it at full speed, and matching its replies to our queries."""
+"""This module writes to a terminal at full speed, and matches its replies to our queries."""
 
 import errno
 import os
@@ -36,6 +36,8 @@ _INPUT, _OUTPUT, _LOCAL, _CHARACTERS = 0, 1, 3, 6
 
 
 class Size(NamedTuple):
+    """A window's size is counted in character cells."""
+
     columns: int
     rows: int
 
@@ -44,6 +46,8 @@ class Size(NamedTuple):
 
 
 class QueryReply(NamedTuple):
+    """A reply gives the cursor's position, with the times of the query and of its answer."""
+
     asked: float
     arrived: float
     cursor: tuple[int, int]
@@ -51,7 +55,10 @@ class QueryReply(NamedTuple):
 
 
 class Tty:
-    """Terminals reply in order, so reply n belongs to query n however late it comes."""
+    """A Tty writes to a terminal device and queries it.
+
+    Terminals reply in order, so reply n belongs to query n however late it comes.
+    """
 
     def __init__(self, path: str, timeout: float) -> None:
         self._reply_timeout = timeout
@@ -99,18 +106,18 @@ class Tty:
             signal.signal(signal.SIGALRM, before)
 
     def write(self, data: bytes) -> None:
-        """Slower than `write_blocking`, but notices a reply the moment that it comes."""
+        """Write more slowly than `write_blocking`, but notice a reply the moment that it comes."""
         self._needs_restore = True
         self._write(data)
 
     def descriptor_for_child(self) -> int:
-        """A descriptor for another program to write to."""
+        """Return a descriptor for another program to write to."""
         self._await_room()
         self._needs_restore = True
         return self._blocking
 
     def ask(self) -> int:
-        """Ask where the cursor is, which only a terminal that has parsed all before it knows."""
+        """Ask where the cursor is, which a terminal knows only after parsing all earlier output."""
         self._read()
         rest = _WHERE
         while rest:
@@ -175,7 +182,7 @@ class Tty:
 
     @contextmanager
     def raw_output(self) -> Iterator[None]:
-        """Turning LF into CR LF takes the kernel longer than a fast terminal takes to parse."""
+        """Stop the kernel turning LF into CR LF, which is slower than a fast terminal's parser."""
         with self._changed_modes() as modes:
             modes[_OUTPUT] &= ~termios.OPOST
             termios.tcsetattr(self._polled, termios.TCSANOW, modes)
@@ -252,7 +259,7 @@ class Tty:
 
 @contextmanager
 def controlling_terminal(timeout: float) -> Iterator[Tty]:
-    """The terminal that we run in, handed back as it was found. Raises Skip if there is none."""
+    """Open the terminal that we run in, and restore it afterwards. Raises Skip if there is none."""
     try:
         tty = Tty("/dev/tty", timeout)
     except OSError:

@@ -1,4 +1,4 @@
-"""Workloads for parsed throughput: the built-in ones, and folders laid out as in vtebench."""
+"""Parsed throughput is measured on workloads: built-in ones, or folders laid out as in vtebench."""
 
 import hashlib
 import os
@@ -24,7 +24,10 @@ _CURSOR_QUERY = re.compile(rb"\x1b\[0*6n")
 
 @dataclass(frozen=True)
 class Workload:
-    """A sample holds MARKS marks. The cursor ends after the last one only if all were printed."""
+    """A workload is a payload for one window size, with marks that reveal dropped text.
+
+    A sample holds MARKS marks. The cursor ends after the last one only if all were printed.
+    """
 
     name: str
     size: Size
@@ -65,7 +68,7 @@ def check_window(size: Size) -> None:
 
 
 def find(wanted: Sequence[str]) -> dict[str, Path | None]:
-    """Each workload's name, with its folder unless it is built in."""
+    """Map each workload's name to its folder, or to None if it is built in."""
     found: dict[str, Path | None] = {}
     for word in wanted:
         if word == "all" or word in PAYLOADS:

@@ -1,1 +1,1 @@
-"""Claim-safe reports: what they may say, whether two may be compared, and how they are shown."""
+"""This package decides what a report may claim and whether two compare, and it shows them."""

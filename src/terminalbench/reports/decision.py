@@ -1,4 +1,4 @@
-"""What a gate answers."""
+"""The gate answers with a decision, whose reasons say why two reports may not be compared."""
 
 import json
 from typing import NamedTuple
@@ -9,6 +9,8 @@ EXIT_CODES = {"COMPARABLE": 0, "NOT_COMPARABLE": 7, "UNDETERMINED": 8}
 
 
 class Reason(NamedTuple):
+    """A reason names a rule that is not met, the place, what was found and the fix."""
+
     rule_id: str
     pointer: str
     finding: str
@@ -16,11 +18,13 @@ class Reason(NamedTuple):
 
     @property
     def is_unknown(self) -> bool:
-        """Something is missing, as opposed to known and wrong."""
+        """True if something is missing, as opposed to known and wrong."""
         return self.rule_id.endswith("-UNKNOWN")
 
 
 class Decision(NamedTuple):
+    """A decision lists the reasons against. With none, the answer is yes."""
+
     reasons: list[Reason]
 
     @property

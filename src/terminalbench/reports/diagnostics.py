@@ -1,4 +1,4 @@
-"""What the validator finds, and the exit code that follows."""
+"""The validator collects its diagnostics here, and they decide its exit code."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
@@ -18,6 +18,8 @@ _PRECEDENCE = (3, 5, 6, 4)
 
 
 class Diagnostic(NamedTuple):
+    """A diagnostic describes one broken rule at one place in a report."""
+
     rule_id: str
     pointer: str
     expected: object
@@ -30,7 +32,7 @@ class Diagnostic(NamedTuple):
 
 
 class InvalidReport(Exception):
-    """The first diagnostic decides the exit code."""
+    """A report is unreadable or does not conform. The first diagnostic decides the exit code."""
 
     def __init__(self, source: str, diagnostics: Sequence[Diagnostic]) -> None:
         first = diagnostics[0]
@@ -41,7 +43,7 @@ class InvalidReport(Exception):
 
 
 class Constraint(NamedTuple):
-    """A set of allowed values, and the words for it."""
+    """A constraint tests a value, and describes the values that it allows."""
 
     accepts: Callable[[object], bool]
     description: str
@@ -64,6 +66,8 @@ def bounded(value: object) -> object:
 
 
 class Findings:
+    """Findings collect the diagnostics of one report, in order of their exit codes' precedence."""
+
     def __init__(self) -> None:
         # Kept apart, so that a flood of small faults cannot hide the one that sets the exit code.
         self._by_exit_code: dict[int, list[Diagnostic]] = {code: [] for code in _PRECEDENCE}

@@ -1,5 +1,7 @@
-"""A document as plain text in blocks, and its Markdown. Only a renderer writes markup, so no
-label from a report can become any."""
+"""A document is plain text in blocks, which this module renders as Markdown.
+
+Only a renderer writes markup, so no label from a report can become any.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -9,17 +11,23 @@ from terminalbench.reports.values import printable
 
 
 class Cell(NamedTuple):
+    """A table's cell holds text, which may be bold and may have a note."""
+
     text: str
     note: str = ""
     strong: bool = False
 
 
 class Heading(NamedTuple):
+    """A heading opens a section. Level 1 is the title."""
+
     text: str
     level: int = 2
 
 
 class Paragraph(NamedTuple):
+    """A paragraph holds running text, or one finding."""
+
     text: str
     lead: str = ""
     """Words in bold, before the text."""
@@ -28,10 +36,14 @@ class Paragraph(NamedTuple):
 
 
 class Bullets(NamedTuple):
+    """These items are shown as a bulleted list."""
+
     items: Sequence[str]
 
 
 class Table(NamedTuple):
+    """A table has columns of text, followed by columns of numbers."""
+
     head: Sequence[str]
     rows: Sequence[Sequence[str | Cell]]
     text_columns: int = 1
@@ -39,7 +51,7 @@ class Table(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """Drawn on the page. Markdown has `instead`."""
+    """A chart is drawn on the HTML page. Markdown shows the blocks in `instead`."""
 
     draw: Callable[[], str]
     instead: Sequence[Heading | Paragraph | Table] = ()

@@ -1,4 +1,4 @@
-"""What both kinds of report share: versions, the producer, facts, claims and extensions."""
+"""Both kinds of report share an envelope: versions, the producer, facts, claims and extensions."""
 
 import re
 import time

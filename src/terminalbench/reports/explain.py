@@ -1,4 +1,4 @@
-"""The validator's and the gate's answers, for a person."""
+"""This module puts the validator's and the gate's answers into words for a person."""
 
 import json
 from collections.abc import Iterable

@@ -1,4 +1,4 @@
-"""Numbers as people read them. A missing one is never shown as zero."""
+"""These functions format numbers for people. A missing number is never shown as zero."""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,4 @@
-"""Registered profiles: what a measurement is, and what it may not claim.
+"""A registered profile says what a measurement is, and what it may not claim.
 
 Each JSON file in `registry/` holds the profiles of one schema. `v1.json` is the protocol's own
 list and never changes; to register more, add a file.
@@ -20,6 +20,8 @@ _REGISTRY = os.path.join(os.path.dirname(__file__), "registry")
 
 
 class Profile(NamedTuple):
+    """A profile fixes one measurement's method, workload, claims and required controls."""
+
     registry: str
     """Its file's name, without `.json`."""
     schema: str

@@ -1,4 +1,4 @@
-"""Strict JSON, within stated limits."""
+"""Reports are read as strict JSON, within limits on size and depth."""
 
 import json
 import os
@@ -10,22 +10,24 @@ from terminalbench.reports.values import Json
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 128
 MAX_REPORTS = 100
-"""In one comparison."""
+"""One comparison takes at most this many."""
 REPORT_NAME = "report.json"
 
 
 class _UnreadableJson(Exception):
+    """A file cannot be read as strict JSON within the limits."""
+
     def __init__(self, expected: str, actual: str, fix: str, rule: str = "TBV-IO-JSON") -> None:
         self.diagnostic = Diagnostic(rule, "", expected, bounded(actual), fix)
 
 
 def locate(path: str | os.PathLike[str]) -> str:
-    """A run's folder stands for the report in it."""
+    """Return the report's file. A run's folder stands for the report in it."""
     return os.path.join(path, REPORT_NAME) if os.path.isdir(path) else os.fspath(path)
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
-    """Raises InvalidReport, with exit code 3."""
+    """Parse a file. Raises InvalidReport, with exit code 3, unless it is strict JSON."""
     try:
         return _parse(_read(path))
     except _UnreadableJson as refusal:

@@ -1,4 +1,4 @@
-"""The way in for both kinds of report: validate one, load one, and gate a pair."""
+"""These functions validate a report of either kind, load one, and gate a pair."""
 
 import os
 
@@ -18,7 +18,7 @@ def is_agent_report(report: object) -> bool:
 
 
 def validate(report: object) -> list[Diagnostic]:
-    """Empty if it conforms. Otherwise the first decides the exit code."""
+    """List a report's diagnostics. The first decides the exit code, and none means it conforms."""
     found = Findings()
     (agent_rules if is_agent_report(report) else emulator_rules).check_report(found, report)
     return found.diagnostics()
@@ -34,7 +34,7 @@ def load_report(path: str | os.PathLike[str]) -> Json:
 
 
 def gate(first: Json, second: Json) -> Decision:
-    """Whether two conformant reports may be compared."""
+    """Decide whether two conformant reports may be compared."""
     if first["$schema"] != second["$schema"]:
         finding = mismatch("$schema", first["$schema"], second["$schema"])
         fix = "Compare agents with agents, and emulators with emulators."

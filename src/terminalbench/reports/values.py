@@ -1,4 +1,7 @@
-"""The protocol's types. JSON's are looser: Python takes `true` for 1, and `1e309` for a number."""
+"""These functions test and make the protocol's values.
+
+Parsed JSON is looser than the protocol: Python takes `true` for 1, and `1e309` for a number.
+"""
 
 from typing import Any, TypeGuard
 
@@ -53,7 +56,7 @@ def is_known(candidate: object) -> TypeGuard[Json]:
 
 
 def printable(text: str) -> str:
-    """One line that cannot steer a terminal, reorder its neighbours or fail to encode."""
+    """Escape text to one line that cannot control a terminal, reorder text or fail to encode."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() or c in "\xa0\u3000" else ascii(c)[1:-1] for c in text)

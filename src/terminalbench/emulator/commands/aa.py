@@ -1,4 +1,4 @@
-"""`tbench aa`."""
+"""`tbench aa` repeats the suite to find this machine's noise floor."""
 
 import argparse
 import logging

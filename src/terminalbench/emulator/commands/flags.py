@@ -1,4 +1,4 @@
-"""What the commands of the emulator suite share: flags, and how they end."""
+"""The suite's commands share these flags, and this handling of errors and signals."""
 
 import argparse
 import functools
@@ -72,7 +72,8 @@ def add_suite_flags(
         "--reply-timeout",
         metavar="SECONDS",
         type=amount(0.1, 3600),
-        help=f"longest wait for the terminal to read or reply (default: {defaults.reply_timeout:g})",
+        help=f"longest wait for the terminal to read or reply "
+        f"(default: {defaults.reply_timeout:g})",
     )
     parser.add_argument("--force", action="store_true", help="do not wait for another run to end")
     parser.set_defaults(defaults=defaults)
@@ -98,7 +99,7 @@ def given_settings(args: argparse.Namespace) -> SuiteSettings:
 
 
 def command(main: Main) -> Main:
-    """A signal ends `main` as an exception does, so that it hands the terminal back."""
+    """Wrap `main` so that a signal ends it as an exception does, and the terminal is restored."""
 
     @functools.wraps(main)
     def guarded(args: argparse.Namespace) -> int:

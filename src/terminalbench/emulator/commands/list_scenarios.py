@@ -1,4 +1,4 @@
-"""`tbench list`."""
+"""`tbench list` prints the suite's scenarios and workloads."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`tbench orchestrate`."""
+"""`tbench orchestrate` launches several emulators, measures them and compares them."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""`tbench run` with no TASKS: the emulator suite, in the terminal where it is typed."""
+"""`tbench run` with no TASKS runs the emulator suite in the terminal where it is typed."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`tbench trend`."""
+"""`tbench trend` shows how an emulator's results changed over time."""
 
 import argparse
 import logging

@@ -1,4 +1,4 @@
-"""The scenarios, in the order in which they run."""
+"""This package holds the scenarios. `SCENARIOS` lists them in the order in which they run."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -18,6 +18,8 @@ from terminalbench.reports.profiles import profiles
 
 
 class Scenario(NamedTuple):
+    """A scenario is one kind of measurement, which `--scenario` can choose."""
+
     measure: Callable[[ScenarioContext], None]
     summary: str
     profile: str

@@ -1,4 +1,4 @@
-"""The most that this machine's PTY and our writer deliver, to a reader that does nothing."""
+"""This scenario measures the most that our writer and a PTY deliver to a reader that only reads."""
 
 import os
 import subprocess

@@ -1,4 +1,4 @@
-"""The kernel's echo of one byte on a new PTY. No emulator takes part, except as the load."""
+"""This scenario times the kernel's echo of one byte on a new PTY. An emulator only adds load."""
 
 from terminalbench.emulator import timers
 from terminalbench.emulator.context import ScenarioContext

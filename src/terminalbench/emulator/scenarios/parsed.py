@@ -1,4 +1,4 @@
-"""How fast the terminal parses: the clock stops at its reply to a query behind the payload."""
+"""This scenario times parsing, up to the terminal's reply to a query behind the payload."""
 
 import math
 import time

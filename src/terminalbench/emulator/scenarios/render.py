@@ -1,4 +1,4 @@
-"""How fast the terminal accepts a fixture from `cat`. It need not have parsed any of it by then."""
+"""These scenarios time how fast the terminal accepts a fixture from `cat`, parsed or not."""
 
 import tempfile
 

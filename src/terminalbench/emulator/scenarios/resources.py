@@ -1,4 +1,4 @@
-"""The memory and CPU of the emulator's own process, at rest and under a flood."""
+"""This scenario samples the memory and CPU of the emulator's process, at rest and under load."""
 
 import sys
 import time
@@ -19,6 +19,8 @@ _MOST_SAMPLES = 5
 
 
 class ProcessUsage(NamedTuple):
+    """One sample gives a process's resident memory and CPU use."""
+
     megabytes: float
     percent: float
 
@@ -41,11 +43,13 @@ def from_ps(pid: int) -> ProcessUsage:
 
 
 class _SamplingMethod(NamedTuple):
+    """A method says how a process is sampled on one operating system."""
+
     backend: str
     cpu_profile: str
     sample: Callable[[int], ProcessUsage]
     lead_seconds: float
-    """Of the flood, before the first sample starts."""
+    """The load runs this long before the first sample starts."""
 
 
 _METHODS = {

@@ -1,4 +1,4 @@
-"""How long the terminal takes to answer a query, when idle and in the middle of heavy output."""
+"""This scenario times the terminal's reply to a query, when idle and amid heavy output."""
 
 import time
 from collections.abc import Callable
@@ -16,7 +16,7 @@ TYPICAL = "tbench.emulator.response-time"
 _TAIL = "tbench.emulator.response-tail"
 
 QUERIES = 20
-"""In one trial."""
+"""One trial makes this many queries."""
 
 # In blocks of 32 KiB. The lead fills the terminal's buffers. The trail keeps up the pressure until
 # the last reply, and is bounded for a terminal that buffers without limit.

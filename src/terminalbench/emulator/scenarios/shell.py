@@ -1,4 +1,4 @@
-"""A shell's start-up, and its cost for one command."""
+"""These scenarios time a shell's start-up, and its overhead for one command."""
 
 import os
 import shutil
@@ -41,7 +41,7 @@ def _measure(
 
 
 def _try_once(shell: str, path: str, flags: list[str]) -> None:
-    """A batch would be slow to time out, and would hide what the shell says."""
+    """Run the shell once first. A batch would be slow to time out, and would hide its message."""
     # The output is dropped inside, or a job that a start-up file leaves would hold our pipe.
     command = ["/bin/sh", "-c", 'exec "$@" >/dev/null', "sh", path, *flags]
     name = f"`{' '.join([shell, *flags])}`"

@@ -1,1 +1,1 @@
-"""Reports on agents, under a schema of their own."""
+"""Reports on agents follow a schema of their own."""

@@ -1,6 +1,8 @@
-"""Estimates from pass counts. The task is the unit: attempts at one task are not independent.
+"""This module estimates accuracy, and differences in it, from pass counts.
 
-Every interval is a 95% one. docs/comparing.md has the formulas and their measured coverage.
+The task is the unit, since attempts at one task are not independent. Every interval is a 95% one.
+docs/comparing.md has the methods and their measured coverage. The two quantile functions are
+written here because loading SciPy takes half a second.
 """
 
 import math
@@ -17,14 +19,14 @@ _Z_80 = 0.8416212335729143
 
 
 def standard_error(tallies: Sequence[Tally]) -> float | None:
-    """Of the accuracy, clustered by task."""
+    """Return the standard error of the accuracy, clustered by task."""
     if (tasks := len(tallies)) < 2:
         return None
     return math.sqrt(_scatter(tallies) * tasks / (tasks - 1)) / _pooled(tallies)[1]
 
 
 def interval_across_tasks(tallies: Sequence[Tally]) -> Interval:
-    """For the accuracy on other tasks like these: Clopper-Pearson at the effective sample size."""
+    """Bound the accuracy on other tasks like these, by Clopper-Pearson at the effective size."""
     passes, attempts = _pooled(tallies)
     rate, tasks = passes / attempts, len(tallies)
     # How far the tasks differ, from 1 (each always passes or always fails) down to 0. Two
@@ -36,7 +38,7 @@ def interval_across_tasks(tallies: Sequence[Tally]) -> Interval:
 
 
 def interval_across_reruns(tallies: Sequence[Tally]) -> Interval | None:
-    """For the long-run accuracy on these very tasks. None unless some task was repeated."""
+    """Bound the long-run accuracy on these very tasks. None unless some task was repeated."""
     passes, attempts = _pooled(tallies)
     if attempts == len(tallies):
         return None
@@ -63,6 +65,8 @@ def pass_all_k(tallies: Sequence[Tally], k: int) -> float | None:
 
 
 class Difference(NamedTuple):
+    """A difference is the mean change in pass rate between two runs, paired by task."""
+
     mean: float
     interval: Interval
     detectable: float | None
@@ -74,7 +78,7 @@ class Difference(NamedTuple):
 
 
 def paired_difference(changes: Sequence[float]) -> Difference:
-    """From each task's change in pass rate."""
+    """Estimate the difference between two runs from each task's change in pass rate."""
     tasks = len(changes)
     mean = math.fsum(changes) / tasks
     if tasks < 2:
@@ -124,13 +128,13 @@ def beta_quantile(probability: float, a: float, b: float) -> float:
 
 
 def t_quantile(probability: float, freedom: int) -> float:
-    """Of Student's distribution, for a probability above one half."""
+    """Return a quantile of Student's distribution, for a probability above one half."""
     share = beta_quantile(2 * probability - 1, 0.5, freedom / 2)
     return math.sqrt(freedom * share / (1 - share))
 
 
 def _beta_cdf(x: float, a: float, b: float) -> float:
-    """By its continued fraction (DLMF 8.17.22), which converges fast on one side of the mean."""
+    """Use the continued fraction (DLMF 8.17.22), which converges fast on one side of the mean."""
     if x > (a + 1) / (a + b + 2):
         return 1 - _lower_tail(1 - x, b, a)
     return _lower_tail(x, a, b)

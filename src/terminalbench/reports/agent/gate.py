@@ -1,4 +1,4 @@
-"""Whether two conformant agent reports may be compared. The agent and the model may differ."""
+"""The gate decides whether two conformant agent reports compare. Agent and model may differ."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Whether a run meets the conditions of the public Terminal-Bench leaderboard."""
+"""This module checks a run against the conditions of the public Terminal-Bench leaderboard."""
 
 import re
 from collections.abc import Iterator

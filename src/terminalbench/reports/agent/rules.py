@@ -1,4 +1,4 @@
-"""The rules for an agent report. Its figures are recomputed from its trials."""
+"""These rules check an agent report. Its figures are recomputed from its trials."""
 
 import math
 from collections.abc import Callable, Mapping

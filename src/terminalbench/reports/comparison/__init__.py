@@ -1,1 +1,1 @@
-"""Two or more reports side by side, once the gate has let every pair through."""
+"""This package sets two or more reports side by side, once every pair has passed the gate."""

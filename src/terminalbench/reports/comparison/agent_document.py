@@ -1,4 +1,4 @@
-"""A comparison of agent runs, for a reader."""
+"""This module lays out a comparison of agent runs as a document: findings, charts and tasks."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -17,7 +17,6 @@ from terminalbench.reports.numbers import (
     points,
 )
 from terminalbench.reports.page import charts
-from terminalbench.reports.page.charts import SHARES, difference_axis, score, task_grid
 from terminalbench.reports.values import Json
 
 _MAX_TASKS = 600
@@ -89,7 +88,7 @@ def _overview(comparison: Json) -> Iterator[Block]:
         text += " Each is for one pair: among many pairs, one in twenty misses by chance."
     yield Paragraph(text)
     bounds = [bound for mark in marks for bound in (mark.value, *mark.interval)]
-    axis = difference_axis([bound for bound in bounds if bound is not None])
+    axis = charts.difference_axis([bound for bound in bounds if bound is not None])
     head = ("Run", "Difference", "95% interval", "Smallest detectable gap", "Tasks")
     yield Chart(partial(charts.dots, marks, axis), [Table(head, rows)])
 
@@ -141,7 +140,7 @@ def _accuracy(entries: list[Json]) -> Iterator[Block]:
             for index, entry in enumerate(entries)
         ]
         if any(mark.interval for mark in marks):
-            panels.append(charts.Panel(title, caption, marks, SHARES))
+            panels.append(charts.Panel(title, caption, marks, charts.SHARES))
     if not panels:
         return
     yield Heading("Accuracy, with 95% intervals")
@@ -307,13 +306,13 @@ def _grid(comparison: Json) -> Iterator[Block]:
     yield Heading("Task by task")
     yield Paragraph(text)
     shown = [(task["id"], task["verdicts"]) for task in tasks[:_MAX_TASKS]]
-    rows = [[task["id"], *map(score, task["verdicts"])] for task in differing[:_MAX_TASKS]]
+    rows = [[task["id"], *map(charts.score, task["verdicts"])] for task in differing[:_MAX_TASKS]]
     instead = [Table(("Task", *labels), rows)] if rows else []
-    yield Chart(partial(task_grid, labels, shown), instead)
+    yield Chart(partial(charts.task_grid, labels, shown), instead)
 
 
 def _grid_order(task: Json) -> tuple[bool, float, float]:
-    """The widest disagreements first, then from easy to hard."""
+    """Sort the widest disagreements first, then from easy to hard."""
     rates = [*map(pass_rate, task["verdicts"])]
     numbers = [rate for rate in rates if rate is not None] or [0]
     return len(set(rates)) == 1, min(numbers) - max(numbers), -sum(numbers)

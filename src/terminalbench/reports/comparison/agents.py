@@ -1,4 +1,4 @@
-"""The figures of a comparison of agent runs. Tasks are paired, so their difficulty cancels."""
+"""This module compares agent runs by figures. Tasks are paired, so their difficulty cancels."""
 
 from collections.abc import Sequence
 
@@ -18,7 +18,7 @@ _CLAIMS = ("observed_boundary", "limitations", "excluded_claims")
 
 
 def narrowed(entries: list[LabelledReport]) -> tuple[list[LabelledReport], list[str]]:
-    """With only the tasks that have a verdict in all of them, and the ids of the rest."""
+    """Keep only the tasks that have a verdict in every report, and list the ids of the rest."""
     listed = [entry.report["tasks"] for entry in entries]
     shared = set.intersection(*({t["id"] for t in tasks if tally(t)[1]} for tasks in listed))
     if not shared:
@@ -66,7 +66,7 @@ def side_by_side(entries: Sequence[LabelledReport], base: int) -> Json:
 
 
 def regressions(comparison: Json, points: float) -> list[Json]:
-    """Under either denominator, so that a run cannot escape by erring on the tasks it fails."""
+    """Find falls under either denominator, so that errors on failed tasks cannot hide one."""
     found = []
     for difference in comparison["differences"]:
         for name in ("accuracy", "accuracy_all"):
@@ -100,7 +100,7 @@ def _describe(entry: LabelledReport) -> Json:
 
 
 def _controls(tasks: list[Json]) -> Json:
-    """None for one that differs from task to task, though never from run to run."""
+    """Give each control's value, or None if it differs between tasks. Runs never differ in it."""
     seen = {name: [task["controls"][name]["value"] for task in tasks] for name in CONTROLS}
     return {name: own[0] if own.count(own[0]) == len(own) else None for name, own in seen.items()}
 

@@ -1,4 +1,4 @@
-"""Validate, gate, and only then put values side by side."""
+"""A comparison validates the reports, gates every pair, and only then sets values side by side."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from terminalbench.reports.values import Json
 
 FORMAT = "terminalbench.comparison.v1"
 REGRESSION = 9
-"""The exit code."""
+"""A comparison that finds a regression exits with this code."""
 
 _PAIRS_EXPLAINED = 3
 
@@ -43,7 +43,7 @@ def compare(
     threshold_points: float = DEFAULT_POINTS,
     latest: Sequence[Source] = (),
 ) -> Json:
-    """`latest` are further runs of an emulator, judged as one set against all of `sources`."""
+    """Compare reports. `latest` are further runs of an emulator, judged as one set against them."""
     paths = [os.fspath(source) for source in [*sources, *latest]]
     if not sources or not 2 <= len(paths) <= MAX_REPORTS:
         raise UsageError(f"Name from 2 to {MAX_REPORTS} reports or run folders, not {len(paths)}.")

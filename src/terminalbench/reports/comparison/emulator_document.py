@@ -1,4 +1,4 @@
-"""A comparison of terminal emulators, for a reader."""
+"""This module lays out a comparison of terminal emulators as a document."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,7 +8,6 @@ from terminalbench.reports.comparison import sections
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import NOTHING, count, number
 from terminalbench.reports.page import charts
-from terminalbench.reports.page.charts import linear_axis, ratio_axis
 from terminalbench.reports.values import Json
 
 
@@ -103,7 +102,7 @@ def _overview(comparison: Json) -> Iterator[Block]:
         "The ratio of the medians, turned so that better always means better. A difference is "
         "within noise if the two 95% intervals overlap."
     )
-    axis = ratio_axis([mark.value for mark in marks if mark.value])
+    axis = charts.ratio_axis([mark.value for mark in marks if mark.value])
     table = Table(("Measurement", *(labels[index] for index in others)), rows)
     yield Chart(partial(charts.bars, marks, axis), [table])
 
@@ -146,7 +145,7 @@ def _spreads(comparison: Json) -> Iterator[Block]:
         )
         better = f"{_better(metric)} is better" if metric["ranked"] else _better(metric)
         caption = f"{better} · {metric['classification']}"
-        panels.append(charts.Panel(metric["name"], caption, marks, linear_axis(top, number)))
+        panels.append(charts.Panel(metric["name"], caption, marks, charts.linear_axis(top, number)))
         rows.append([metric["name"], *(mark.note for mark in marks)])
     yield Heading("Each measurement")
     yield Paragraph(

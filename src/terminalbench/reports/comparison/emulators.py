@@ -1,4 +1,4 @@
-"""The figures of a comparison of terminal emulators."""
+"""This module computes a comparison of terminal emulators."""
 
 import math
 from collections.abc import Sequence
@@ -20,7 +20,7 @@ _CLAIMS = ("classification", "observed_boundary", "limitations", "excluded_claim
 
 
 def narrowed(entries: list[LabelledReport]) -> tuple[list[LabelledReport], list[str]]:
-    """With only the rows that all of them have, and the names of the rest."""
+    """Keep only the rows that every report has, and list the names of the rest."""
     reports, left_out = with_shared_rows([entry.report for entry in entries])
     if not reports[0]["results"]:
         return entries, []
@@ -60,7 +60,7 @@ def regressions(
     percent: float,
     points: float,
 ) -> list[Json]:
-    """`sides` has the entries before and after, for each judgement."""
+    """Find regressions for each pair in `sides`, which holds the entries before and after."""
     return [
         {"entries": after, **found}
         for before, after in sides

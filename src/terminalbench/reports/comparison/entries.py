@@ -1,4 +1,4 @@
-"""The reports of a comparison, each under a label of its own."""
+"""The entries of a comparison are its reports. This module labels and ranks them."""
 
 import os
 from collections.abc import Sequence
@@ -12,6 +12,8 @@ from terminalbench.reports.values import Json, printable, shorten
 
 
 class LabelledReport(NamedTuple):
+    """An entry is a report with its source, and a label that no other entry has."""
+
     label: str
     source: str
     report: Json
@@ -33,7 +35,7 @@ def labelled(
 
 
 def find_baseline(entries: Sequence[LabelledReport], wanted: str | None) -> int:
-    """By label, by file, or by a part of one label."""
+    """Find the baseline's index by its label, by its file, or by a part of one label."""
     if wanted is None:
         return 0
     labels = [entry.label for entry in entries]
@@ -78,7 +80,7 @@ def _tidy(label: str) -> str:
 
 
 def ranks(values: Sequence[float | None], higher_is_better: bool) -> list[int | None]:
-    """1 plus the count of strictly better values, so exact ties share a rank: 1, 1, 3."""
+    """Rank each as 1 plus the count of strictly better values, so exact ties share: 1, 1, 3."""
     present = [value for value in values if value is not None]
 
     def rank(value: float) -> int:
@@ -88,7 +90,7 @@ def ranks(values: Sequence[float | None], higher_is_better: bool) -> list[int | 
 
 
 def tally_wins(contests: Sequence[Sequence[int | None]], entries: int) -> list[Json]:
-    """From each contest's ranks: how often each entry came first alone, and first with others."""
+    """Count from each list of ranks how often each entry came first alone, and first in a tie."""
     wins = [{"alone": 0, "shared": 0} for _ in range(entries)]
     for places in contests:
         firsts = [index for index, rank in enumerate(places) if rank == 1]

@@ -1,4 +1,4 @@
-"""A comparison as text, in each of its formats."""
+"""This module renders a comparison as text, in each of its formats."""
 
 import json
 
@@ -9,7 +9,7 @@ from terminalbench.reports.values import Json, printable
 
 
 def render(comparison: Json, format: str = "markdown") -> str:
-    """As markdown, json or html, or `brief`: the findings alone, in plain lines."""
+    """Render as markdown, json or html, or as `brief`: the findings alone, in plain lines."""
     if format == "json":
         return json.dumps(comparison, indent=2, allow_nan=False) + "\n"
     kind = agent_document if comparison["kind"] == "agents" else emulator_document

@@ -1,4 +1,4 @@
-"""What the documents of both kinds of comparison share."""
+"""The documents of both kinds of comparison share these sections."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -7,7 +7,6 @@ from terminalbench.reports.decision import quote, some
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import count
 from terminalbench.reports.page import charts
-from terminalbench.reports.page.charts import counting_axis
 from terminalbench.reports.values import Json
 
 
@@ -55,7 +54,7 @@ def win_tally(comparison: Json, columns: dict[str, str], meaning: str) -> Iterat
         )
         for index, label, own in wins
     ]
-    axis = counting_axis(max(own["alone"] for _, _, own in wins))
+    axis = charts.counting_axis(max(own["alone"] for _, _, own in wins))
     rows = [[label, *(str(own[name]) for name in columns)] for _, label, own in wins]
     yield Heading("Win tally")
     yield Paragraph(meaning)

@@ -1,1 +1,1 @@
-"""Reports on terminal emulators: version 1 of the reporting protocol."""
+"""Reports on terminal emulators follow version 1 of the reporting protocol."""

@@ -1,4 +1,4 @@
-"""Writing an emulator report. Claims are copied from the registry, never typed."""
+"""This module writes an emulator report. Its claims are copied from the registry, never typed."""
 
 from collections.abc import Mapping, Sequence
 

@@ -1,4 +1,4 @@
-"""Whether two conformant emulator reports may be compared."""
+"""The gate decides whether two conformant emulator reports may be compared."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""The protocol's rule for a regression between two sets of runs."""
+"""This module applies the protocol's rule for a regression between two sets of runs."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ DEFAULT_POINTS = 5.0
 MIN_POINTS = 1.0
 """How far it may rise from any value: one clock tick is a whole point."""
 RUNS_FOR_A_TEST = 4
-"""On each side."""
+"""The test of significance needs this many runs on each side."""
 
 
 def regressions(

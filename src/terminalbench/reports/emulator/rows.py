@@ -1,4 +1,4 @@
-"""A report's result rows: pairing them, naming them, and which way is better."""
+"""These functions pair and name a report's result rows, and say which direction is better."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ def rows_by_identity(report: Json) -> dict[str, Json]:
 
 
 def with_shared_rows(reports: Sequence[Json]) -> tuple[list[Json], list[str]]:
-    """Each with only the rows that all have, which may be none, and the names of the rest."""
+    """Narrow each report to the rows that all have, which may be none, and name the rest."""
     tables = [*map(rows_by_identity, reports)]
     shared = set.intersection(*map(set, tables))
     others = {row_name(row) for rows in tables for key, row in rows.items() if key not in shared}

@@ -1,4 +1,4 @@
-"""The rules for an emulator report's environment, and for the `meta` that repeats it."""
+"""These rules check an emulator report: its environment, the `meta` that repeats it, its rows."""
 
 import re
 

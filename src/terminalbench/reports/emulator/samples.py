@@ -1,4 +1,4 @@
-"""The protocol's statistics of timed samples, defined so that any two programs agree."""
+"""The protocol defines these statistics of timed samples, so that any two programs agree."""
 
 import math
 from collections import Counter
@@ -11,7 +11,7 @@ MAX_BOOTSTRAP_SAMPLES = 500
 
 
 class SampleSummary(NamedTuple):
-    """A row's trials, in its unit and in their order."""
+    """A summary holds a row's trials, in its unit and in their order, with the outliers apart."""
 
     samples: list[float]
     outliers: list[float]
@@ -22,7 +22,7 @@ class SampleSummary(NamedTuple):
 
     @property
     def p95(self) -> float:
-        """Of all trials, since the outliers are the tail."""
+        """The 95th percentile covers all trials, since the outliers are the tail."""
         return max(percentile(self.samples + self.outliers, 95), self.median)
 
     @property
@@ -49,7 +49,7 @@ def median(values: Iterable[float]) -> float:
 
 
 def within_fences(values: Sequence[float]) -> list[float]:
-    """Those within 1.5 interquartile ranges of the quartiles."""
+    """Keep the values within 1.5 interquartile ranges of the quartiles."""
     if len(values) < 4:
         return list(values)
     ordered = sorted(values)
@@ -59,7 +59,7 @@ def within_fences(values: Sequence[float]) -> list[float]:
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank."""
+    """Return the percentile by the nearest-rank method."""
     return sorted(values)[-(-percent * len(values) // 100) - 1]
 
 

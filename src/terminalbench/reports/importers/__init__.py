@@ -1,1 +1,1 @@
-"""Result folders of other harnesses, as reports. What they do not record is unknown."""
+"""Importers turn other harnesses' result folders into reports. What is not recorded is unknown."""

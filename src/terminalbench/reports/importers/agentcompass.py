@@ -1,4 +1,4 @@
-"""An AgentCompass run. An attempt with a fatal issue has no verdict."""
+"""This module imports an AgentCompass run. An attempt with a fatal issue has no verdict."""
 
 from pathlib import Path
 

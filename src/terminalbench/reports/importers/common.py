@@ -1,4 +1,4 @@
-"""What the importers share."""
+"""The importers share this record of a run, and these helpers that read its files."""
 
 import json
 from collections.abc import Mapping
@@ -16,7 +16,7 @@ UNNAMED = "(tasks that never started)"
 
 @dataclass
 class ForeignRun:
-    """One agent and model on one dataset."""
+    """A foreign run holds another harness's trials of one agent and model on one dataset."""
 
     id: str
     harness: str
@@ -69,7 +69,7 @@ class ForeignRun:
 
 
 def read(path: Path) -> Json | None:
-    """None for a file that is missing or empty, as after an interruption."""
+    """Read a JSON object. None if the file is missing or empty, as after an interruption."""
     try:
         data = path.read_bytes() if path.is_file() else b""
         document = json.loads(data) if data.strip() else None

@@ -1,4 +1,4 @@
-"""A Harbor job. Its own file lists no trials, so each trial's folder is read."""
+"""This module imports a Harbor job. The job's file lists no trials, so each trial's is read."""
 
 import json
 from collections import Counter

@@ -1,4 +1,4 @@
-"""A run of `tb`, the first Terminal-Bench harness. It counts every error as a failure."""
+"""This imports a run of `tb`, the first Terminal-Bench harness. Every error is a failure."""
 
 from pathlib import Path
 

@@ -1,1 +1,1 @@
-"""A document as one HTML page that needs no script, font or network."""
+"""This package renders a document as one HTML page that needs no script, font or network."""

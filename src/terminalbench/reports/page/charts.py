@@ -1,4 +1,8 @@
-"""Scales, with ticks at round numbers."""
+"""This module draws the page's charts: dots, bars, scatter plots and the grid of attempts.
+
+Labels and values are text beside the drawing, so that colour is never the only cue. Positions are
+percentages, so that a chart fits any width.
+"""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +14,7 @@ from terminalbench.reports.page.html import Markup, colour, tag
 from terminalbench.reports.values import shorten
 
 _LABEL_HEIGHT = 6
-"""In percent of the plot's height."""
+"""A point's label is this high, in percent of the plot's height."""
 Verdicts = list[bool | None]
 _MAX_SQUARES = 10
 _TASKS_IN_A_TABLE = 30
@@ -18,6 +22,8 @@ _KINDS = {True: "pass", False: "fail", None: "none"}
 
 
 class Axis(NamedTuple):
+    """An axis maps values to positions, and has ticks at round numbers."""
+
     low: float
     high: float
     ticks: Sequence[tuple[float, str]]
@@ -26,7 +32,7 @@ class Axis(NamedTuple):
     is_logarithmic: bool = False
 
     def place(self, value: float) -> float:
-        """From 0 to 100."""
+        """Return a value's position, from 0 to 100."""
         scale = math.log if self.is_logarithmic else float
         low, high = scale(self.low), scale(self.high)
         return round(min(1, max(0, (scale(value) - low) / (high - low))) * 100, 2)
@@ -36,7 +42,7 @@ SHARES = Axis(0, 1, [(quarter / 4, f"{quarter * 25}%") for quarter in range(5)])
 
 
 def linear_axis(top: float, show: Callable[[float], str]) -> Axis:
-    """From zero, so that lengths are to scale."""
+    """Make an axis that starts at zero, so that lengths are to scale."""
     step = _round_up(top / 4) if top > 1e-300 else 1
     steps = max(1, math.ceil(top / step))
     return Axis(0, steps * step, [(n * step, show(n * step)) for n in range(steps + 1)])
@@ -47,14 +53,14 @@ def counting_axis(top: int) -> Axis:
 
 
 def difference_axis(shares: Sequence[float]) -> Axis:
-    """In points, as far to one side of zero as to the other."""
+    """Make an axis in percentage points that reaches as far to each side of zero."""
     step = _round_up(max(0.01, *map(abs, shares)) / 2)
     ticks = [(n * step, f"{n * step * 100:+g}" if n else "0") for n in range(-2, 3)]
     return Axis(-2 * step, 2 * step, ticks)
 
 
 def ratio_axis(ratios: Sequence[float]) -> Axis:
-    """Logarithmic, so that twice as good is as far as half as good."""
+    """Make a logarithmic axis, so that twice as good is as far as half as good."""
     widest = min(1e100, max([1.0, *(max(ratio, 1 / ratio) for ratio in ratios)]))
     step = next((s for s in (1.1, 1.25, 1.5) if widest <= s * s), None) or _round_up(widest**0.5)
     times = f"{step:g}\N{MULTIPLICATION SIGN}"
@@ -63,7 +69,7 @@ def ratio_axis(ratios: Sequence[float]) -> Axis:
 
 
 def spending_axis(amounts: Sequence[float], show: Callable[[float], str]) -> Axis:
-    """Logarithmic if they lie so far apart that the cheap ones would merge."""
+    """Make an axis for cost or time. It is logarithmic if the small amounts would else merge."""
     least, most = min(amounts), max(amounts)
     if not (least > 0 and 20 < most / least < 1e6):
         return linear_axis(most * 1.05, show)
@@ -78,6 +84,8 @@ def _round_up(value: float) -> float:
 
 
 class Mark(NamedTuple):
+    """A mark is one row of a chart: a dot or a bar, with its label and its value."""
+
     label: str
     series: int
     value: float | None
@@ -90,6 +98,8 @@ class Mark(NamedTuple):
 
 
 class Panel(NamedTuple):
+    """A panel is a small dot chart with a title and an axis of its own."""
+
     title: str
     caption: str
     marks: Sequence[Mark]
@@ -162,6 +172,8 @@ def _bar(_: Mark, x: float, axis: Axis) -> Iterator[Markup]:
 
 
 class ScatterPoint(NamedTuple):
+    """A point places one run by its accuracy and by what it spent on a trial."""
+
     label: str
     series: int
     spent: float
@@ -170,6 +182,8 @@ class ScatterPoint(NamedTuple):
 
 
 class ScatterPlot(NamedTuple):
+    """A scatter plot shows accuracy against cost or time."""
+
     title: str
     points: Sequence[ScatterPoint]
     show: Callable[[float], str]
@@ -180,7 +194,7 @@ def plots(each: Sequence[ScatterPlot]) -> Markup:
 
 
 def frontier(points: Sequence[ScatterPoint]) -> list[ScatterPoint]:
-    """Those that no other beats for as little, from the cheapest up."""
+    """Return the Pareto frontier, from the cheapest point up."""
     best: list[ScatterPoint] = []
     for point in sorted(points, key=lambda point: (point.spent, -point.accuracy)):
         if not best or point.accuracy > best[-1].accuracy:
@@ -243,6 +257,7 @@ def score(verdicts: Verdicts) -> str:
 
 
 def task_grid(labels: Sequence[str], tasks: Sequence[tuple[str, list[Verdicts]]]) -> Markup:
+    """Draw every attempt at every task, for each run."""
     badges = [
         tag("span", str(index + 1), class_=f"badge {colour(index)}", title=label)
         for index, label in enumerate(labels)

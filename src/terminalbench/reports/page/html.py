@@ -1,4 +1,7 @@
-"""Elements. Whatever is not already one becomes text, so no label can become markup."""
+"""This module builds HTML elements, and from them the page of a document.
+
+Whatever is not already an element is escaped, so no label can become markup.
+"""
 
 from collections.abc import Iterable, Sequence
 from html import escape
@@ -19,11 +22,11 @@ _HEAD = """<meta charset="utf-8">
 
 
 class Markup(str):
-    pass
+    """This string is HTML already, and is not escaped again."""
 
 
 def tag(name: str, *children: str | Iterable[str], **attributes: object) -> Markup:
-    """`class_` is `class`, and `aria_label` is `aria-label`. None leaves an attribute out."""
+    """Build an element. `class_` is `class`, `aria_label` is `aria-label`, and None is left out."""
     written = "".join(
         f' {key.strip("_").replace("_", "-")}="{_text(str(value))}"'
         for key, value in attributes.items()
