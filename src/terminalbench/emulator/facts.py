@@ -30,25 +30,25 @@ _PLACEHOLDER = re.compile(
 )
 
 
-def _line(text: str) -> str | None:
+def _parse_line(text: str) -> str | None:
     return text if is_trimmed_line(text) else None
 
 
-def _rate(text: str) -> float | None:
+def _parse_rate(text: str) -> float | None:
     is_plain = len(text) <= 16 and re.fullmatch(r"(0|[1-9][0-9]*)(\.[0-9]+)?", text)
     return float(text) if is_plain and 0 < float(text) <= 1000 else None
 
 
-def _power_source(text: str) -> str | None:
+def _parse_power_source(text: str) -> str | None:
     return text.lower() if text.lower() in ("ac", "battery", "ups") else None
 
 
 _READERS: dict[str, tuple[Callable[[str], object], str]] = {
-    "terminal": (_line, "one line with no spaces around it"),
-    "machine_model": (_line, "one line with no spaces around it"),
-    "power_source": (_power_source, "ac, battery or ups"),
+    "terminal": (_parse_line, "one line with no spaces around it"),
+    "machine_model": (_parse_line, "one line with no spaces around it"),
+    "power_source": (_parse_power_source, "ac, battery or ups"),
     "low_power_mode": ({"true": True, "false": False}.get, "true or false"),
-    REFRESH: (_rate, "a plain number above 0 and up to 1000, such as 60"),
+    REFRESH: (_parse_rate, "a plain number above 0 and up to 1000, such as 60"),
 }
 
 
