@@ -1,3 +1,5 @@
+"""These tests run the suite's commands."""
+
 import hashlib
 import json
 import subprocess
@@ -8,7 +10,7 @@ from support.cli import TBENCH, tbench
 from support.programs import require
 from support.reports import edited, emulator_run, save
 from support.terminals import QUICK, ScriptedTerminal, environment, rows_of
-from terminalbench.emulator.fixtures import LINES, fixture
+from terminalbench.emulator.payloads import LINES, fixture
 from terminalbench.reports.profiles import profiles
 
 HASHES = {

@@ -1,9 +1,9 @@
-"""The machine's facts, from files and tools that are laid out as on Linux."""
+"""These tests discover the machine's facts from files and tools that are laid out as on Linux."""
 
 import pytest
 
 from support.tasks import write_files
-from terminalbench.emulator.host import on_linux
+from terminalbench.emulator.facts import on_linux
 
 BOARD = {"sys/class/dmi/id/sys_vendor": "Acme\n", "sys/class/dmi/id/product_name": "One\n"}
 BATTERY = {

@@ -1,3 +1,5 @@
+"""These tests check the statistics of agent and emulator reports."""
+
 import random
 from itertools import combinations
 
@@ -8,7 +10,7 @@ from scipy import stats
 
 from support.reports import agent_run
 from terminalbench.reports.agent import estimates
-from terminalbench.reports.agent.distributions import beta_quantile, t_quantile
+from terminalbench.reports.agent.estimates import beta_quantile, t_quantile
 from terminalbench.reports.emulator.build import result_row
 from terminalbench.reports.emulator.samples import mann_whitney, median_interval, summarise
 

@@ -1,4 +1,4 @@
-"""An A/A check: runs of one set-up differ only by noise, so every regression found is false."""
+"""An A/A check finds the noise floor: between runs of one set-up, every regression is false."""
 
 import logging
 from collections import Counter
@@ -10,7 +10,7 @@ from random import Random
 from statistics import median
 
 from terminalbench.core.errors import UsageError
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.decision import EXIT_CODES
 from terminalbench.reports.document import Block, Heading, Paragraph, Table
 from terminalbench.reports.emulator.regression import RUNS_FOR_A_TEST, regressions
@@ -27,7 +27,7 @@ _RUNS_FOR_SIGNIFICANCE = 2 * RUNS_FOR_A_TEST
 
 
 def alike(reports: Mapping[Path, Json]) -> list[Json]:
-    """The reports, narrowed to the rows that all have. Refuses a known difference."""
+    """Narrow the reports to the rows that all have. Raises if they are known to differ."""
     if len(reports) < 2:
         raise UsageError("An A/A check needs at least two different reports.")
     if len(terminals := {report["meta"]["terminal"] for report in reports.values()}) > 1:
@@ -44,7 +44,9 @@ def alike(reports: Mapping[Path, Json]) -> list[Json]:
     for (first, a), (second, b) in combinations(zip(reports, runs, strict=True), 2):
         decision = gate(a, b)
         if decision.exit_code == EXIT_CODES["NOT_COMPARABLE"]:
-            raise Failed(explain_decision(decision, str(first), str(second)), decision.exit_code)
+            raise SuiteError(
+                explain_decision(decision, str(first), str(second)), decision.exit_code
+            )
         is_undetermined |= bool(decision.reasons)
     if is_undetermined:
         log.warning("Some facts are unknown, so these runs are only taken to share a set-up.")
@@ -54,6 +56,7 @@ def alike(reports: Mapping[Path, Json]) -> list[Json]:
 def noise_floor(
     runs: Sequence[Json], thresholds: Sequence[float], min_points: float
 ) -> list[Block]:
+    """Count the false alarms at each threshold, over splits of the runs into two halves."""
     splits = list(_splits(runs))
     alarms = {
         percent: [
@@ -104,10 +107,10 @@ def _spread(rows: Sequence[Json]) -> list[str]:
 
 
 def _splits(runs: Sequence[Json]) -> Iterator[tuple[list[Json], list[Json]]]:
-    places, half, chance = range(len(runs)), len(runs) // 2, Random(0)
+    places, half, rng = range(len(runs)), len(runs) // 2, Random(0)
     for chosen in (
         combinations(places, half)
         if comb(len(runs), half) <= _MOST_SPLITS
-        else (chance.sample(places, half) for _ in range(_MOST_SPLITS))
+        else (rng.sample(places, half) for _ in range(_MOST_SPLITS))
     ):
         yield [runs[i] for i in chosen], [runs[i] for i in places if i not in chosen]

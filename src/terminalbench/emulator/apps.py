@@ -1,4 +1,4 @@
-"""How to open a window of an emulator, at a given size, with one program in it."""
+"""These commands open a window of an emulator, at a given size, with one program in it."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.children import answer_of
+from terminalbench.emulator.subprocesses import tool_output
 from terminalbench.emulator.tty import Size
 
 COMMANDS = {
@@ -26,10 +26,12 @@ _NAME = re.compile(r"\w[\w.+-]{0,63}")
 
 
 class App(NamedTuple):
+    """An app is an emulator that can be launched, with its command line."""
+
     name: str
-    """Also its report's file name."""
+    """This is also its report's file name."""
     terminal: str
-    """What its report calls it."""
+    """Its report calls it this."""
     words: Sequence[str]
 
     def command(self, size: Size, program: str) -> list[str]:
@@ -39,7 +41,7 @@ class App(NamedTuple):
 
 
 def choose(names: Sequence[str], launches: Sequence[str]) -> list[App]:
-    """With neither, every known emulator that is installed."""
+    """Resolve --apps and --launch. With neither, take every known emulator that is installed."""
     if not names and not launches:
         names = [name for name in COMMANDS if _find(name)]
     apps = [*map(_known, names), *map(_custom, launches)]
@@ -63,7 +65,7 @@ def _known(word: str) -> App:
         )
     if not (path := _find(name)):
         raise UsageError(f"--apps: {name} is not installed. Install it, or leave it out.")
-    said = answer_of(path, "-version" if name == "xterm" else "--version")
+    said = tool_output(path, "-version" if name == "xterm" else "--version")
     version = re.search(r"\d[\w.-]*", said)
     terminal = f"{name} {version[0]}" if version else name
     return App(name, terminal, [path, *COMMANDS[name].split()[1:]])

@@ -1,4 +1,4 @@
-"""The reports and pages that the commands read and write."""
+"""The suite's commands read and write their reports and pages through these functions."""
 
 import json
 import logging
@@ -10,7 +10,7 @@ from pathlib import Path
 
 from terminalbench.core.errors import UsageError
 from terminalbench.core.publish import publish
-from terminalbench.emulator.stops import Failed
+from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.diagnostics import InvalidReport
 from terminalbench.reports.explain import explain_invalid
 from terminalbench.reports.validation import is_agent_report, load_report
@@ -23,14 +23,14 @@ RESULTS = Path("results")
 
 
 def stamped(prefix: str, suffix: str = "") -> Path:
-    """A free name in `results/` that tells the time."""
+    """Return an unused path in `results/` with the date and time in its name."""
     stem = f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}"
     paths = (RESULTS / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
     return next(path for path in paths if not path.exists())
 
 
 def prepare(path: Path, sparing: Iterable[Path] = ()) -> Path:
-    """Where `path` leads, its folder made. Call it before minutes are spent on measuring."""
+    """Check an output path, follow its link and make its folder. Call it before measuring."""
     path = path.expanduser()
     if path.exists() and not path.is_file():
         raise UsageError(f"{path} is not a regular file. Name a file to write.")
@@ -66,21 +66,21 @@ def load(path: Path) -> Json:
     try:
         report = load_report(path)
     except InvalidReport as error:
-        raise Failed(explain_invalid(error), exit_code=2) from None
+        raise SuiteError(explain_invalid(error), exit_code=2) from None
     if is_agent_report(report):
         raise UsageError(f"{path} is an agent's report. Name a terminal emulator's.")
     return report
 
 
 def load_all(paths: Sequence[Path]) -> dict[Path, Json]:
-    """With no paths, the emulator reports that lie directly in `results/`."""
+    """Load the reports at `paths`, or with none, those that lie directly in `results/`."""
     if paths:
         return {path: load(path) for path in paths}
     found = {}
     for path in sorted(RESULTS.glob("*.json")):
         try:
             found[path] = load(path)
-        except (Failed, UsageError):
+        except (SuiteError, UsageError):
             log.warning("Left out %s, which is not a conformant emulator report.", path)
     if not found:
         raise UsageError(f"{RESULTS}/ holds no emulator report. Name one, or start `tbench run`.")

@@ -1,4 +1,4 @@
-"""How far a median can be trusted, and how busy the machine is with other work."""
+"""This module estimates how precise a median is, and how busy the machine is with other work."""
 
 import time
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ import psutil
 from terminalbench.reports.emulator.samples import median_interval, within_fences
 
 PRECISION = 0.05
-"""How far a median's 95% interval may reach from it before the row counts as noisy."""
+"""How far a median's 95% interval may relative_margin from it before the row counts as noisy."""
 
 FEWEST_FOR_AN_INTERVAL = 5
 
@@ -17,8 +17,8 @@ _FEWEST_SAMPLES, _QUICK_RESAMPLES = 10, 150
 _SHORTEST_REST = 0.1
 
 
-def reach(samples: Sequence[float], resamples: int = 1000) -> float | None:
-    """Half of the median's 95% interval, as a share of the median."""
+def relative_margin(samples: Sequence[float], resamples: int = 1000) -> float | None:
+    """Return half the width of the median's 95% interval, as a share of the median."""
     if len(samples) < FEWEST_FOR_AN_INTERVAL:
         return None
     interval, middle = median_interval(samples, resamples), median(samples)
@@ -28,11 +28,13 @@ def reach(samples: Sequence[float], resamples: int = 1000) -> float | None:
 def is_precise(trials: Sequence[float]) -> bool:
     """The protocol's rule for when `--runs auto` stops."""
     kept = within_fences(trials)
-    return len(kept) >= _FEWEST_SAMPLES and (reach(kept, _QUICK_RESAMPLES) or 0) <= PRECISION
+    return (
+        len(kept) >= _FEWEST_SAMPLES and (relative_margin(kept, _QUICK_RESAMPLES) or 0) <= PRECISION
+    )
 
 
 class RestMeter:
-    """What the processors do while the suite rests is other programs' work."""
+    """The meter samples CPU use while the suite rests, which is other programs' work."""
 
     def __init__(self) -> None:
         self._seconds = self._weighted = 0.0

@@ -1,4 +1,4 @@
-"""The outside timers that the protocol's profiles name as their back ends. Times are in seconds."""
+"""The protocol's profiles name zsh and hyperfine as their timers. Times here are in seconds."""
 
 import asyncio
 import json
@@ -10,8 +10,8 @@ from pathlib import Path
 
 from terminalbench.core.errors import UsageError
 from terminalbench.core.programs import Program, locate
-from terminalbench.emulator.children import output_of
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.subprocesses import output_of
 
 ZSH = Program("zsh", ("zsh==5.9",), (5, 1))
 HYPERFINE = Program("hyperfine", ("hyperfine==1.20.0",), (1, 13))  # For --shell=none.
@@ -46,7 +46,7 @@ zpty -d reader
 
 @cache
 def _find(program: Program) -> Path | str:
-    """A failure is kept too, or every row would wait for the network again."""
+    """Locate a program. A failure is cached too, or every row would wait for the network again."""
     try:
         return asyncio.run(locate(program))
     except UsageError as error:

@@ -1,4 +1,4 @@
-"""A terminal device: writing to it at full speed, and matching its replies to our queries."""
+"""This module writes to a terminal at full speed, and matches its replies to our queries."""
 
 import errno
 import os
@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn
 
-from terminalbench.emulator.stops import Skip, first_interrupt_held, user_insists
+from terminalbench.emulator.errors import Skip, first_interrupt_held, interrupted_twice
 
 ALTERNATE_SCREEN = b"\x1b[?1049h\x1b[2J\x1b[H"
 # Undoes what a payload may have set, wherever it was cut off. Unlike a full reset, it spares the
@@ -36,6 +36,8 @@ _INPUT, _OUTPUT, _LOCAL, _CHARACTERS = 0, 1, 3, 6
 
 
 class Size(NamedTuple):
+    """A window's size is counted in character cells."""
+
     columns: int
     rows: int
 
@@ -44,6 +46,8 @@ class Size(NamedTuple):
 
 
 class QueryReply(NamedTuple):
+    """A reply gives the cursor's position, with the times of the query and of its answer."""
+
     asked: float
     arrived: float
     cursor: tuple[int, int]
@@ -51,10 +55,13 @@ class QueryReply(NamedTuple):
 
 
 class Tty:
-    """Terminals reply in order, so reply n belongs to query n however late it comes."""
+    """A Tty writes to a terminal device and queries it.
+
+    Terminals reply in order, so reply n belongs to query n however late it comes.
+    """
 
     def __init__(self, path: str, timeout: float) -> None:
-        self._patience = timeout
+        self._reply_timeout = timeout
         # Our own descriptors: the flags of those that we inherit are shared with the shell.
         self._blocking = os.open(path, os.O_WRONLY | os.O_NOCTTY)
         self._polled = os.open(path, os.O_RDWR | os.O_NOCTTY | os.O_NONBLOCK)
@@ -62,7 +69,7 @@ class Tty:
         self._replies: list[QueryReply] = []
         self._unread = b""
         self._sync_state: bytes | None = None
-        self._is_disturbed = False
+        self._needs_restore = False
 
     def close(self) -> None:
         os.close(self._blocking)
@@ -70,7 +77,7 @@ class Tty:
 
     @property
     def _timeout(self) -> float:
-        return _LAST_WAIT if user_insists() else self._patience
+        return _LAST_WAIT if interrupted_twice() else self._reply_timeout
 
     @property
     def is_foreground(self) -> bool:
@@ -84,9 +91,9 @@ class Tty:
     def is_answered(self) -> bool:
         return len(self._replies) == len(self._asked)
 
-    def pour(self, data: bytes) -> None:
+    def write_blocking(self, data: bytes) -> None:
         """Write as `cat` does, with the waiting left to the kernel. For the main thread only."""
-        self._is_disturbed = True
+        self._needs_restore = True
         rest = memoryview(data)
         before = signal.signal(signal.SIGALRM, self._stalled)
         try:
@@ -99,18 +106,18 @@ class Tty:
             signal.signal(signal.SIGALRM, before)
 
     def write(self, data: bytes) -> None:
-        """Slower than `pour`, but notices a reply the moment that it comes."""
-        self._is_disturbed = True
+        """Write more slowly than `write_blocking`, but notice a reply the moment that it comes."""
+        self._needs_restore = True
         self._write(data)
 
-    def lend(self) -> int:
-        """A descriptor for another program to write to."""
+    def descriptor_for_child(self) -> int:
+        """Return a descriptor for another program to write to."""
         self._await_room()
-        self._is_disturbed = True
+        self._needs_restore = True
         return self._blocking
 
     def ask(self) -> int:
-        """Ask where the cursor is, which only a terminal that has parsed all before it knows."""
+        """Ask where the cursor is, which a terminal knows only after parsing all earlier output."""
         self._read()
         rest = _WHERE
         while rest:
@@ -151,9 +158,9 @@ class Tty:
         return {None: "no_reply", b"0": "unsupported"}.get(self._sync_state, "supported")
 
     def restore(self) -> None:
-        if self._is_disturbed:
+        if self._needs_restore:
             self._write(RESTORE)
-            self._is_disturbed = False
+            self._needs_restore = False
 
     @contextmanager
     def quiet_input(self) -> Iterator[None]:
@@ -175,7 +182,7 @@ class Tty:
 
     @contextmanager
     def raw_output(self) -> Iterator[None]:
-        """Turning LF into CR LF takes the kernel longer than a fast terminal takes to parse."""
+        """Stop the kernel turning LF into CR LF, which is slower than a fast terminal's parser."""
         with self._changed_modes() as modes:
             modes[_OUTPUT] &= ~termios.OPOST
             termios.tcsetattr(self._polled, termios.TCSANOW, modes)
@@ -252,7 +259,7 @@ class Tty:
 
 @contextmanager
 def controlling_terminal(timeout: float) -> Iterator[Tty]:
-    """The terminal that we run in, handed back as it was found. Raises Skip if there is none."""
+    """Open the terminal that we run in, and restore it afterwards. Raises Skip if there is none."""
     try:
         tty = Tty("/dev/tty", timeout)
     except OSError:

@@ -1,4 +1,4 @@
-"""Workloads for parsed throughput: the built-in ones, and folders laid out as in vtebench."""
+"""Parsed throughput is measured on workloads: built-in ones, or folders laid out as in vtebench."""
 
 import hashlib
 import os
@@ -9,9 +9,9 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.children import output_of
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.payloads import PAYLOADS, blocks
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.subprocesses import output_of
 from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
 
 SMALLEST_WINDOW = Size(40, 10)
@@ -24,7 +24,10 @@ _CURSOR_QUERY = re.compile(rb"\x1b\[0*6n")
 
 @dataclass(frozen=True)
 class Workload:
-    """A sample holds MARKS marks. The cursor ends after the last one only if all were printed."""
+    """A workload is a payload for one window size, with marks that reveal dropped text.
+
+    A sample holds MARKS marks. The cursor ends after the last one only if all were printed.
+    """
 
     name: str
     size: Size
@@ -65,7 +68,7 @@ def check_window(size: Size) -> None:
 
 
 def find(wanted: Sequence[str]) -> dict[str, Path | None]:
-    """Each workload's name, with its folder unless it is built in."""
+    """Map each workload's name to its folder, or to None if it is built in."""
     found: dict[str, Path | None] = {}
     for word in wanted:
         if word == "all" or word in PAYLOADS:
@@ -96,7 +99,7 @@ def _folders(word: str) -> list[Path]:
     if not root.is_dir():
         hint = suggest(word, PAYLOADS) or f" The built-in ones are {', '.join(PAYLOADS)}."
         raise UsageError(f"--workload: {word!r} is neither built in nor a folder.{hint}")
-    # Two levels reach a folder of workloads, without a walk of someone's whole home.
+    # Two levels relative_margin a folder of workloads, without a walk of someone's whole home.
     scripts = [path for glob in ("benchmark", "*/benchmark") for path in root.glob(glob)]
     if not (folders := sorted(path.parent for path in scripts if not path.is_dir())):
         raise UsageError(

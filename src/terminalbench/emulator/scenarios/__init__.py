@@ -1,10 +1,10 @@
-"""The scenarios, in the order in which they run."""
+"""This package holds the scenarios. `SCENARIOS` lists them in the order in which they run."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.emulator.bench import Bench
+from terminalbench.emulator.context import ScenarioContext
 from terminalbench.emulator.scenarios import (
     ceiling,
     echo,
@@ -18,7 +18,9 @@ from terminalbench.reports.profiles import profiles
 
 
 class Scenario(NamedTuple):
-    measure: Callable[[Bench], None]
+    """A scenario is one kind of measurement, which `--scenario` can choose."""
+
+    measure: Callable[[ScenarioContext], None]
     summary: str
     profile: str
     """One of its profiles, all of which share a registry and their controls."""

@@ -1,14 +1,14 @@
-"""Estimates from pass counts. The task is the unit: attempts at one task are not independent.
+"""This module estimates accuracy, and differences in it, from pass counts.
 
-Every interval is a 95% one. docs/comparing.md has the formulas and their measured coverage.
+The task is the unit, since attempts at one task are not independent. Every interval is a 95% one.
+docs/comparing.md has the methods and their measured coverage. The two quantile functions are
+written here because loading SciPy takes half a second.
 """
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
-
-from terminalbench.reports.agent.distributions import beta_quantile, t_quantile
 
 Tally = tuple[int, int]
 """A task's passes, and its attempts that have a verdict (at least one)."""
@@ -19,14 +19,14 @@ _Z_80 = 0.8416212335729143
 
 
 def standard_error(tallies: Sequence[Tally]) -> float | None:
-    """Of the accuracy, clustered by task."""
+    """Return the standard error of the accuracy, clustered by task."""
     if (tasks := len(tallies)) < 2:
         return None
     return math.sqrt(_scatter(tallies) * tasks / (tasks - 1)) / _pooled(tallies)[1]
 
 
 def interval_across_tasks(tallies: Sequence[Tally]) -> Interval:
-    """For the accuracy on other tasks like these: Clopper-Pearson at the effective sample size."""
+    """Bound the accuracy on other tasks like these, by Clopper-Pearson at the effective size."""
     passes, attempts = _pooled(tallies)
     rate, tasks = passes / attempts, len(tallies)
     # How far the tasks differ, from 1 (each always passes or always fails) down to 0. Two
@@ -38,7 +38,7 @@ def interval_across_tasks(tallies: Sequence[Tally]) -> Interval:
 
 
 def interval_across_reruns(tallies: Sequence[Tally]) -> Interval | None:
-    """For the long-run accuracy on these very tasks. None unless some task was repeated."""
+    """Bound the long-run accuracy on these very tasks. None unless some task was repeated."""
     passes, attempts = _pooled(tallies)
     if attempts == len(tallies):
         return None
@@ -65,6 +65,8 @@ def pass_all_k(tallies: Sequence[Tally], k: int) -> float | None:
 
 
 class Difference(NamedTuple):
+    """A difference is the mean change in pass rate between two runs, paired by task."""
+
     mean: float
     interval: Interval
     detectable: float | None
@@ -76,7 +78,7 @@ class Difference(NamedTuple):
 
 
 def paired_difference(changes: Sequence[float]) -> Difference:
-    """From each task's change in pass rate."""
+    """Estimate the difference between two runs from each task's change in pass rate."""
     tasks = len(changes)
     mean = math.fsum(changes) / tasks
     if tasks < 2:
@@ -115,3 +117,39 @@ def _clopper_pearson(rate: float, size: float) -> Interval:
         beta_quantile(0.025, passes, failures + 1) if passes else 0.0,
         beta_quantile(0.975, passes + 1, failures) if failures else 1.0,
     )
+
+
+def beta_quantile(probability: float, a: float, b: float) -> float:
+    low, high = 0.0, 1.0
+    for _ in range(44):
+        middle = (low + high) / 2
+        low, high = (middle, high) if _beta_cdf(middle, a, b) < probability else (low, middle)
+    return (low + high) / 2
+
+
+def t_quantile(probability: float, freedom: int) -> float:
+    """Return a quantile of Student's distribution, for a probability above one half."""
+    share = beta_quantile(2 * probability - 1, 0.5, freedom / 2)
+    return math.sqrt(freedom * share / (1 - share))
+
+
+def _beta_cdf(x: float, a: float, b: float) -> float:
+    """Use the continued fraction (DLMF 8.17.22), which converges fast on one side of the mean."""
+    if x > (a + 1) / (a + b + 2):
+        return 1 - _lower_tail(1 - x, b, a)
+    return _lower_tail(x, a, b)
+
+
+def _lower_tail(x: float, a: float, b: float) -> float:
+    fraction, numerators, denominators = 1.0, 1.0, 0.0
+    for index in range(1, 10_000):
+        m = index // 2
+        term = -(a + m) * (a + b + m) if index % 2 else m * (b - m)
+        term *= x / ((a + index - 1) * (a + index))
+        numerators = (1 + term / numerators) or 1e-300
+        denominators = 1 / ((1 + term * denominators) or 1e-300)
+        fraction *= numerators * denominators
+        if abs(numerators * denominators - 1) < 1e-14:
+            break
+    log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+    return math.exp(a * math.log(x) + b * math.log1p(-x) - log_beta) / (a * fraction)

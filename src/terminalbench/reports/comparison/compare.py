@@ -1,4 +1,4 @@
-"""Validate, gate, and only then put values side by side."""
+"""A comparison validates the reports, gates every pair, and only then sets values side by side."""
 
 import os
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ from terminalbench.reports.values import Json
 
 FORMAT = "terminalbench.comparison.v1"
 REGRESSION = 9
-"""The exit code."""
+"""A comparison that finds a regression exits with this code."""
 
 _PAIRS_EXPLAINED = 3
 
@@ -43,7 +43,7 @@ def compare(
     threshold_points: float = DEFAULT_POINTS,
     latest: Sequence[Source] = (),
 ) -> Json:
-    """`latest` are further runs of an emulator, judged as one set against all of `sources`."""
+    """Compare reports. `latest` are further runs of an emulator, judged as one set against them."""
     paths = [os.fspath(source) for source in [*sources, *latest]]
     if not sources or not 2 <= len(paths) <= MAX_REPORTS:
         raise UsageError(f"Name from 2 to {MAX_REPORTS} reports or run folders, not {len(paths)}.")
@@ -56,7 +56,7 @@ def compare(
     left_out: list[str] = []
     if common and len(are_agents) == 1:
         entries, left_out = kind.narrowed(entries)
-    _pass_the_gate(entries)
+    _gate_every_pair(entries)
 
     comparison = {
         "format": FORMAT,
@@ -90,7 +90,7 @@ def _load(path: str) -> Json:
         raise NotComparable(explain_invalid(error), error.exit_code, answer) from None
 
 
-def _pass_the_gate(entries: Sequence[LabelledReport]) -> None:
+def _gate_every_pair(entries: Sequence[LabelledReport]) -> None:
     # Every pair, since agreement within a tolerance does not carry over to a third report.
     pairs = ((gate(a.report, b.report), a.source, b.source) for a, b in combinations(entries, 2))
     stopped = sorted((pair for pair in pairs if pair[0].reasons), key=lambda p: p[0].exit_code)

@@ -1,4 +1,4 @@
-"""The protocol's statistics of timed samples, defined so that any two programs agree."""
+"""The protocol defines these statistics of timed samples, so that any two programs agree."""
 
 import math
 from collections import Counter
@@ -10,8 +10,8 @@ from typing import NamedTuple
 MAX_BOOTSTRAP_SAMPLES = 500
 
 
-class Summary(NamedTuple):
-    """A row's trials, in its unit and in their order."""
+class SampleSummary(NamedTuple):
+    """A summary holds a row's trials, in its unit and in their order, with the outliers apart."""
 
     samples: list[float]
     outliers: list[float]
@@ -22,7 +22,7 @@ class Summary(NamedTuple):
 
     @property
     def p95(self) -> float:
-        """Of all trials, since the outliers are the tail."""
+        """The 95th percentile covers all trials, since the outliers are the tail."""
         return max(percentile(self.samples + self.outliers, 95), self.median)
 
     @property
@@ -35,11 +35,11 @@ def summarise(
     *,
     drop_outliers: bool = True,
     convert: Callable[[float], float] = float,
-) -> Summary:
+) -> SampleSummary:
     """Filter `trials` as measured, then `convert` each to the row's unit, such as a rate."""
     kept = within_fences(trials) if drop_outliers else trials
     dropped = (Counter(trials) - Counter(kept)).elements()
-    return Summary([*map(convert, kept)], [*map(convert, dropped)])
+    return SampleSummary([*map(convert, kept)], [*map(convert, dropped)])
 
 
 def median(values: Iterable[float]) -> float:
@@ -49,7 +49,7 @@ def median(values: Iterable[float]) -> float:
 
 
 def within_fences(values: Sequence[float]) -> list[float]:
-    """Those within 1.5 interquartile ranges of the quartiles."""
+    """Keep the values within 1.5 interquartile ranges of the quartiles."""
     if len(values) < 4:
         return list(values)
     ordered = sorted(values)
@@ -59,7 +59,7 @@ def within_fences(values: Sequence[float]) -> list[float]:
 
 
 def percentile(values: Sequence[float], percent: int) -> float:
-    """By nearest rank."""
+    """Return the percentile by the nearest-rank method."""
     return sorted(values)[-(-percent * len(values) // 100) - 1]
 
 

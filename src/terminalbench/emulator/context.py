@@ -1,37 +1,72 @@
-"""What the scenarios share: the terminal, the trial loop, the progress line and the rows."""
+"""Scenarios run their trials and record their result rows through a shared context."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import Self, TypeVar
 
-from terminalbench.emulator.fixtures import LINES
+from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.noise import RestMeter, is_precise
-from terminalbench.emulator.owner import TerminalProcess
-from terminalbench.emulator.rows import Measured
-from terminalbench.emulator.settings import Settings
-from terminalbench.emulator.stops import Skip
+from terminalbench.emulator.payloads import LINES
+from terminalbench.emulator.settings import SuiteSettings
+from terminalbench.emulator.terminal_process import TerminalProcess
 from terminalbench.emulator.tty import Size, Tty
 from terminalbench.emulator.workloads import Workload
-from terminalbench.reports.emulator.samples import summarise
+from terminalbench.reports.emulator.build import result_row
+from terminalbench.reports.emulator.samples import SampleSummary, summarise
+from terminalbench.reports.values import Json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-
 OUR_BACKEND = "python-writer"
 _AUTO_BATCH, _AUTO_MOST = 10, 50
 
 
-class Bench:
-    def __init__(self, settings: Settings, tty: Tty | Skip, owner: TerminalProcess) -> None:
+@dataclass(frozen=True)
+class MeasuredRow:
+    """A measured row keeps all of its trials, so that several launches can be pooled."""
+
+    profile: str
+    backend: str
+    variant: str | None
+    shell: str | None
+    workload_version: str | None
+    summary: SampleSummary
+
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        return self.profile, self.backend, self.variant, self.shell, self.workload_version
+
+    def joined(self, other: Self) -> Self:
+        ours, theirs = self.summary, other.summary
+        pooled = SampleSummary(ours.samples + theirs.samples, ours.outliers + theirs.outliers)
+        return replace(self, summary=pooled)
+
+    def to_json(self, *, keep_samples: bool) -> Json:
+        return result_row(
+            self.profile,
+            self.summary,
+            backend=self.backend,
+            shell=self.shell,
+            variant=self.variant,
+            keep_samples=keep_samples,
+            workload_version=self.workload_version,
+        )
+
+
+class ScenarioContext:
+    """The context gives scenarios the terminal, the trial loop and progress, and keeps the rows."""
+
+    def __init__(self, settings: SuiteSettings, tty: Tty | Skip, process: TerminalProcess) -> None:
         self.settings = settings
-        self.owner = owner
+        self.process = process
         self._tty = tty
         self.size = tty.size if isinstance(tty, Tty) else Size(0, 0)
         self.workloads: list[Workload] = []
-        self.rows: list[Measured] = []
+        self.rows: list[MeasuredRow] = []
         self.meter = RestMeter()
         self.shells: dict[str, str] = {}
         """The path of each shell that has a row."""
@@ -57,7 +92,7 @@ class Bench:
 
     @contextmanager
     def series(self, name: str, *, pause: float = 0) -> Iterator[None]:
-        """One group of trials. Progress is drawn only here, well before anything is timed."""
+        """Run one group of trials. Progress is drawn only here, well before anything is timed."""
         with self.skipping(name):
             log.info("%s %s", self.step, name)
             self.drain()
@@ -75,7 +110,7 @@ class Bench:
             self.tty.catch_up()
 
     def collect(self, take: Callable[[int], list[float]]) -> list[float]:
-        """`take(n)` runs n trials."""
+        """Warm up, then gather as many trials as --runs asks for. `take(n)` runs n trials."""
         if self.settings.warmup:
             take(self.settings.warmup)
         if self.settings.runs != "auto":
@@ -99,11 +134,11 @@ class Bench:
             except Exception as error:
                 outcome.set_exception(error)
 
-        tty.pour(flood)
+        tty.write_blocking(flood)
         # Not an executor, whose threads an interrupted process would wait for.
         threading.Thread(target=run, daemon=True).start()
         while not outcome.done():
-            tty.pour(flood)
+            tty.write_blocking(flood)
         return outcome.result()
 
     def check_size(self) -> None:
@@ -123,7 +158,7 @@ class Bench:
         workload_version: str | None = None,
     ) -> None:
         summary = summarise(trials, drop_outliers=drop_outliers, convert=convert)
-        self.rows.append(Measured(profile, backend, variant, shell, workload_version, summary))
+        self.rows.append(MeasuredRow(profile, backend, variant, shell, workload_version, summary))
 
 
 def rate(amount: float) -> Callable[[float], float]:
