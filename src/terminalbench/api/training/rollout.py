@@ -65,7 +65,7 @@ class Rollout:
                 trial.abandon(self._fault) if self._fault else trial.finish(self._ending())
             )
             if self._keeps_logs:
-                write_result(trial.directory, ended, trial.task.digest, redactor)
+                write_result(trial.directory, ended, redactor)
         finally:
             await self.close()
         return ended
