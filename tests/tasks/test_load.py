@@ -72,14 +72,40 @@ def test_ways_to_name_a_task(write, refusal, monkeypatch, tmp_path):
 @pytest.mark.parametrize("saved", SAVED)
 @pytest.mark.parametrize("format", ["harbor", "tb1", "spec"])
 def test_a_task_saved_on_windows_is_the_same_task(write, files, format, saved):
-    data = {} if format == "spec" else {"tests/expected.txt": "a\nb\n", "environment/a.csv": "1\n"}
+    scripts = {"tests/lib.sh": "a=1\n", "environment/tool": "#!/bin/sh\ntrue\n"}
+    texts = files[format] | ({} if format == "spec" else scripts)
     binary = {} if format == "spec" else {"tests/image.bin": b"\0\r\n"}
-    clean = load_task(write(format, data | binary, "clean"))
-    converted = {path: SAVED[saved](text) for path, text in (files[format] | data).items()}
+    clean = load_task(write(format, texts | binary, "clean"))
+    converted = {path: SAVED[saved](text) for path, text in texts.items()}
     task = load_task(write(format, converted | binary, "other"))
     assert task.digest == clean.digest
     assert task.steps[0].instruction == clean.steps[0].instruction
-    assert len(task.warnings) == (format != "spec")
+    assert task.warnings == ()
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("format", ["harbor", "tb1"])
+def test_data_saved_on_windows_is_kept_and_named(write, files, contents, format, saved):
+    data = {"tests/expected.txt": "a\nb\n", "environment/a.rs": "#![no_std]\n"}
+    converted = {path: SAVED[saved](text) for path, text in (files[format] | data).items()}
+    task = load_task(write(format, converted | {"tests/unix.txt": "a\n"}))
+    tests = contents(task.steps[0].verifier.files)
+    assert tests["expected.txt"] == converted["tests/expected.txt"].encode()
+    given = task.environment.image.context if format == "tb1" else task.environment.files["."]
+    assert converted["environment/a.rs"].encode() in contents(given).values()
+    marks = {"crlf": ["CRLF line ends"], "bom": ["a byte-order mark"]}
+    marks["both"] = marks["crlf"] + marks["bom"]
+    for mark, warning in zip(marks[saved], task.warnings, strict=True):
+        assert f"with {mark} in environment/a.rs, tests/expected.txt. " in warning
+        assert "dos2unix" in warning
+
+
+@pytest.mark.parametrize(
+    ("format", "digest"), [("harbor", "b12b48a6d338fa04"), ("tb1", "b3b5042cb66eb24f")]
+)
+def test_the_digest_that_stored_runs_hold_stays(write, format, digest):
+    task = load_task(write(format, {"tests/dos.csv": "a\r\n", "tests/run": "#!/bin/sh\n"}))
+    assert task.digest[:16] == digest
 
 
 @pytest.mark.parametrize("saved", SAVED)
@@ -99,12 +125,22 @@ def test_lone_carriage_returns_end_lines_only_where_nothing_else_does(write, con
 
 
 def test_data_keeps_its_line_ends(write, contents):
-    data = {"tests/dos.csv": BOM + "a\r\n", "tests/helper.sh": "#!/bin/sh\r\n"}
+    data = {"tests/dos.csv": BOM + "a\r\n", "environment/helper.sh": "#!/bin/sh\r\n"}
     task = load_task(write("harbor", data))
-    kept = contents(task.steps[0].verifier.files)
+    kept = contents(task.steps[0].verifier.files) | contents(task.environment.files["."])
     assert (kept["dos.csv"], kept["helper.sh"]) == (b"\xef\xbb\xbfa\r\n", b"#!/bin/sh\r\n")
     (warning,) = task.warnings
     assert "helper.sh: is a script with Windows line ends" in warning
+
+
+@pytest.mark.parametrize("saved", SAVED)
+@pytest.mark.parametrize("format", ["harbor", "tb1"])
+def test_a_script_of_the_tests_may_be_converted_alone(write, format, saved):
+    script, archive = "#!/bin/sh\ntrue\n", {"tests/unpack": b"#!/bin/sh\r\n\0\r\n"}
+    clean = load_task(write(format, archive | {"tests/helper": script}, "clean"))
+    task = load_task(write(format, archive | {"tests/helper": SAVED[saved](script)}))
+    assert (task.digest, task.warnings) == (clean.digest, ())
+    assert task.path / "tests/unpack" in [e.content for e in task.steps[0].verifier.files.entries]
 
 
 @pytest.mark.parametrize("format", ["harbor", "tb1"])

@@ -3,6 +3,7 @@
 import os
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -26,6 +27,9 @@ MAX_SCRIPT_BYTES = 64 << 20
 
 _DESKTOP_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
+_SHEBANG = re.compile(rb"#![ \t]*/")
+_SCRIPT_NAME = re.compile(r".*\.sh|test_.*\.py|Dockerfile")
+_FILES_NAMED = 10
 
 
 class TaskFolder:
@@ -38,7 +42,8 @@ class TaskFolder:
         self.real = Path(os.path.realpath(reading.path))
         # The files that we read or run, with their mode: clean in every tree that holds them.
         self._ours: dict[Path, int] = {}
-        self._all_crlf = self._all_bom = False
+        self._saved_on_windows = False
+        self._windows_data: dict[str, set[str]] = defaultdict(set)
 
     def has(self, path: str) -> bool:
         return os.path.lexists(self.root / path)
@@ -79,25 +84,37 @@ class TaskFolder:
             raise UsageError(f"{self.root / path}: is empty. Write the tests in it.")
         return entry
 
-    def detect_conversion(self, config: str, test_scripts: Iterable[str]) -> None:
+    def detect_windows(self, config: str, test_scripts: Iterable[str]) -> None:
         """Data may hold CRLF or a BOM on purpose, but no working test script does."""
-        scripts = [path for path in test_scripts if self.has(path)]
-        contents = [read_bytes(self._locate(path), MAX_SCRIPT_BYTES) for path in [config, *scripts]]
-        if not scripts:
+        if not (scripts := list(filter(self.has, test_scripts))):
             return
-        self._all_bom = all(content.startswith(BOM) for content in contents)
-        self._all_crlf = any(b"\r\n" in content for content in contents) and all(
-            b"\r\n" in content or b"\n" not in content for content in contents
-        )
-        marks = ["Windows line ends"] * self._all_crlf + ["a byte-order mark"] * self._all_bom
-        if marks:
+        contents = [read_bytes(self._locate(path), MAX_SCRIPT_BYTES) for path in [config, *scripts]]
+        crlf = [b"\r\n" in content for content in contents if b"\n" in content]
+        has_boms = all(content.startswith(BOM) for content in contents)
+        self._saved_on_windows = has_boms or (bool(crlf) and all(crlf))
+
+    def warn_of_windows_data(self) -> None:
+        """Call this once every tree has been read."""
+        for mark, paths in self._windows_data.items():
+            names = ", ".join(sorted(paths)[:_FILES_NAMED])
+            more = f" and {len(paths) - _FILES_NAMED} more" if len(paths) > _FILES_NAMED else ""
             self.reading.warn(
-                f"{self.root}: was saved with {' and '.join(marks)}, so all its text files are "
-                f"read without. If one needs them, save {config} and {scripts[0]} without."
+                f"{self.root}: looks saved on Windows, and data is used as it is, with {mark} in "
+                f"{names}{more}. Unless the task needs that, convert each file with `dos2unix`."
             )
 
-    def tree(self, path: str, *, ignore: Filter | None = None, follow_links: bool = False) -> Tree:
-        """With `follow_links`, a link to elsewhere in the task is copied and one out is refused."""
+    def tree(
+        self,
+        path: str,
+        *,
+        ignore: Filter | None = None,
+        follow_links: bool = False,
+        is_run: bool = False,
+    ) -> Tree:
+        """`is_run` marks the tests and the solution, whose scripts must work as they are.
+
+        With `follow_links`, a link to elsewhere in the task is copied and one out is refused.
+        """
         if not self.has(path):
             return Tree()
         top = self._locate(path)
@@ -121,7 +138,7 @@ class TaskFolder:
         entries = walk(
             top, warn=self.reading.warn, ignore=judge, follow=follow if follow_links else None
         )
-        tree = Tree(tuple(self._cleaned(entry) for entry in entries))
+        tree = Tree(tuple(self._cleaned(entry, is_run=is_run) for entry in entries))
         self.reading.record(path, tree.digest)
         return tree
 
@@ -157,37 +174,42 @@ class TaskFolder:
             )
         return self.real / inner
 
-    def _cleaned(self, entry: Entry) -> Entry:
+    def _cleaned(self, entry: Entry, *, is_run: bool = False) -> Entry:
         source = entry.content
         if not isinstance(source, Path):
             return entry
+        if source not in self._ours and self._needs_cleaning(source, is_run):
+            self._ours[source] = entry.mode
         if source in self._ours:
             return Entry(entry.path, as_saved_on_unix(source.read_bytes()), self._ours[source])
-        entry = replace(entry, version=version_of(source))
-        with source.open("rb") as stream:
-            start = stream.read(4096)
-        converted = self._all_crlf or self._all_bom
-        if converted and b"\0" not in start and source.stat().st_size <= MAX_SCRIPT_BYTES:
-            content = source.read_bytes()
-            if (clean := self._unconverted(content)) != content:
-                entry, start = replace(entry, content=clean), clean[:4096]
-        line = start.partition(b"\n")[0]
-        if line.startswith(BOM + b"#!") or (line.startswith(b"#!") and line.endswith(b"\r")):
-            self.reading.warn(
-                f"{self.root / source.relative_to(self.real)}: is a script with Windows line ends "
-                "or a byte-order mark, which may keep it from running. It is used as it is."
-            )
-        return entry
+        return replace(entry, version=version_of(source))
 
-    def _unconverted(self, content: bytes) -> bytes:
-        if b"\0" in content:
-            return content
-        if self._all_bom:
-            content = content.removeprefix(BOM)
-        # A file that still has a bare LF was not converted: its CRs are its own.
-        if self._all_crlf and content.count(b"\n") == content.count(b"\r\n"):
-            content = content.replace(b"\r\n", b"\n")
-        return content
+    def _needs_cleaning(self, file: Path, is_run: bool) -> bool:
+        """Whether it is a script with CRLF or a BOM. Other files that have them are only noted."""
+        with file.open("rb") as stream:
+            start = stream.read(4096)
+        has_shebang = bool(_SHEBANG.match(start.removeprefix(BOM)))
+        if b"\0" in start or not (has_shebang or self._saved_on_windows):
+            return False
+        if file.stat().st_size > MAX_SCRIPT_BYTES or b"\0" in (content := file.read_bytes()):
+            return False
+        path = file.relative_to(self.real).as_posix()
+        if self._saved_on_windows:
+            marks = ["CRLF line ends"] * (b"\r\n" in content)
+            marks += ["a byte-order mark"] * content.startswith(BOM)
+            if has_shebang or _SCRIPT_NAME.fullmatch(file.name):
+                return bool(marks)
+            for mark in marks:
+                self._windows_data[mark].add(path)
+            return False
+        is_broken = start.startswith(BOM) or start.partition(b"\n")[0].endswith(b"\r")
+        if is_broken and not is_run:  # To mend it may be the agent's job.
+            self.reading.warn(
+                f"{self.root / path}: is a script with Windows line ends or a byte-order mark, "
+                "which may keep it from running. It is used as it is. Unless the task needs "
+                "that, convert it with `dos2unix`."
+            )
+        return is_broken and is_run
 
 
 def _is_litter(path: Path) -> bool:

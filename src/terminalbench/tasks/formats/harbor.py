@@ -55,9 +55,10 @@ def read_task(reading: Reading, task_id: str) -> Task:
 
     named = _named_steps(config["steps"]) or {"": Field(reading, config.file, None)}
     places = ["", *(f"steps/{step}/" for step in named if step)]
-    folder.detect_conversion(_CONFIG, [f"{place}tests/test.sh" for place in places])
+    folder.detect_windows(_CONFIG, [f"{place}tests/test.sh" for place in places])
     reader = _Steps(folder, config)
     steps = [reader.step(step, table) for step, table in named.items()]
+    folder.warn_of_windows_data()
     return reading.task(
         task_id,
         reader.environment,
@@ -244,7 +245,7 @@ class _Steps:
                 f"{self._folder.root / directory / HARBORIGNORE}: leaves out {name}, "
                 "which must run. Remove that pattern."
             )
-        return self._folder.tree(directory, ignore=ignore, follow_links=True)
+        return self._folder.tree(directory, ignore=ignore, follow_links=True, is_run=True)
 
     def _hook(self, table: Field) -> Hook:
         hook = Hook(

@@ -47,7 +47,7 @@ def read_task(reading: Reading, task_id: str) -> Task:
     same_shell = config["run_tests_in_same_shell"].flag()
     config.finish(*_DESCRIPTIVE)
 
-    folder.detect_conversion(_CONFIG, [_RUN_TESTS])
+    folder.detect_windows(_CONFIG, [_RUN_TESTS])
     solution = _solution(folder)
     # In this order, as `tb` copies them: a tests/run-tests.sh replaces the other.
     scripts = [_RUN_TESTS, *filter(folder.has, [f"tests/{_RUN_TESTS}"])]
@@ -55,13 +55,14 @@ def read_task(reading: Reading, task_id: str) -> Task:
     verifier = Verifier(
         argv=("bash", f"{TESTS_DIR}/{_RUN_TESTS}"),
         grader=grader,
-        files=overlay(folder.tree("tests"), Tree((script,))),
+        files=overlay(folder.tree("tests", is_run=True), Tree((script,))),
         shell="agent" if same_shell else "new",
         timeout=test_timeout,
         user=None if same_shell else "root",
     )
     step = Step(instruction, verifier, AgentPhase(timeout=agent_timeout), solution)
     environment = _environment(folder, task_id)
+    folder.warn_of_windows_data()
     return reading.task(
         task_id, environment, [step], category=category, difficulty=difficulty, tags=tags
     )
