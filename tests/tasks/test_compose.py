@@ -267,3 +267,17 @@ def test_env_file():
 )
 def test_dockerignore(rules, path, kept):
     assert (dockerignore(rules)(path, False) == "keep") == kept
+
+
+def test_the_project_holds_the_conventions_of_its_format_and_no_path_of_the_task(write, files):
+    other = "  other: {image: debian}\n"
+    changes = {"environment/docker-compose.yaml": f"services:\n{other}"}
+    here, there = (load_task(write("harbor", changes, name)).environment.compose for name in "ab")
+    assert here.variables == there.variables
+    assert here.variables["HOST_ARTIFACTS_PATH"] == here.log_mounts["/logs/artifacts"]
+    assert (here.folder_variables, here.default_image) == (("CONTEXT_DIR",), "main")
+
+    changes = {"docker-compose.yaml": files["tb1"]["docker-compose.yaml"] + other}
+    project = load_task(write("tb1", changes, "my task")).environment.compose
+    assert project.variables["T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME"] == "tb__my-task__trial"
+    assert (project.folder_variables, project.default_image, project.log_mounts) == ((), None, {})

@@ -84,11 +84,17 @@ class Compose:
     service: str
     """Where the agent works."""
     variables: Mapping[str, str] = field(default_factory=dict)
-    """What the format defines for interpolation, apart from names and paths of one trial."""
+    """What the format defines for interpolation. None of it says where the task lies."""
     origin: Path | None = field(default=None, compare=False)
     """Where `files` lie on this machine. Paths that lead out of the task start from here."""
     has_raw_sockets: bool = True
     """False if the task closes its network in any phase, since they could get around that."""
+    folder_variables: tuple[str, ...] = ()
+    """Further variables, which hold the Compose file's folder on the machine that runs it."""
+    default_image: str | None = None
+    """What stands for the image of `service`, where the file need not name one."""
+    log_mounts: Mapping[str, str] = field(default_factory=dict)
+    """The trial's log folders that `service` mounts without the file saying so, by target."""
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.tasks.compose.file import TRIAL_LOGS, is_trial_logs
+from terminalbench.tasks.compose.file import is_trial_logs
 from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -195,10 +195,9 @@ class Rewrite:
         launch = self._daemon.launch(environment, plan.images[plan.compose.service])
         mounted = {mount["target"] for mount in service["volumes"]}
         mounted |= {entry.partition(":")[0] for entry in service.get("tmpfs", ())}
-        # Harbor mounts each log folder in `main` too. The verifier's stays out of others' reach.
-        for path in given.scratch:
-            if TRIAL_LOGS + path in self._sources and path not in (*mounted, *PINNED_FOLDERS):
-                volume = self._sources[TRIAL_LOGS + path]
+        # The verifier's folder is pinned, and so stays out of the other services' reach.
+        for path, source in plan.compose.log_mounts.items():
+            if (volume := self._sources.get(source)) and path not in (*mounted, *PINNED_FOLDERS):
                 service["volumes"].append(_volume_mount(volume, path, read_only=False))
         for number, path in enumerate(PINNED_FOLDERS):
             if path not in mounted:

@@ -17,7 +17,6 @@ from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import config_folder
 from terminalbench.sandbox.docker.store import Image
 from terminalbench.sandbox.image_names import BUILT
-from terminalbench.tasks.compose.file import TRIAL_LOGS
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Compose, Environment
 
@@ -56,7 +55,7 @@ class ComposePlan:
 async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
     compose = environment.compose
     assert compose and compose.origin
-    model = await _read(daemon, environment, compose, compose.origin)
+    model = await _read(daemon, compose, compose.origin)
     services = model["services"]
     if compose.service not in services:
         raise Fault(Party.TASK, f"{compose.file}: the service {compose.service} is never started.")
@@ -99,18 +98,17 @@ async def _program(daemon: Daemon) -> tuple[str, ...]:
     raise Fault(Party.SANDBOX, "The task needs Docker Compose 2, which is not installed.")
 
 
-async def _read(daemon: Daemon, environment: Environment, compose: Compose, origin: Path) -> Model:
+async def _read(daemon: Daemon, compose: Compose, origin: Path) -> Model:
     file = origin / compose.file
-    variables = {**compose.variables, **_trial_variables(compose, file)}
+    variables = {**compose.variables, **dict.fromkeys(compose.folder_variables, str(file.parent))}
     # The task's variables go in a file: in Compose's own environment they could steer it. That
     # holds none of this machine's, which the file could name.
     environ = {"DOCKER_CONFIG": str(config_folder(daemon.cli.environ))}
     if daemon.allow_host_access:  # For paths that start with `~`.
         environ["HOME"] = str(Path.home())
-    # Harbor's `main` need not name an image.
-    below = {"services": {compose.service: {"image": "main"}}} if environment.image else {}
+    below = {compose.service: {"image": compose.default_image}} if compose.default_image else {}
     with tempfile.TemporaryDirectory(dir=daemon.owner.folder) as scratch:
-        Path(scratch, "below.json").write_text(json.dumps(below or {"services": {}}))
+        Path(scratch, "below.json").write_text(json.dumps({"services": below}))
         lines = (f'{name}="{_escaped(value)}"\n' for name, value in variables.items())
         Path(scratch, "variables").write_text("".join(lines), encoding="utf-8")
         defaults = [path for path in [file.with_name(".env")] if path.is_file()]
@@ -145,23 +143,6 @@ def _bind_variables(model: Model, variables: Mapping[str, str]) -> None:
                 "environment": f"TBENCH_VALUE_{number}",
                 "x-value": variables.get(name, ""),
             }
-
-
-def _trial_variables(compose: Compose, file: Path) -> dict[str, str]:
-    """The names and paths that each format makes up for a trial, as its loader has them."""
-    if prefix := compose.variables.get("T_BENCH_TASK_DOCKER_NAME_PREFIX"):
-        return {
-            "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": re.sub(
-                r"[^\w.-]", "-", f"{prefix}__trial"
-            ),
-            "T_BENCH_TASK_LOGS_PATH": f"{TRIAL_LOGS}/sessions",
-            "T_BENCH_TASK_AGENT_LOGS_PATH": f"{TRIAL_LOGS}/agent-logs",
-        }
-    logs = {
-        f"HOST_{name}_PATH": TRIAL_LOGS + compose.variables.get(f"ENV_{name}_PATH", "")
-        for name in ("AGENT_LOGS", "VERIFIER_LOGS", "ARTIFACTS")
-    }
-    return {**logs, "CONTEXT_DIR": str(file.parent), "MAIN_IMAGE_NAME": compose.service}
 
 
 def _escaped(value: str) -> str:

@@ -13,6 +13,7 @@ LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 MAIN_SERVICE = "main"
 DOCKERFILE, COMPOSE_FILE = "Dockerfile", "docker-compose.yaml"
 
+_FOLDER_VARIABLE = "CONTEXT_DIR"
 _HOST_VALUE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 
@@ -164,17 +165,15 @@ class _ComposeOverlay:
             "MEMORY": f"{memory}M" if memory else None,
         }
         logs = dict(zip(("AGENT_LOGS", "VERIFIER_LOGS", "ARTIFACTS"), LOG_FOLDERS, strict=True))
+        self._log_mounts = {target: TRIAL_LOGS + target for target in LOG_FOLDERS}
         self._variables = {
             **base.env,
             **{name: value for name, value in optional.items() if value},
             **{f"ENV_{name}_PATH": target for name, target in logs.items()},
-        }
-        known = {
-            **self._variables,
-            **{f"HOST_{name}_PATH": TRIAL_LOGS + target for name, target in logs.items()},
-            "CONTEXT_DIR": str((folder.real / path).parent),
+            **{f"HOST_{name}_PATH": self._log_mounts[target] for name, target in logs.items()},
             "MAIN_IMAGE_NAME": MAIN_SERVICE,
         }
+        known = self._variables | {_FOLDER_VARIABLE: str((folder.real / path).parent)}
         self._file = ComposeFile(
             folder,
             path,
@@ -185,6 +184,15 @@ class _ComposeOverlay:
     def apply(self, base: Environment) -> Environment:
         from terminalbench.tasks.compose.environment import apply_compose
 
-        return apply_compose(
+        environment = apply_compose(
             self._file, MAIN_SERVICE, base, variables=self._variables, waits_for_health=True
         )
+        if not environment.compose:
+            return environment
+        compose = replace(
+            environment.compose,
+            folder_variables=(_FOLDER_VARIABLE,),
+            default_image=MAIN_SERVICE if environment.image else None,
+            log_mounts=self._log_mounts,
+        )
+        return replace(environment, compose=compose)

@@ -1,5 +1,7 @@
 """Terminal-Bench 1: `task.yaml`, a Compose file and `run-tests.sh`."""
 
+import re
+
 from terminalbench.core.errors import UsageError
 from terminalbench.tasks.compose.environment import apply_compose
 from terminalbench.tasks.compose.file import TRIAL_LOGS, ComposeFile
@@ -121,14 +123,14 @@ def _environment(folder: TaskFolder, task_id: str) -> Environment:
     variables = {
         name: folder.reading.passed_variable(name) or value for name, value in defaults.items()
     }
-    container = f"{prefix}__trial"
-    known = variables | {
+    container = re.sub(r"[^\w.-]", "-", variables["T_BENCH_TASK_DOCKER_NAME_PREFIX"] + "__trial")
+    variables |= {
         "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": container,
         "T_BENCH_TASK_LOGS_PATH": f"{TRIAL_LOGS}/sessions",
         "T_BENCH_TASK_AGENT_LOGS_PATH": f"{TRIAL_LOGS}/agent-logs",
     }
     file = ComposeFile(
-        folder, _COMPOSE, lambda name: known.get(name) or folder.reading.host_variable(name)
+        folder, _COMPOSE, lambda name: variables.get(name) or folder.reading.host_variable(name)
     )
     client = _client(file.top["services"], container)
     # `tb` starts the project without waiting, so the client's own health check changes nothing.
