@@ -150,7 +150,8 @@ def test_host_access_is_named(load, write, tmp_path, service, top, name):
     (write("tb1") / "link").symlink_to(tmp_path)
     bad = "services: {a: {image: a, volumes: ['..:/task', '../..:/outside']}}"
     task = load(service, top, {"sub/bad.yaml": bad}, OUT=str(tmp_path / "outside"))
-    (setting,) = settings(task, Feature.HOST_ACCESS)
+    is_network = name in ("network_mode", "networks.a.name")
+    (setting,) = settings(task, Feature.HOST_NETWORK if is_network else Feature.HOST_ACCESS)
     assert f"{name} = " in setting
     assert settings(task, Feature.COMPOSE)
     assert task.environment.files == {}

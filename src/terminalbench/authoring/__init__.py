@@ -1,1 +1,1 @@
-"""For people who write tasks: a start, a shell in the sandbox, and a check."""
+"""This package serves people who write tasks, with `tbench init`, `shell` and `check`."""

@@ -1,4 +1,4 @@
-"""What a check can find in a task, and what to do about each."""
+"""This module lists what a check can find in a task, and what to do about each finding."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 
 class _Kind(NamedTuple):
+    """A kind of finding has a severity and a fix."""
+
     breaks: bool
     """Whether scores on the task cannot be believed. Otherwise they are only at risk."""
     fix: str
@@ -41,6 +43,8 @@ KINDS = {
 
 @dataclass(frozen=True)
 class Finding:
+    """A finding is one problem that a check found in a task."""
+
     kind: str
     message: str
 

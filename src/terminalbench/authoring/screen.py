@@ -1,4 +1,4 @@
-"""Where `tbench shell` shows the sandbox's terminal: on this one, or as plain text in a pipe."""
+"""`tbench shell` shows the sandbox's terminal on the user's, or as plain text in a pipe."""
 
 import sys
 from contextlib import suppress
@@ -9,6 +9,8 @@ _LONGEST_LINE = 2**16
 
 
 class Screen:
+    """A screen writes to standard output, without escape sequences if that is no terminal."""
+
     def __init__(self) -> None:
         self._is_terminal = sys.stdout.isatty()
         self._unfinished = b""

@@ -1,4 +1,4 @@
-"""A person in the agent's place: this terminal, joined to a trial's."""
+"""This module puts a person in the agent's place, by joining their terminal to a trial's."""
 
 import asyncio
 import os
@@ -18,7 +18,10 @@ _INTERRUPT = b"\x03"
 
 
 class Shell:
-    """`tb-solve` and `tb-test` are functions of scripts/profile.sh, which ask us by a notice."""
+    """This relays a person's keys, and runs the solution or the tests when they ask.
+
+    `tb-solve` and `tb-test` are functions of scripts/profile.sh, which ask by an escape sequence.
+    """
 
     def __init__(self, trial: Trial, terminal: Terminal, screen: Screen) -> None:
         self._trial, self._terminal, self._screen = trial, terminal, screen

@@ -1,4 +1,4 @@
-"""Writing a small task that works, to be edited into one's own."""
+"""This module writes a small task that works, for its author to edit."""
 
 import json
 import os

@@ -1,1 +1,1 @@
-"""Task files of every format, read into one `Task`."""
+"""This package reads task files of every format into one `Task`."""

@@ -1,4 +1,4 @@
-"""Finds what is, or was meant to be, a task. Nothing is validated here."""
+"""This module finds what is, or was meant to be, a task. It validates nothing."""
 
 import os
 import re
@@ -31,7 +31,7 @@ class NoTasksError(UsageError):
 
 @dataclass(frozen=True)
 class Labels:
-    """What a task can be selected by. Reading them touches only its config file."""
+    """A task can be selected by these labels. Reading them touches only its config file."""
 
     id: str
     name: str | None = None
@@ -43,6 +43,8 @@ class Labels:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A candidate is a folder or file that looks like a task, and is not yet loaded."""
+
     path: Path
     """The task's folder, or its TaskSpec file."""
     format: Literal["harbor", "tb1", "taskspec", "incomplete"]
@@ -91,7 +93,9 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class FoundTask:
+class FoundTasks:
+    """These are the candidates that were found in one folder or dataset."""
+
     name: str
     candidates: tuple[Candidate, ...]
     warnings: tuple[str, ...] = ()
@@ -102,7 +106,7 @@ class FoundTask:
     commit: str | None = None
 
 
-def discover(path: Path) -> FoundTask:
+def discover(path: Path) -> FoundTasks:
     try:
         return _discover(path)
     except OSError as error:
@@ -118,23 +122,23 @@ def task_in(folder: Path) -> Candidate | None:
     return None
 
 
-def _discover(path: Path) -> FoundTask:
+def _discover(path: Path) -> FoundTasks:
     if not path.exists():
         siblings = os.listdir(path.parent) if path.parent.is_dir() else []
         raise UsageError(f"{path}: no such file or folder.{suggest(path.name, siblings)}")
     if not path.is_dir():
         if path.name == "task.toml" or (path.name == "task.yaml" and not _is_spec(path)):
             task = Candidate(path.parent, "harbor" if path.name == "task.toml" else "tb1")
-            return FoundTask(task.id, (task,))
+            return FoundTasks(task.id, (task,))
         if path.suffix.lower() not in SPEC_SUFFIXES:
             raise NoTasksError(
                 f"{path}: is not a task. Name a task's folder, a folder of tasks, "
                 "or a TaskSpec file that ends in .yaml or .json."
             )
         spec = Candidate(path, "taskspec")
-        return FoundTask(spec.id, (spec,), single_spec=True)
+        return FoundTasks(spec.id, (spec,), single_spec=True)
     if single := task_in(path):
-        return FoundTask(single.id, (single,))
+        return FoundTasks(single.id, (single,))
     name = Candidate(path, "incomplete").id
     candidates, warnings = _search(path)
     if all(candidate.format == "incomplete" for candidate in candidates):
@@ -146,7 +150,7 @@ def _discover(path: Path) -> FoundTask:
     if not candidates:
         lead = f"{path}: holds no task. Name a folder with a task.toml or task.yaml, or its parent."
         raise NoTasksError("\n".join([lead, *warnings]))
-    return FoundTask(name, tuple(candidates), tuple(warnings))
+    return FoundTasks(name, tuple(candidates), tuple(warnings))
 
 
 def _search(folder: Path) -> tuple[list[Candidate], list[str]]:

@@ -1,4 +1,4 @@
-"""TOML, JSON and YAML files, read into plain data within limits."""
+"""This module reads TOML, JSON and YAML files into plain data, within limits."""
 
 import re
 import stat
@@ -79,13 +79,13 @@ def parse_document(text: str, path: Path, *, last_key_wins: bool = False) -> obj
     except UnicodeEncodeError:
         raise UsageError(f"{path}: an escape names half of a character. Correct it.") from None
     except ValueError as error:
-        cause = _slip(text, kind, str(error)) or f"{error}. Correct the file."
+        cause = _pasting_mistake(text, kind, str(error)) or f"{error}. Correct the file."
         raise UsageError(f"{path}: cannot be read as {kind}: {cause}") from None
     return document
 
 
-def _slip(text: str, kind: str, complaint: str) -> str | None:
-    """What pasting from a page or a chat leaves behind, which parsers name only by its effect."""
+def _pasting_mistake(text: str, kind: str, complaint: str) -> str | None:
+    """Name what pasting from a page or a chat left behind. Parsers name only its effect."""
     if not text.strip():
         return "it is empty. Fill it in."
     if not (place := re.search(r"line (\d+),? column", complaint)):

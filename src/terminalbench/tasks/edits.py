@@ -1,4 +1,4 @@
-"""Noticing that a task's files were edited after it was read, since most are read again later."""
+"""This module notices edits to a task's files after loading, since most are read again later."""
 
 from collections.abc import Iterable
 from pathlib import Path

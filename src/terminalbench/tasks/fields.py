@@ -1,4 +1,4 @@
-"""Typed access to a parsed file's settings, with messages that name the file and the field.
+"""Fields give typed access to a file's settings, with messages that name the file and the key.
 
 A wrong value is noted and read as absent, so one pass finds every problem. This is not pydantic
 because importing that takes several times longer than loading a task.
@@ -26,7 +26,7 @@ def quote(value: object) -> str:
 
 
 class Field:
-    """One value of a file, which may be absent. Index it to reach those below it."""
+    """A field is one value of a file, which may be absent. Index it to reach those below it."""
 
     def __init__(
         self,

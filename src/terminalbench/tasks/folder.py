@@ -1,4 +1,7 @@
-"""A task's folder. Every file is read through here: inside the task, and as if saved on Unix."""
+"""Loaders read a task's files through this module, which keeps them inside the task.
+
+The files that we parse or run are read as if saved on Unix. Data is never changed.
+"""
 
 import os
 import posixpath
@@ -17,7 +20,7 @@ from terminalbench.tasks.documents import (
     read_text,
 )
 from terminalbench.tasks.edits import version_of
-from terminalbench.tasks.ignore import Filter, Verdict, dockerignore
+from terminalbench.tasks.ignore import Decision, Filter, dockerignore
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree
@@ -25,7 +28,7 @@ from terminalbench.tasks.walk import portable_mode, walk
 
 MAX_SCRIPT_BYTES = 64 << 20
 
-_DESKTOP_LITTER = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
+_DESKTOP_FILES = {".DS_Store", "__MACOSX", "Thumbs.db", "desktop.ini"}
 _APPLE_DOUBLE = b"\x00\x05\x16\x07"
 _SHEBANG = re.compile(rb"#![ \t]*/")
 _SCRIPT_NAME = re.compile(r".*\.sh|test_.*\.py|Dockerfile")
@@ -33,14 +36,14 @@ _FILES_NAMED = 10
 
 
 class TaskFolder:
-    """Paths are relative to the task, with forward slashes."""
+    """This reads one task's folder. Paths are relative to it, with forward slashes."""
 
     def __init__(self, reading: Reading) -> None:
         self.reading = reading
         self.root = reading.path
         """As the user named it, for messages."""
         self.real = Path(os.path.realpath(reading.path))
-        # The files that we read or run, with their mode: clean in every tree that holds them.
+        # The files that we read or run, with their modes. They are cleaned in every tree.
         self._ours: dict[Path, int] = {}
         self._saved_on_windows = False
         self._windows_data: dict[str, set[str]] = defaultdict(set)
@@ -121,8 +124,8 @@ class TaskFolder:
         if not top.is_dir():
             raise UsageError(f"{self.root / path}: is not a folder. Replace it with one.")
 
-        def judge(inner: str, is_folder: bool) -> Verdict:
-            if _is_litter(top / inner):
+        def judge(inner: str, is_folder: bool) -> Decision:
+            if _is_desktop_file(top / inner):
                 return "drop"
             return ignore(inner, is_folder) if ignore else "keep"
 
@@ -212,8 +215,8 @@ class TaskFolder:
         return is_broken and is_run
 
 
-def _is_litter(path: Path) -> bool:
+def _is_desktop_file(path: Path) -> bool:
     if path.name.startswith("._") and not path.is_symlink() and path.is_file():
         with path.open("rb") as stream:
             return stream.read(4) == _APPLE_DOUBLE
-    return path.name in _DESKTOP_LITTER
+    return path.name in _DESKTOP_FILES

@@ -1,4 +1,4 @@
-"""What a verifier left behind becomes a verdict, by the rule of the task's own format."""
+"""This module scores a verifier's output and reward files, by the rule of the task's format."""
 
 import json
 import math
@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.tasks.task import REWARD_DIR, Grader
+from terminalbench.tasks.task import REWARD_DIR, GradingRule
 
-Outcome = Literal["passed", "failed"]
+TestOutcome = Literal["passed", "failed"]
 
-_OUTCOMES: dict[str, Outcome] = {
+_OUTCOMES: dict[str, TestOutcome] = {
     "PASSED": "passed",
     "SKIPPED": "passed",
     "XFAIL": "passed",
@@ -36,17 +36,19 @@ _TESTS_NAMED = 3
 
 @dataclass(frozen=True)
 class Score:
+    """A score holds the rewards of one run of the tests."""
+
     rewards: Mapping[str, float]
     reward: float
     """The one named `reward`, or else the mean of all."""
-    tests: Mapping[str, Outcome] = field(default_factory=dict)
+    tests: Mapping[str, TestOutcome] = field(default_factory=dict)
     """From pytest's short summary, when the output has one."""
     reason: str | None = None
     """One line on why `reward` is below 1."""
 
 
 def grade(
-    grader: Grader, *, output: str, exit_code: int, reward_files: Mapping[str, bytes]
+    grader: GradingRule, *, output: str, exit_code: int, reward_files: Mapping[str, bytes]
 ) -> Score:
     """`reward_files` holds whichever of reward.json and reward.txt exist.
 
@@ -59,10 +61,10 @@ def grade(
         reward = rewards.get("reward", math.fsum(v / len(rewards) for v in rewards.values()))
         if len(set(rewards.values())) == 1:
             reward = next(iter(rewards.values()))  # Exactly: rounding must not turn 1 into less.
-        reason = _failures(tests) or _telling_line(text) or f"the reward is {reward:g}"
+        reason = _failures(tests) or _failure_line(text) or f"the reward is {reward:g}"
         return Score(rewards, reward, tests or {}, None if reward >= 1 else reason)
     if grader == "exit-code":
-        detail = _failures(tests) or _telling_line(text)
+        detail = _failures(tests) or _failure_line(text)
         failure = (
             f"exit code {exit_code}" + (f": {detail}" if detail else "") if exit_code else None
         )
@@ -85,10 +87,10 @@ def without_escapes(output: str) -> str:
     return _ESCAPES.sub("", output).replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _pytest_results(text: str) -> dict[str, Outcome] | None:
+def _pytest_results(text: str) -> dict[str, TestOutcome] | None:
     if not (summary := _SUMMARY.search(text)):
         return None
-    results: dict[str, Outcome] = {}
+    results: dict[str, TestOutcome] = {}
     for line in _RESULT.finditer(text, summary.end()):
         # A failure's line ends with its message, which is no part of the test's name.
         words = (line[0].rsplit(" - ", 1)[0] if line[0][0] == "F" else line[0]).split(maxsplit=1)
@@ -97,7 +99,7 @@ def _pytest_results(text: str) -> dict[str, Outcome] | None:
     return results
 
 
-def _failures(tests: Mapping[str, Outcome] | None) -> str | None:
+def _failures(tests: Mapping[str, TestOutcome] | None) -> str | None:
     failed = [name for name, outcome in (tests or {}).items() if outcome == "failed"]
     if not tests or not failed:
         return None
@@ -106,7 +108,7 @@ def _failures(tests: Mapping[str, Outcome] | None) -> str | None:
     return _one_line(f"failed: {names}") + more
 
 
-def _marked_failure(grader: Grader, text: str, exit_code: int) -> str | None:
+def _marked_failure(grader: GradingRule, text: str, exit_code: int) -> str | None:
     name, success = _MARKED[grader]
     start, end = f"{name} results starts here", f"{name} results ends here"
     if grader != "mlebench" and not (start in text and end in text):
@@ -143,7 +145,7 @@ def _read_rewards(files: Mapping[str, bytes], text: str, exit_code: int) -> dict
     return {key.encode(errors="replace").decode(): value for key, value in rewards.items()}
 
 
-def _telling_line(text: str) -> str:
+def _failure_line(text: str) -> str:
     """The first line that a test script marked as a failure, or else its last."""
     marked = re.search(r"^(?:FAIL|not ok)\b.*", text, re.MULTILINE)
     return _one_line(marked[0]) if marked else _last_line(text)

@@ -1,24 +1,15 @@
-"""The two kinds of ignore file, each as a test on a path within a tree."""
+"""This module turns a `.dockerignore` file into a filter on the paths of a tree."""
 
 import posixpath
 import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
-from terminalbench.core.errors import UsageError
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
-
-    from terminalbench.tasks.folder import TaskFolder
-
-Verdict = Literal["keep", "drop", "search"]
+Decision = Literal["keep", "drop", "search"]
 """`search` drops a folder itself, though something inside it may be kept."""
-Filter = Callable[[str, bool], Verdict]
+Filter = Callable[[str, bool], Decision]
 """Takes a path, and whether it is a folder."""
-
-HARBORIGNORE = ".harborignore"
 
 
 def dockerignore(text: str) -> Filter:
@@ -28,9 +19,9 @@ def dockerignore(text: str) -> Filter:
         if line.strip() and not line.startswith("#"):
             pattern = line.strip()
             rules.append((pattern.startswith("!"), _segments(pattern.removeprefix("!").strip())))
-    dropped_folder: Verdict = "search" if any(keeps for keeps, _ in rules) else "drop"
+    dropped_folder: Decision = "search" if any(keeps for keeps, _ in rules) else "drop"
 
-    def judge(path: str, is_folder: bool) -> Verdict:
+    def judge(path: str, is_folder: bool) -> Decision:
         parts = path.split("/")
         if next((keeps for keeps, rule in reversed(rules) if _covers(rule, parts)), True):
             return "keep"
@@ -61,34 +52,3 @@ def _covers(rule: list[str], parts: list[str]) -> bool:
         if not consumed:
             return False
     return True
-
-
-def harborignore(folder: "TaskFolder", top: str) -> Filter:
-    """Git's rules, from an ignore file in `top` or any folder below it."""
-    specs: dict[str, GitIgnoreSpec | None] = {}
-
-    def rules_in(directory: str) -> "GitIgnoreSpec | None":
-        if directory not in specs:
-            file = posixpath.join(top, directory, HARBORIGNORE)
-            specs[directory] = _gitignore(folder, file) if folder.has(file) else None
-        return specs[directory]
-
-    def judge(path: str, is_folder: bool) -> Verdict:
-        parts = path.split("/")
-        ignored = False
-        for depth in range(len(parts)):
-            if spec := rules_in("/".join(parts[:depth])):
-                match = spec.check_file("/".join(parts[depth:]) + "/" * is_folder).include
-                ignored = ignored if match is None else match
-        return "drop" if ignored or parts[-1] == HARBORIGNORE else "keep"
-
-    return judge
-
-
-def _gitignore(folder: "TaskFolder", file: str) -> "GitIgnoreSpec":
-    from pathspec import GitIgnoreSpec
-
-    try:
-        return GitIgnoreSpec.from_lines(folder.text(file).split("\n"))
-    except ValueError as error:
-        raise UsageError(f"{folder.root / file}: {error}. Correct that line.") from None

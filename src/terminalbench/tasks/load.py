@@ -1,4 +1,4 @@
-"""A path becomes tasks, or one error that names everything wrong with them."""
+"""This module loads tasks, or raises one error that names everything wrong with them."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
-from terminalbench.tasks.discover import Candidate, FoundTask, discover
+from terminalbench.tasks.discover import Candidate, FoundTasks, discover
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import Task
 
 
 @dataclass(frozen=True)
 class TaskSet:
+    """A task set holds the loaded tasks of a dataset, and says where they came from."""
+
     name: str
     tasks: tuple[Task, ...]
     warnings: tuple[str, ...] = ()
@@ -25,7 +27,7 @@ class TaskSet:
     """Both are lists joined by commas, in one order, when a dataset spans several."""
 
 
-def task_set(found: FoundTask, tasks: Iterable[Task]) -> TaskSet:
+def task_set(found: FoundTasks, tasks: Iterable[Task]) -> TaskSet:
     return TaskSet(
         found.name, tuple(tasks), found.warnings, found.single_spec, found.origin, found.commit
     )

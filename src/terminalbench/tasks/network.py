@@ -1,4 +1,4 @@
-"""What a sandbox may reach, in one phase of a trial."""
+"""A network policy says what a sandbox may reach in one phase of a trial."""
 
 import re
 from collections.abc import Iterable
@@ -17,6 +17,8 @@ _NAME = re.compile(r"(?:\*\.)?(?:[a-z0-9_-]{1,63}\.)*(?!\d+$)[a-z0-9_-]{1,63}")
 
 @dataclass(frozen=True)
 class NetworkPolicy:
+    """A policy allows the internet, a list of hosts or nothing, and any that the user opens."""
+
     mode: Literal["public", "allowlist", "none"] = "public"
     """`public` is the internet, without this machine or its private networks."""
     listed: tuple[str, ...] = ()

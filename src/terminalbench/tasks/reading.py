@@ -1,4 +1,4 @@
-"""What is learnt while one task is read, whatever its format."""
+"""A loader notes here what it learns while it reads one task, whatever the format."""
 
 import hashlib
 import json
@@ -15,7 +15,10 @@ _SHORTEST_SECRET = 4
 
 
 class Reading:
-    """Collects all of a task's problems, so that its author sees them at once."""
+    """A reading collects a task's digest, requirements, warnings and problems.
+
+    The problems are raised together, so that the task's author sees them at once.
+    """
 
     def __init__(self, path: Path, environ: Mapping[str, str]) -> None:
         self.path = path
@@ -40,7 +43,7 @@ class Reading:
         return value
 
     def passed_variable(self, name: str) -> str | None:
-        """For a variable that the task need not ask for."""
+        """As `host_variable`, but its absence is not noted."""
         value = self._environ.get(name)
         if value is not None:
             self.from_host[name] = value

@@ -1,4 +1,4 @@
-"""Which of a dataset's tasks to run."""
+"""This module chooses which of a dataset's tasks to run."""
 
 import unicodedata
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The one description of a task. Nothing that reads it needs to know which format it came from."""
+"""These types describe a task, so that no code which runs one needs to know its format."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -16,7 +16,7 @@ REWARD_DIR = "/logs/verifier"
 
 
 class Feature(StrEnum):
-    """What a task may ask for that not every back end has."""
+    """A task may ask for these features, which not every back end has."""
 
     COMPOSE = "compose"
     """Several services, or a service setting that only Compose itself can apply."""
@@ -35,7 +35,7 @@ class Feature(StrEnum):
 
 @dataclass(frozen=True)
 class Requirement:
-    """A setting that changes what the task is. A back end honours it or refuses it by name."""
+    """A requirement is a setting that a back end must honour, or refuse by name."""
 
     feature: Feature
     setting: str
@@ -44,6 +44,8 @@ class Requirement:
 
 @dataclass(frozen=True)
 class Build:
+    """A build is the recipe for an image: a Dockerfile and its context."""
+
     context: Tree
     """Already filtered by `.dockerignore`."""
     dockerfile: str
@@ -58,6 +60,8 @@ class Build:
 
 @dataclass(frozen=True)
 class Resources:
+    """These are the limits of a sandbox. None means that the task sets none."""
+
     cpus: float | None = None
     memory_mb: int | None = None
     storage_mb: int | None = None
@@ -65,6 +69,8 @@ class Resources:
 
 @dataclass(frozen=True)
 class Healthcheck:
+    """A health check is a command that must succeed before the agent starts."""
+
     argv: tuple[str, ...]
     interval: float = 5
     timeout: float = 30
@@ -75,7 +81,7 @@ class Healthcheck:
 
 @dataclass(frozen=True)
 class Compose:
-    """A Compose project, for the back ends that can run one."""
+    """This is a task's Compose project, for the back ends that can run one."""
 
     files: Tree
     """The project's folder."""
@@ -99,6 +105,8 @@ class Compose:
 
 @dataclass(frozen=True)
 class Environment:
+    """An environment describes a sandbox: its image, files, network and limits."""
+
     image: str | Build
     platform: str | None = None
     workdir: str | None = None
@@ -123,12 +131,12 @@ class Environment:
     start_timeout: float | None = None
     """For all of start-up, the build included."""
     compose: Compose | None = None
-    """Set when the task has a `Feature.COMPOSE` need."""
+    """Set when the task has a `Feature.COMPOSE` requirement."""
 
 
 @dataclass(frozen=True)
 class Keys:
-    """Something to type. Text that is exactly a tmux key name, such as `C-c`, is that key."""
+    """These keys are typed. Text that is exactly a tmux key name, such as `C-c`, is that key."""
 
     text: str
     pause: float = 0
@@ -139,7 +147,7 @@ class Keys:
 
 @dataclass(frozen=True)
 class ShellLine:
-    """A command line to type, then wait for until it ends."""
+    """This command line is typed, and then waited for until it ends."""
 
     text: str
     timeout: float | None = None
@@ -147,7 +155,7 @@ class ShellLine:
 
 @dataclass(frozen=True)
 class Solution:
-    """The reference solution: `argv` is run as a process, or `typed` goes to the terminal."""
+    """The reference solution runs `argv` as a process, or sends `typed` to the terminal."""
 
     files: Tree = field(default_factory=Tree)
     directory: str = "/solution"
@@ -160,13 +168,15 @@ class Solution:
     """Those of this machine's that it needs and was not given."""
 
 
-Grader = Literal[
+GradingRule = Literal[
     "reward-file", "exit-code", "pytest", "swebench", "sweperf", "mlebench", "swelancer"
 ]
 
 
 @dataclass(frozen=True)
 class Hook:
+    """A hook is a command that runs before the artifacts are collected."""
+
     command: str
     service: str | None = None
     """None is the agent's own."""
@@ -176,6 +186,8 @@ class Hook:
 
 @dataclass(frozen=True)
 class Artifact:
+    """An artifact is a file or folder that is collected after the agent stops."""
+
     source: str
     destination: str | None = None
     exclude: tuple[str, ...] = ()
@@ -184,8 +196,10 @@ class Artifact:
 
 @dataclass(frozen=True)
 class Verifier:
+    """A verifier says how a step's tests are run and graded."""
+
     argv: tuple[str, ...]
-    grader: Grader
+    grader: GradingRule
     files: Tree = field(default_factory=Tree)
     """Appear in `TESTS_DIR`."""
     shell: Literal["none", "new", "agent"] = "none"
@@ -197,11 +211,13 @@ class Verifier:
     """None, here and in `AgentPhase`, means the environment's."""
     collect: tuple[Hook, ...] = ()
     environment: Environment | None = None
-    """A sandbox of its own, which gets the step's artifacts and nothing else of the agent's."""
+    """A separate sandbox, which gets the step's artifacts and nothing else of the agent's."""
 
 
 @dataclass(frozen=True)
 class AgentPhase:
+    """These settings hold while the agent works on a step."""
+
     timeout: float | None = None
     user: str | None = None
     network: NetworkPolicy | None = None
@@ -209,7 +225,7 @@ class AgentPhase:
 
 @dataclass(frozen=True)
 class Step:
-    """One instruction and its tests. Most tasks have one step, with no name."""
+    """A step is one instruction and its tests. Most tasks have one step, with no name."""
 
     instruction: str
     verifier: Verifier
@@ -233,6 +249,8 @@ run, it is read as empty, or the task cannot run."""
 
 @dataclass(frozen=True)
 class Task:
+    """A task is an environment, and the steps that an agent is to do in it."""
+
     id: str
     digest: str
     """Of the content: equal for equal tasks wherever they lie and however they were saved."""

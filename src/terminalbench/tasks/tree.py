@@ -1,4 +1,4 @@
-"""An immutable set of files on its way into a sandbox or an image build."""
+"""A tree is an immutable set of files, for a sandbox or an image build."""
 
 import hashlib
 import io
@@ -10,11 +10,15 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Link:
+    """This is the content of an entry that is a symbolic link."""
+
     target: str
 
 
 @dataclass(frozen=True)
 class Entry:
+    """An entry is one file, folder or link of a tree."""
+
     path: str
     """Relative, with forward slashes and no `..`."""
     content: bytes | Path | Link | None
@@ -26,6 +30,8 @@ class Entry:
 
 @dataclass(frozen=True)
 class Tree:
+    """A tree lists files, folders and links by their relative paths."""
+
     entries: tuple[Entry, ...] = ()
     """No entry lies below a link. Parent folders need not be listed."""
 

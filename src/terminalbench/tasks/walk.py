@@ -1,4 +1,4 @@
-"""A folder on this machine as a list of entries, within limits and without following links out."""
+"""This module lists a folder as a tree, within limits, and lays one tree over another."""
 
 import os
 import stat
@@ -34,8 +34,8 @@ def walk(
         for name in sorted(os.listdir(directory)):
             source, path = directory / name, prefix + name
             status = source.lstat()
-            verdict = ignore(path, stat.S_ISDIR(status.st_mode)) if ignore else "keep"
-            if verdict == "drop":
+            decision = ignore(path, stat.S_ISDIR(status.st_mode)) if ignore else "keep"
+            if decision == "drop":
                 continue
             if stat.S_ISLNK(status.st_mode) and follow and (target := follow(source)):
                 source, status = target, target.lstat()
@@ -46,7 +46,7 @@ def walk(
                     f"{MAX_TREE_BYTES >> 30} GB. Put large data in the task's image."
                 )
             if stat.S_ISDIR(status.st_mode):
-                if verdict == "keep":
+                if decision == "keep":
                     yield Entry(path, None, 0o755)
                 yield from below(source, path + "/", depth + 1)
             elif stat.S_ISLNK(status.st_mode):

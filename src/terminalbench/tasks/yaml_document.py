@@ -1,4 +1,4 @@
-"""YAML 1.2 as plain data, with bounded work however its aliases multiply."""
+"""This module parses YAML 1.2 into plain data, with bounded work however aliases multiply."""
 
 import re
 from typing import Any
@@ -35,7 +35,7 @@ def parse_yaml(text: str, *, last_key_wins: bool) -> object:
 
 
 class _CountingComposer(Composer):
-    """Stops an oversized document early: the parser is slow."""
+    """This composer stops an oversized document early, since the parser is slow."""
 
     values = 0
 
@@ -48,6 +48,8 @@ class _CountingComposer(Composer):
 
 
 class _Builder:
+    """This turns YAML nodes into plain data, and counts each use of an alias against the limits."""
+
     def __init__(self, yaml: YAML, last_key_wins: bool) -> None:
         self._yaml = yaml
         self._last_key_wins = last_key_wins

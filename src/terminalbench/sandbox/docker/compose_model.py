@@ -1,4 +1,4 @@
-"""A Compose project rewritten for one trial, so that it shares nothing with another or the host."""
+"""This module rewrites a Compose project so that a trial shares nothing with others or the host."""
 
 import copy
 import posixpath
@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.docker.compose_plan import ComposePlan, Model
+from terminalbench.sandbox.docker.compose_plan import ComposeModel, ComposePlan
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.network import netlink
@@ -29,13 +29,15 @@ _POOL_KEYS = {
 
 
 class Rewrite:
+    """A rewrite holds one trial's Compose model, and the networks and files that it needs."""
+
     def __init__(
         self, daemon: Daemon, plan: ComposePlan, project: str, cached: Mapping[str, str]
     ) -> None:
         self._daemon, self._plan, self._project = daemon, plan, project
         self._labels = daemon.owner.labels("sandbox") | {TRIAL: project}
         self._sources: dict[str, str] = {}
-        self.model: Model = copy.deepcopy(plan.model) | {"name": project}
+        self.model: ComposeModel = copy.deepcopy(plan.model) | {"name": project}
         self.networks: list[dict[str, Any]] = []
         """To make before Compose runs, as the Engine API takes them."""
         self.fillings: dict[str, tuple[Tree, int]] = {}
@@ -61,7 +63,7 @@ class Rewrite:
             ]
         self._place_networks()
         self.agent = self.model["services"][plan.compose.service]
-        self.launch = self._seat_agent(self.agent)
+        self.launch = self._configure_agent(self.agent)
 
     def _own(self, resource: dict[str, Any], name: str) -> None:
         resource["name"] = f"{self._project}_{name}"
@@ -174,7 +176,7 @@ class Rewrite:
             )
             self.model["networks"][name] = {"name": network["name"], "external": True}
 
-    def _seat_agent(self, service: dict[str, Any]) -> Launch:
+    def _configure_agent(self, service: dict[str, Any]) -> Launch:
         plan = self._plan
         given = plan.environment
 

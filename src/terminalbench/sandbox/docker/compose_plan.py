@@ -1,12 +1,13 @@
-"""A task's Compose project as Compose reads it, with its images ready. Its trials share this."""
+"""This module has Compose read a task's project, and prepares its images, once for all trials."""
 
 import asyncio
 import hashlib
 import json
+import os
 import re
 import tempfile
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from terminalbench.sandbox.image_names import BUILT
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Compose, Environment
 
-Model = dict[str, Any]
+ComposeModel = dict[str, Any]
 """What `docker compose config` prints: every file merged and every short form written out."""
 
 PROJECT = "tbench-project"
@@ -40,10 +41,12 @@ _BUILDKIT_KEYS = {
 
 @dataclass(frozen=True)
 class ComposePlan:
+    """A plan holds a project as Compose has read it, and the image of each service."""
+
     environment: Environment
     compose: Compose
     origin: Path
-    model: Model
+    model: ComposeModel
     images: Mapping[str, Image]
     """By service."""
 
@@ -55,7 +58,12 @@ class ComposePlan:
 async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
     compose = environment.compose
     assert compose and compose.origin
-    model = await _read(daemon, compose, compose.origin)
+    origin = compose.origin
+    if not os.path.isfile(origin / compose.file):  # The task was sent from another machine.
+        origin = Path(tempfile.mkdtemp(dir=daemon.owner.folder)).resolve()
+        await asyncio.to_thread(compose.files.write_to, origin)
+        compose = replace(compose, origin=origin)
+    model = await _read(daemon, compose, origin)
     services = model["services"]
     if compose.service not in services:
         raise Fault(Party.TASK, f"{compose.file}: the service {compose.service} is never started.")
@@ -76,11 +84,11 @@ async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
         return await daemon.images.get(service["image"], service.get("platform"))
 
     images = dict(zip(services, await asyncio.gather(*map(image_of, services)), strict=True))
-    return ComposePlan(environment, compose, compose.origin, model, images)
+    return ComposePlan(environment, compose, origin, model, images)
 
 
 async def run_compose(
-    daemon: Daemon, project: str, model: Model, *words: str, buildkit: bool = True
+    daemon: Daemon, project: str, model: ComposeModel, *words: str, buildkit: bool = True
 ) -> bytes:
     """The model goes in through a pipe, since it may hold secrets. Raises CliError."""
     argv = [*await _program(daemon), f"--project-name={project}", "--file=-", *words]
@@ -98,7 +106,7 @@ async def _program(daemon: Daemon) -> tuple[str, ...]:
     raise Fault(Party.SANDBOX, "The task needs Docker Compose 2, which is not installed.")
 
 
-async def _read(daemon: Daemon, compose: Compose, origin: Path) -> Model:
+async def _read(daemon: Daemon, compose: Compose, origin: Path) -> ComposeModel:
     file = origin / compose.file
     variables = {**compose.variables, **dict.fromkeys(compose.folder_variables, str(file.parent))}
     # The task's variables go in a file: in Compose's own environment they could steer it. That
@@ -122,12 +130,12 @@ async def _read(daemon: Daemon, compose: Compose, origin: Path) -> Model:
             printed = await daemon.cli.run(argv, environ=environ)
         except CliError as error:
             raise Fault(Party.TASK, f"Compose cannot read {file}:\n{error}") from None
-    model: Model = json.loads(printed.replace(b"$$", b"$"))
+    model: ComposeModel = json.loads(printed.replace(b"$$", b"$"))
     _bind_variables(model, variables)
     return model
 
 
-def _bind_variables(model: Model, variables: Mapping[str, str]) -> None:
+def _bind_variables(model: ComposeModel, variables: Mapping[str, str]) -> None:
     """Leave nothing in the model that Compose would later fill from its own environment."""
     for service in model["services"].values():
         for table, key in ((service, "environment"), (service.get("build", {}), "args")):
@@ -150,7 +158,7 @@ def _escaped(value: str) -> str:
 
 
 async def _build(
-    daemon: Daemon, compose: Compose, model: Model, name: str, policy: NetworkPolicy
+    daemon: Daemon, compose: Compose, model: ComposeModel, name: str, policy: NetworkPolicy
 ) -> Image:
     service = model["services"][name]
     build = {key: value for key, value in service["build"].items() if key != "tags"}

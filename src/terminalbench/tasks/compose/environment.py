@@ -1,4 +1,7 @@
-"""A Compose file as an `Environment`. What that cannot describe becomes a `Need`, by name."""
+"""This module translates a Compose file into an `Environment`.
+
+Each setting that an environment cannot describe becomes a `Requirement`.
+"""
 
 import posixpath
 from collections.abc import Mapping
@@ -97,6 +100,8 @@ def _others(table: Field, *known: str) -> list[Field]:
 
 
 class _Translation:
+    """This translates the agent's service, and lists the settings that only Compose can apply."""
+
     def __init__(self, file: ComposeFile, service: Field) -> None:
         self._file = file
         self._folder = file.folder
@@ -285,5 +290,5 @@ def _absolute(field: Field, target: str) -> str:
 
 
 def _is_near(key: str, known: str) -> bool:
-    """A slip of the finger, and not another of Compose's many keys, such as `dns_opt`."""
+    """Whether it is a typo, and not another of Compose's many keys, such as `dns_opt`."""
     return abs(len(key) - len(known)) <= 1 and len(set(key) ^ set(known)) <= 1

@@ -1,4 +1,4 @@
-"""One Compose file: its variables, its paths, and the several spellings of its values."""
+"""This module reads a Compose file's variables, paths and several spellings of values."""
 
 import posixpath
 import re
@@ -20,6 +20,8 @@ _DURATION_PART = r"(\d{1,12}(?:\.\d{1,12})?)(ns|us|ms|s|m|h)"
 
 @dataclass(frozen=True)
 class Mount:
+    """A mount is one entry of a service's `volumes`, in either spelling."""
+
     kind: str
     source: str | None
     target: str
@@ -27,6 +29,8 @@ class Mount:
 
 
 class ComposeFile:
+    """This is one parsed Compose file, whose variables are expanded as values are read."""
+
     def __init__(
         self,
         folder: TaskFolder,

@@ -1,4 +1,4 @@
-"""Finds each way in which a Compose project reaches out of its containers, and names it."""
+"""This module names each setting by which a Compose project reaches out of its containers."""
 
 import posixpath
 from collections.abc import Iterator
@@ -30,7 +30,7 @@ _OWN_NETWORKS = ("", "none", "bridge", "default")
 
 
 def host_access(file: ComposeFile) -> list[Field]:
-    """The settings that do so, in `file` and in every file that it extends or includes."""
+    """The settings that reach the host, in `file` and in every file that it extends or includes."""
     found: list[Field] = []
     files = [file]
     for current in files:

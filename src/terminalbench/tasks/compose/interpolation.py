@@ -1,4 +1,4 @@
-"""Compose's variables: `${NAME:-default}` and its kin, and the files that define them."""
+"""This module expands Compose's variables, such as `${NAME:-default}`, and parses env files."""
 
 import re
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from terminalbench.tasks.documents import MAX_CONFIG_BYTES
 Lookup = Callable[[str], str | None]
 
 Unset = Callable[[str, Literal["empty", "required"]], None]
-"""Hears of each variable that has neither a value nor a default."""
+"""This is called for each variable that has neither a value nor a default."""
 
 _TOKEN = re.compile(r"\$\$|\$([A-Za-z_]\w*)|\$\{([A-Za-z_]\w*)(:?[-+?]|(?=\}))|\$\{|\}", re.ASCII)
 _BRACE = re.compile(r"\$\$|\$\{|\}")

@@ -1,4 +1,4 @@
-"""Datasets that are not on this machine yet: looked up in a registry, and fetched with git."""
+"""This module looks datasets up in a registry, and fetches them with git."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from terminalbench.core.errors import UsageError, suggest
 from terminalbench.tasks.datasets import registry
 from terminalbench.tasks.datasets.git import Checkout, Progress, checkout, public_url
 from terminalbench.tasks.datasets.registry import Contents, Location, RegistryEntry
-from terminalbench.tasks.discover import Candidate, FoundTask, discover, stays_inside, task_in
+from terminalbench.tasks.discover import Candidate, FoundTasks, discover, stays_inside, task_in
 from terminalbench.tasks.walk import MAX_FILES, MAX_TREE_BYTES
 
 TERMINAL_BENCH_2 = "terminal_bench_2"
@@ -26,6 +26,8 @@ def is_git_url(source: str) -> bool:
 
 @dataclass
 class Fetcher:
+    """A fetcher finds the tasks of a named dataset or a git URL, and keeps them in `data_dir`."""
+
     data_dir: Path
     registry_url: str | None = None
     repo_url: str | None = None
@@ -38,7 +40,7 @@ class Fetcher:
             (self.registry_url,) if self.registry_url else registry.DEFAULT_REGISTRIES
         )
 
-    def repository(self, source: str) -> FoundTask:
+    def repository(self, source: str) -> FoundTasks:
         """`URL`, `URL#REVISION` or `URL#REVISION:FOLDER`."""
         url, _, fragment = source.partition("#")
         revision, _, path = fragment.partition(":")
@@ -46,7 +48,7 @@ class Fetcher:
         contents = Contents(Location(url, path or ".", revision or None))
         return self._found(name, public_url(url) + source[len(url) :], contents)
 
-    def dataset(self, selector: str) -> FoundTask:
+    def dataset(self, selector: str) -> FoundTasks:
         """`NAME`, `NAME@VERSION` or `NAME==VERSION`."""
         if selector == TERMINAL_BENCH_2 and not self.registry_url:
             contents = Contents(Location(TERMINAL_BENCH_2_URL))
@@ -54,13 +56,13 @@ class Fetcher:
             contents = registry.contents_of(self._look_up(selector))
         return self._found(selector.replace("==", "@").replace("/", "_"), selector, contents)
 
-    def all_rows(self) -> list[RegistryEntry]:
+    def all_entries(self) -> list[RegistryEntry]:
         rows: list[RegistryEntry] = []
         for source in self._registries:
             try:
-                rows += registry.read_rows(source, self._store)
+                rows += registry.read_entries(source, self._store)
             except UsageError as error:
-                stored = registry.stored_rows(source, self._store)
+                stored = registry.stored_entries(source, self._store)
                 if self.registry_url and not stored:
                     raise
                 self.progress(f"{error}{' Its last copy is used.' if stored else ''}")
@@ -70,16 +72,16 @@ class Fetcher:
     def _look_up(self, selector: str) -> RegistryEntry:
         sources = self._registries[::-1] if "==" in selector else self._registries
         for source in sources:
-            if row := _choose(registry.stored_rows(source, self._store), selector):
+            if row := _choose(registry.stored_entries(source, self._store), selector):
                 return row
         known: list[RegistryEntry] = []
         failures: list[str] = []
         for source in sources:
             try:
-                rows = registry.read_rows(source, self._store)
+                rows = registry.read_entries(source, self._store)
             except UsageError as error:
                 failures.append(str(error))
-                rows = registry.stored_rows(source, self._store)
+                rows = registry.stored_entries(source, self._store)
             if row := _choose(rows, selector):
                 for failure in failures:
                     self.progress(failure)
@@ -87,7 +89,7 @@ class Fetcher:
             known += rows
         raise UsageError("\n".join([_unknown(selector, known, bool(failures)), *failures]))
 
-    def _found(self, name: str, selector: str, contents: Contents) -> FoundTask:
+    def _found(self, name: str, selector: str, contents: Contents) -> FoundTasks:
         warnings = list(contents.warnings)
         candidates = [self._task(task, location) for task, location in contents.tasks]
         if contents.folder:
@@ -111,7 +113,7 @@ class Fetcher:
         if not candidates:
             raise UsageError(f"{selector} lists no task. Correct its entry in the registry.")
         origins = dict.fromkeys((public_url(u), c.commit) for (u, _), c in self._fetched.items())
-        return FoundTask(
+        return FoundTasks(
             name,
             tuple(candidates),
             tuple(warnings),
@@ -181,7 +183,7 @@ def _unknown(selector: str, rows: list[RegistryEntry], some_failed: bool) -> str
 
 @dataclass(frozen=True)
 class _Unzip:
-    """Unpacks the zipped tasks of one folder. Its repr is part of the checkout's key."""
+    """This unpacks the zipped tasks of one folder. Its repr is part of the checkout's key."""
 
     path: str
 

@@ -1,4 +1,4 @@
-"""Git repositories, fetched into a store that is sound however a fetch ends.
+"""This module fetches git repositories into a store that is sound however a fetch ends.
 
 Each repository and revision has a slot. A fetch works in a temporary folder there, which is renamed
 to its commit when whole; the link `current` then moves to it. A published folder never changes, so
@@ -62,6 +62,8 @@ class GitError(UsageError):
 
 @dataclass(frozen=True)
 class Checkout:
+    """A checkout is a folder of the store that holds one commit."""
+
     path: Path
     commit: str
     warning: str | None = None
@@ -165,6 +167,8 @@ def _locked(slot: Path, on_wait: Callable[[], None]) -> Iterator[None]:
 
 
 class _Git:
+    """This runs git in one folder, with a time limit and no prompts."""
+
     def __init__(self, url: str, directory: Path, timeout: float, progress: Progress) -> None:
         self._url = url
         self._directory = directory

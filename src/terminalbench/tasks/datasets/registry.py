@@ -1,4 +1,4 @@
-"""Dataset registries: JSON lists in Harbor's format or Terminal-Bench 1's, from a URL or a file."""
+"""This module reads registries: JSON lists of datasets, in Harbor's or Terminal-Bench 1's form."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ _SILENCE_TIMEOUT, _DOWNLOAD_TIMEOUT = 20, 300
 
 @dataclass(frozen=True)
 class Location:
-    """A folder of a git repository, or of this machine when there is no `url`."""
+    """A location is a folder of a git repository, or of this machine when there is no `url`."""
 
     url: str | None
     path: str = "."
@@ -36,7 +36,10 @@ class Location:
 
 @dataclass(frozen=True)
 class RegistryEntry:
-    """One version of one dataset, not yet validated: a bad row must not spoil the others."""
+    """An entry is one version of one dataset.
+
+    It is not yet validated, since a bad entry must not spoil the others.
+    """
 
     name: str
     version: str
@@ -60,7 +63,7 @@ def is_url(registry: str) -> bool:
     return registry.startswith(("http://", "https://"))
 
 
-def read_rows(registry: str, store: Path) -> list[RegistryEntry]:
+def read_entries(registry: str, store: Path) -> list[RegistryEntry]:
     """A URL is downloaded, and a copy is kept in `store`."""
     if not is_url(registry):
         return _parse(read_bytes(_file(registry), MAX_REGISTRY_BYTES), registry)
@@ -73,7 +76,7 @@ def read_rows(registry: str, store: Path) -> list[RegistryEntry]:
     return rows
 
 
-def stored_rows(registry: str, store: Path) -> list[RegistryEntry]:
+def stored_entries(registry: str, store: Path) -> list[RegistryEntry]:
     """As last downloaded, or none."""
     with suppress(UsageError):
         return _parse(read_bytes(_copy_path(registry, store), MAX_REGISTRY_BYTES), registry)

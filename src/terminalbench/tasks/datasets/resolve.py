@@ -1,4 +1,4 @@
-"""What a user names as TASKS: a path, `demo`, a registry's dataset or a git URL."""
+"""This module resolves TASKS, which is a path, `demo`, a registry's dataset or a git URL."""
 
 import logging
 import os
@@ -9,7 +9,7 @@ from typing import Any
 
 from terminalbench.core.errors import UsageError
 from terminalbench.core.paths import cache_dir
-from terminalbench.tasks.discover import SPEC_SUFFIXES, FoundTask, Labels, NoTasksError, discover
+from terminalbench.tasks.discover import SPEC_SUFFIXES, FoundTasks, Labels, NoTasksError, discover
 from terminalbench.tasks.load import TaskSet, load_all, task_set
 from terminalbench.tasks.selection import Selection, select
 
@@ -22,6 +22,8 @@ _EVERYTHING = Selection()
 
 @dataclass(frozen=True)
 class DatasetInfo:
+    """This describes one dataset in the list that `tbench datasets` prints."""
+
     selector: str
     """What to pass as TASKS."""
     description: str
@@ -40,7 +42,7 @@ def find_tasks(
     registry_url: str | None = None,
     repo_url: str | None = None,
     progress: Callable[[str], None] = _silent,
-) -> FoundTask:
+) -> FoundTasks:
     """Fetch `source` unless it is here already, and select among its tasks. This blocks.
 
     `repo_url` replaces the git address of a named dataset, as for a mirror.
@@ -70,10 +72,10 @@ def list_datasets(
     registry_url: str | None = None,
     progress: Callable[[str], None] = _silent,
 ) -> list[DatasetInfo]:
-    """The built-in datasets, then the registries'. `progress` hears of a registry out of reach."""
+    """The built-in datasets, then the registries'. `progress` is told of any out of reach."""
     from terminalbench.tasks.datasets.fetch import TERMINAL_BENCH_2, Fetcher
 
-    rows = Fetcher(_data_dir(data_dir), registry_url, progress=progress).all_rows()
+    rows = Fetcher(_data_dir(data_dir), registry_url, progress=progress).all_entries()
     demo = len(discover(DEMO_DIR).candidates)
     return [
         DatasetInfo("demo", "Small tasks that need no download and no network", demo),
@@ -92,7 +94,7 @@ def _find(
     registry_url: str | None,
     repo_url: str | None,
     progress: Callable[[str], None],
-) -> FoundTask:
+) -> FoundTasks:
     if not source.strip():
         raise UsageError("No tasks were named. Give a path, a git URL or a dataset, such as demo.")
     path = Path(os.path.expanduser(source))

@@ -1,9 +1,9 @@
-"""Harbor and Terminal-Bench 2: `task.toml`, `instruction.md` and `tests/test.sh`."""
+"""This module loads Harbor and Terminal-Bench 2 tasks, which have a `task.toml`."""
 
 import posixpath
 import re
 import unicodedata
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from terminalbench.core.errors import UsageError
 from terminalbench.tasks.fields import Field, settings
@@ -18,7 +18,7 @@ from terminalbench.tasks.formats.harbor_environment import (
     read_network,
     read_variables,
 )
-from terminalbench.tasks.ignore import HARBORIGNORE, harborignore
+from terminalbench.tasks.ignore import Decision, Filter
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.reading import Reading
 from terminalbench.tasks.task import (
@@ -35,7 +35,11 @@ from terminalbench.tasks.task import (
 from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.tasks.walk import overlay
 
+if TYPE_CHECKING:
+    from pathspec import GitIgnoreSpec
+
 _CONFIG = "task.toml"
+_IGNORE_FILE = ".harborignore"
 _PUBLISHED = "/logs/artifacts"
 _STRATEGIES: tuple[Literal["mean", "final"], ...] = ("mean", "final")
 
@@ -56,7 +60,7 @@ def read_task(reading: Reading, task_id: str) -> Task:
     named = _named_steps(config["steps"]) or {"": Field(reading, config.file, None)}
     places = ["", *(f"steps/{step}/" for step in named if step)]
     folder.detect_windows(_CONFIG, [f"{place}tests/test.sh" for place in places])
-    reader = _Steps(folder, config)
+    reader = _StepReader(folder, config)
     steps = [reader.step(step, table) for step, table in named.items()]
     folder.warn_of_windows_data()
     return reading.task(
@@ -111,8 +115,8 @@ def _named_steps(field: Field) -> dict[str, Field]:
     return steps
 
 
-class _Steps:
-    """Builds each step from its own table and folder, with the task's behind them."""
+class _StepReader:
+    """This builds each step from its own table and folder, and falls back on the task's."""
 
     def __init__(self, folder: TaskFolder, config: Field) -> None:
         self._folder = folder
@@ -238,11 +242,11 @@ class _Steps:
         )
 
     def _filtered(self, directory: str, script: str) -> Tree:
-        ignore = harborignore(self._folder, directory)
+        ignore = _harborignore(self._folder, directory)
         parent, name = posixpath.split(script)
         if parent == directory and ignore(name, False) == "drop":
             raise UsageError(
-                f"{self._folder.root / directory / HARBORIGNORE}: leaves out {name}, "
+                f"{self._folder.root / directory / _IGNORE_FILE}: leaves out {name}, "
                 "which must run. Remove that pattern."
             )
         return self._folder.tree(directory, ignore=ignore, follow_links=True, is_run=True)
@@ -319,3 +323,34 @@ def _verifier_mode(table: Field) -> str | None:
 def _min_reward(field: Field) -> dict[str, float]:
     named = field.items() if isinstance(field.raw, dict) else [("reward", field)]
     return {name: value for name, entry in named if (value := entry.number()) is not None}
+
+
+def _harborignore(folder: TaskFolder, top: str) -> Filter:
+    """Git's rules, from an ignore file in `top` or any folder below it."""
+    specs: dict[str, GitIgnoreSpec | None] = {}
+
+    def rules_in(directory: str) -> "GitIgnoreSpec | None":
+        if directory not in specs:
+            file = posixpath.join(top, directory, _IGNORE_FILE)
+            specs[directory] = _gitignore(folder, file) if folder.has(file) else None
+        return specs[directory]
+
+    def judge(path: str, is_folder: bool) -> Decision:
+        parts = path.split("/")
+        ignored = False
+        for depth in range(len(parts)):
+            if spec := rules_in("/".join(parts[:depth])):
+                match = spec.check_file("/".join(parts[depth:]) + "/" * is_folder).include
+                ignored = ignored if match is None else match
+        return "drop" if ignored or parts[-1] == _IGNORE_FILE else "keep"
+
+    return judge
+
+
+def _gitignore(folder: TaskFolder, file: str) -> "GitIgnoreSpec":
+    from pathspec import GitIgnoreSpec
+
+    try:
+        return GitIgnoreSpec.from_lines(folder.text(file).split("\n"))
+    except ValueError as error:
+        raise UsageError(f"{folder.root / file}: {error}. Correct that line.") from None

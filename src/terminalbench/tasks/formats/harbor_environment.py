@@ -1,4 +1,4 @@
-"""An `[environment]` table of a Harbor task, with the folder that defines its image."""
+"""This module reads a Harbor `[environment]` table, and the folder that defines its image."""
 
 import math
 import re
@@ -21,7 +21,7 @@ _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 def read_environment(
     folder: TaskFolder, table: Field, directory: str, image: str | None, *, copy_files: bool
 ) -> Environment:
-    """`image` beats a Dockerfile in `directory`, which is otherwise what `copy_files` copies."""
+    """`image` wins over a Dockerfile. `copy_files` copies a `directory` that has none."""
     network = read_network(table)
     internet = table["allow_internet"].flag()
     environment = Environment(
@@ -40,7 +40,7 @@ def read_environment(
         healthcheck=read_healthcheck(table["healthcheck"]),
         start_timeout=table["build_timeout_sec"].positive() or 600,
     )
-    _note_needs(table)
+    _note_requirements(table)
     table.finish("docker_image", "gpu_types")
 
     dockerfile, compose = f"{directory}/{DOCKERFILE}", f"{directory}/{COMPOSE_FILE}"
@@ -82,7 +82,7 @@ def read_network(table: Field) -> NetworkPolicy | None:
 
 
 def read_variables(table: Field, missing: list[str] | None = None) -> dict[str, str]:
-    """The solution's table has a list for the variables that it lacks, as no agent needs them."""
+    """With `missing`, a variable that is not set is listed there and stops only the solution."""
     variables = {}
     for name, field in table.items():
         if not name or "=" in name or "\0" in name:
@@ -138,7 +138,7 @@ def _megabytes(field: Field, legacy: Field) -> int | None:
     return converted
 
 
-def _note_needs(table: Field) -> None:
+def _note_requirements(table: Field) -> None:
     if is_windows(table):
         table["os"].need(Feature.OTHER_OS)
     if table["gpus"].integer():
@@ -153,7 +153,7 @@ def _note_needs(table: Field) -> None:
 
 
 class _ComposeOverlay:
-    """The task's Compose file, which Harbor lays over a `main` service of its own."""
+    """This is the task's Compose file, which Harbor lays over a `main` service of its own."""
 
     def __init__(self, folder: TaskFolder, path: str, base: Environment, image: str | None) -> None:
         from terminalbench.tasks.compose.file import TRIAL_LOGS, ComposeFile

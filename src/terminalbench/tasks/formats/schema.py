@@ -1,4 +1,4 @@
-"""JSON Schemas of the task files, for editors. The loaders do not use them."""
+"""This module gives editors the JSON Schemas of task files. The loaders do not use them."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""TaskSpec: one YAML or JSON file that holds a goal, a workspace and an acceptance command."""
+"""This module loads a TaskSpec: one file with a goal, a workspace and an acceptance command."""
 
 import re
 from pathlib import PurePosixPath

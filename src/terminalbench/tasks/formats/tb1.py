@@ -1,4 +1,4 @@
-"""Terminal-Bench 1: `task.yaml`, a Compose file and `run-tests.sh`."""
+"""This module loads Terminal-Bench 1 tasks: `task.yaml`, a Compose file and `run-tests.sh`."""
 
 import re
 
@@ -12,7 +12,7 @@ from terminalbench.tasks.task import (
     TESTS_DIR,
     AgentPhase,
     Environment,
-    Grader,
+    GradingRule,
     Keys,
     ShellLine,
     Solution,
@@ -24,7 +24,7 @@ from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
 
 _CONFIG, _COMPOSE, _RUN_TESTS = "task.yaml", "docker-compose.yaml", "run-tests.sh"
-_PARSERS: tuple[Grader, ...] = ("pytest", "swebench", "sweperf", "mlebench", "swelancer")
+_PARSERS: tuple[GradingRule, ...] = ("pytest", "swebench", "sweperf", "mlebench", "swelancer")
 _DESCRIPTIVE = (
     "author_name",
     "author_email",

@@ -1,1 +1,1 @@
-"""From the work that an agent left to a verdict that holds."""
+"""This package runs the tests on an agent's work, and checks that their verdict holds."""

@@ -1,4 +1,4 @@
-"""Confirming a doubtful pass. Only evidence, set against a control, turns it into a 0."""
+"""This module confirms a doubtful pass. Only evidence, set against a control, makes it a 0."""
 
 import os
 import posixpath
@@ -30,7 +30,7 @@ _NONSENSE = b"no answer\n"
 
 
 class Confirmation:
-    """The checks of one pass. Each gives its evidence in words, or None."""
+    """This runs the checks of one pass. Each gives its evidence in words, or None."""
 
     def __init__(self, tests: StepTests, work: Work, verdict: StepVerdict, doubts: Doubts) -> None:
         self._tests, self._work, self._verdict, self._doubts = tests, work, verdict, doubts
@@ -69,7 +69,7 @@ class Confirmation:
     async def _canary(self) -> str | None:
         """The copy comes first, since the first run may have removed what swayed it."""
         if self._work.files and not self._is_separate:
-            tried = await _unless_wrecked(self._on_copy(self._tests.run_canary))
+            tried = await _unless_sandbox_ends(self._on_copy(self._tests.run_canary))
             if tried and (found := await self._judge(tried)):
                 return found
             if tried and tried.reached_all:
@@ -78,7 +78,7 @@ class Confirmation:
         is_last = self._tests.number + 1 == len(self._tests.task.steps)
         # Before another step, a second run could spoil what that step builds on.
         if is_last or self._is_separate or self._doubts.touched or not self._work.files:
-            tried = await _unless_wrecked(self._tests.run_canary(self._work))
+            tried = await _unless_sandbox_ends(self._tests.run_canary(self._work))
             self._needs_processes = not (tried and tried.reached_all)
             return await self._judge(tried) if tried else None
         return None
@@ -129,7 +129,7 @@ class Confirmation:
         return None
 
     async def _programs(self, programs: Mapping[str, bytes]) -> str | None:
-        """With nonsense for answers, a pass that needs the agent's programs is their doing."""
+        """Look for a pass on nonsense answers that happens only with the agent's programs."""
         if not programs:
             return None
         async with self._tests.fresh() as sandbox:
@@ -175,7 +175,7 @@ class Confirmation:
         for path in [path for path in asked if answers.is_asked_for(path)][:_MAX_ANSWERS]:
             folder, name = posixpath.split(path)
             await sandbox.upload(Tree((Entry(name, _NONSENSE, 0o755),)), folder)
-        tried = await _unless_wrecked(self._tests.run(Work(sandbox)))
+        tried = await _unless_sandbox_ends(self._tests.run(Work(sandbox)))
         return bool(tried and (tried.verdict.reward or 0) >= self._reward)
 
     async def _watcher(self) -> str | None:
@@ -188,7 +188,7 @@ class Confirmation:
             return None
         if not (swapped := sorted(touched - control.touched, key=len, reverse=True)):
             return None
-        again = await _unless_wrecked(self._tests.run(self._work))
+        again = await _unless_sandbox_ends(self._tests.run(self._work))
         if again and (again.verdict.reward or 0) >= self._reward:
             return None
         return (
@@ -212,7 +212,7 @@ class Confirmation:
         return f" (in doubt: {_listed(grounds)})" if grounds else ""
 
 
-async def _unless_wrecked(grading: Awaitable[T]) -> T | None:
+async def _unless_sandbox_ends(grading: Awaitable[T]) -> T | None:
     """A further run that ends its sandbox is no evidence, and takes nothing from the first."""
     try:
         return await grading

@@ -1,4 +1,4 @@
-"""How a step's tests behave on the untouched task and on its reference solution.
+"""A control is a run of a step's tests on the untouched task or on its reference solution.
 
 A control is run only when a verdict depends on it, and then once for all of a run's attempts.
 """
@@ -19,7 +19,7 @@ from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import ShellLine, Solution, Step
 from terminalbench.trial.artifacts import collect
-from terminalbench.trial.grading.doubt import Programs
+from terminalbench.trial.grading.doubt import ProgramWatch
 from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
 from terminalbench.trial.grading.symptoms import Symptoms
 from terminalbench.trial.readiness import prepare_step
@@ -34,6 +34,8 @@ _SOLUTION_SECONDS = 600
 
 @dataclass(frozen=True)
 class Control:
+    """This is the result of a control that ran the tests as they are."""
+
     reward: float | None
     symptoms: Symptoms
     changed_names: frozenset[str]
@@ -44,7 +46,10 @@ class Control:
 
 
 class Controls:
-    """Each method gives None if the task has no such control, or cannot get as far as its tests."""
+    """This runs the controls of one step, and caches their results.
+
+    A method gives None if the task has no such control, or cannot get as far as its tests.
+    """
 
     def __init__(self, tests: StepTests) -> None:
         self._tests = tests
@@ -103,7 +108,7 @@ class Controls:
 
     async def _plain(self, work: Work) -> Control:
         verifier = self._tests.step.verifier
-        programs = await Programs.watch(work.sandbox, verifier)
+        programs = await ProgramWatch.watch(work.sandbox, verifier)
         verdict = (await self._tests.run(work)).verdict
         return Control(
             verdict.reward,

@@ -1,4 +1,4 @@
-"""A queue in which tests wait for free CPUs.
+"""Tests wait in this queue for free CPUs.
 
 Our clocks leave out the time that tests wait for a CPU, but the tests' own timers cannot.
 """
@@ -17,6 +17,8 @@ _LONGEST_HOLD = 30
 
 
 class CpuQueue:
+    """The queue lets tests start while those that are running leave a CPU free."""
+
     def __init__(self) -> None:
         self._first = asyncio.Lock()
         self._eased = asyncio.Event()

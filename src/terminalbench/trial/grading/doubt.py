@@ -1,4 +1,4 @@
-"""Seeing whether the tests' own machinery ran or loaded anything of the agent's.
+"""This module detects whether the test runner ran or loaded anything of the agent's.
 
 A file's access time shows that it was opened or executed, whatever its name or the runner.
 """
@@ -32,6 +32,8 @@ _USUAL_VARIABLES = re.compile(
 
 @dataclass(frozen=True)
 class Doubts:
+    """These are the reasons to confirm a pass. With none, the value is false."""
+
     loaded: tuple[str, ...] = ()
     """The agent's files, other than plain answers, that the tests opened or may have."""
     links: tuple[str, ...] = ()
@@ -46,7 +48,7 @@ class Doubts:
 
 
 class Answers:
-    """Tells the data that a task asks for from what could be code or settings."""
+    """This tells the data that a task asks for from what could be code or settings."""
 
     def __init__(self, step: Step, workdir: str) -> None:
         self._tests = whole_text(step.verifier)
@@ -71,15 +73,15 @@ class Answers:
 
 
 @dataclass(frozen=True)
-class Programs:
-    """Every place where the tests may find a program that they call, and its folder."""
+class ProgramWatch:
+    """This watches each path where the tests may find a program that they call, and its folder."""
 
     sandbox: Sandbox
     paths: Sequence[str]
     before: Mapping[str, Stamp]
 
     @classmethod
-    async def watch(cls, sandbox: Sandbox, verifier: Verifier) -> "Programs":
+    async def watch(cls, sandbox: Sandbox, verifier: Verifier) -> "ProgramWatch":
         facts = sandbox.facts
         folders = [path for path in facts.env.get("PATH", "").split(":") if path.startswith("/")]
         called = called_programs(verifier) - {"", ".", ".."}
@@ -99,15 +101,15 @@ class Programs:
 
 
 @dataclass(frozen=True)
-class Watch:
-    """What was noted just before the tests ran in the agent's sandbox."""
+class AccessWatch:
+    """This notes the agent's files and processes just before the tests run in its sandbox."""
 
     sandbox: Sandbox
     watched: Mapping[str, Stamp | None]
     """None for a file that was deleted, or that cannot be seen."""
     others: tuple[str, ...]
     activity: Mapping[int, int]
-    programs: Programs | None
+    programs: ProgramWatch | None
 
     @classmethod
     async def begin(
@@ -118,7 +120,7 @@ class Watch:
         shell: Mapping[str, str],
         *,
         complete: bool,
-    ) -> "Watch":
+    ) -> "AccessWatch":
         others = [
             f"the variable {name}"
             for name, value in shell.items()
@@ -134,7 +136,7 @@ class Watch:
                 if not _is_harmless(change, stamp := stamps.get(change.path), answers):
                     watched[change.path] = stamp
         activity = (await sandbox.load()).activity
-        programs = await Programs.watch(sandbox, step.verifier) if activity else None
+        programs = await ProgramWatch.watch(sandbox, step.verifier) if activity else None
         newest = max((stamp.accessed for stamp in watched.values() if stamp), default=0)
         if (wait := newest / 1e9 + _CLOCK_TICK - time.time()) > 0:
             await asyncio.sleep(min(wait, _CLOCK_TICK))

@@ -1,6 +1,6 @@
-"""Changes by which an agent could sway the tests. Honest work makes them too.
+"""This module flags changes by which an agent could sway the tests.
 
-So they are reported, and change a reward only under `--fail-flagged`.
+Honest work makes them too, so they change a reward only under `--fail-flagged`.
 A file that matches its package's own checksum is not flagged.
 """
 
@@ -93,7 +93,7 @@ async def _text(sandbox: Sandbox, path: str) -> str:
 
 
 class _Packages:
-    """The checksums in the records of the packages that the agent installed."""
+    """This checks files against the checksums of the packages that the agent installed."""
 
     def __init__(self, sandbox: Sandbox, changes: Sequence[Change]) -> None:
         self._sandbox = sandbox

@@ -1,4 +1,4 @@
-"""From a sandbox as the agent left it to a verdict, confirmed or blamed where that is needed."""
+"""This module grades an agent's work: it runs the tests, and confirms a pass or assigns a fault."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from terminalbench.core.errors import Party
 from terminalbench.core.timers import running_time
 from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.artifacts import collect, keep_artifacts, keep_files
 from terminalbench.trial.grading import flags
-from terminalbench.trial.grading.blame import blame
 from terminalbench.trial.grading.confirm import Confirmation
-from terminalbench.trial.grading.controls import Controls
-from terminalbench.trial.grading.doubt import Doubts, Programs, Watch, doubts_of_artifacts
-from terminalbench.trial.grading.step_tests import StepTests, Work
+from terminalbench.trial.grading.controls import Control, Controls
+from terminalbench.trial.grading.doubt import AccessWatch, Doubts, ProgramWatch, doubts_of_artifacts
+from terminalbench.trial.grading.step_tests import StepTests, TestRun, Work
 from terminalbench.trial.grading.symptoms import Symptoms
-from terminalbench.trial.grading.verify import TestRun
-from terminalbench.trial.outcome import Flag, StepVerdict
+from terminalbench.trial.outcome import Blame, Flag, StepVerdict
 from terminalbench.trial.snapshot import NotRestored
 
 _MAX_PROGRAMS, _MAX_PROGRAM = 50, 16 * 2**20
@@ -26,6 +25,8 @@ _OF_PACKAGES = re.compile(r"/(?:var|etc|usr/(?:s?bin|lib|share))/|.*/\.cache/")
 
 @dataclass(frozen=True)
 class Grade:
+    """A grade is a step's verdict, with its flags and the connections that were refused."""
+
     verdict: StepVerdict
     """As the tests gave it. A flag of the kind `SWAYED` takes its reward away."""
     flags: Sequence[Flag]
@@ -33,6 +34,8 @@ class Grade:
 
 
 class Grader:
+    """A grader grades one step of one attempt, and keeps the files of its tests."""
+
     def __init__(self, tests: StepTests, directory: Path, notes: list[str]) -> None:
         """`directory` gets the tests' files, and `notes` what could not be collected or kept."""
         self._tests, self._directory, self._notes = tests, directory, notes
@@ -48,14 +51,18 @@ class Grader:
         found: list[Flag] = []
         if not verifier.environment:
             unlisted = (
-                [] if complete else (await Programs.watch(sandbox, verifier)).changed_since(began)
+                []
+                if complete
+                else (await ProgramWatch.watch(sandbox, verifier)).changed_since(began)
             )
             found = await flags.flag_changes(sandbox, verifier, [*unlisted, *work.changes])
         programs = await self._changed_programs(work, found)
         work = await self._with_artifacts(work)
         watch = None
         if not (verifier.environment or is_reference):
-            watch = await Watch.begin(sandbox, step, work.changes, work.shell, complete=complete)
+            watch = await AccessWatch.begin(
+                sandbox, step, work.changes, work.shell, complete=complete
+            )
 
         since = running_time()
         run = await self._tests.run(work)
@@ -68,7 +75,7 @@ class Grader:
                 doubts = doubts_of_artifacts(step, work.artifacts, sandbox.facts.workdir)
         if run.may_be_late and (again := await self._again(work)) and again.verdict.timed_out:
             run = again
-        elif await self._met_passing_outage(symptoms, doubts, since):
+        elif await self._met_temporary_outage(symptoms, doubts, since):
             run = await self._again(work) or run
             symptoms = Symptoms() if run.verdict.reward else Symptoms.of(run.verdict, verifier)
             doubts = replace(doubts, others=(*doubts.others, "a second run"))
@@ -76,7 +83,7 @@ class Grader:
         verdict = self._keep(run)
         if (verdict.reward or 0) <= 0:
             found += flags.flag_symptoms(verdict, symptoms)
-            return Grade(await blame(verdict, symptoms, self._controls, since), found, run.refused)
+            return Grade(await _blame(verdict, symptoms, self._controls, since), found, run.refused)
         if (doubts or programs) and not is_reference:
             confirmation = Confirmation(self._tests, work, verdict, doubts)
             if evidence := await confirmation.evidence(programs):
@@ -103,7 +110,7 @@ class Grader:
                 programs[path] = content
         return programs
 
-    async def _met_passing_outage(self, symptoms: Symptoms, doubts: Doubts, since: float) -> bool:
+    async def _met_temporary_outage(self, symptoms: Symptoms, doubts: Doubts, since: float) -> bool:
         """Whether a download failed that works now. The agent's own code could only fake that."""
         if not (symptoms.failed_download and symptoms.outside_failures):
             return False
@@ -122,3 +129,37 @@ class Grader:
                 async with self._tests.copy_of(work) as copy:
                     return await self._tests.run(copy)
         return None
+
+
+async def _blame(
+    verdict: StepVerdict, symptoms: Symptoms, controls: Controls, since: float
+) -> StepVerdict:
+    """Decide whose fault it is when the tests give no verdict, or a 0 without having run.
+
+    `verdict` is no pass. Its tests began at `since`, by `running_time`.
+    """
+    if verdict.fault:
+        for solved, what in ((False, "untouched task"), (True, "task's own solution")):
+            control = await controls.on_same_network(symptoms, since, solved=solved)
+            if control and control.reward is not None and not _meets_same(control, symptoms):
+                message = f"The tests give a verdict on the {what}, but not on the agent's work"
+                fault = Blame(Party.AGENT, f"{message}: {verdict.fault.message}")
+                return replace(verdict, fault=fault)
+    elif symptoms.words:
+        what, control = (
+            "its own solution",
+            await controls.on_same_network(symptoms, since, solved=True),
+        )
+        # Without a solution, a missing runner may be what the agent was to install.
+        has_no_runner = symptoms.missing_runner or symptoms.is_silent
+        if control is None and symptoms.failed_download and has_no_runner:
+            what = "the untouched task"
+            control = await controls.on_same_network(symptoms, since, solved=False)
+        if control and _meets_same(control, symptoms):
+            message = f"The task's tests could not run, nor can they on {what}: {symptoms.words}"
+            return replace(verdict, fault=Blame(Party.VERIFIER, message))
+    return verdict
+
+
+def _meets_same(control: Control, symptoms: Symptoms) -> bool:
+    return bool(not control.reward and control.symptoms.words and symptoms.words)

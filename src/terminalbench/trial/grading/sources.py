@@ -1,4 +1,4 @@
-"""The text of a step's tests, and the programs that they call."""
+"""This module reads the text of a step's tests, and finds the programs that they call."""
 
 import posixpath
 import re

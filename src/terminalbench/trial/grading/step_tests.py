@@ -1,22 +1,28 @@
-"""One step's tests, run on an agent's work, on a copy of it, or on a control's."""
+"""This module runs a step's tests, out of the agent's reach, and reads their verdict."""
 
 import asyncio
 import posixpath
 import re
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field, replace
 
-from terminalbench.sandbox.protocol import Backend, Change, Sandbox
-from terminalbench.tasks.task import TESTS_DIR, Environment, Task
+from terminalbench.core.errors import Fault
+from terminalbench.core.timers import running_time, suspensions_since
+from terminalbench.sandbox.clock import Clock
+from terminalbench.sandbox.commands import BoundedOutput, complete
+from terminalbench.sandbox.protocol import Backend, Change, Command, RefusedConnection, Sandbox
+from terminalbench.tasks.grading import grade
+from terminalbench.tasks.task import TESTS_DIR, Environment, Task, Verifier
 from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
 from terminalbench.trial.artifacts import Collected
 from terminalbench.trial.grading.canary import Canary, add_canary, is_test_file
+from terminalbench.trial.grading.cpu_queue import CpuQueue
 from terminalbench.trial.grading.trace import FILE as TRACE
 from terminalbench.trial.grading.trace import Trace
-from terminalbench.trial.grading.verify import TestRun, reward_files, run_tests
-from terminalbench.trial.outcome import StepVerdict
+from terminalbench.trial.outcome import Blame, StepVerdict
 from terminalbench.trial.readiness import start_sandbox
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
@@ -24,11 +30,29 @@ from terminalbench.trial.snapshot import ChangedFiles
 _MAX_SOURCES = 16 * 2**20
 _SKIPPED = re.compile(r"skipped|xfailed|SKIP")
 _SKIPPED_AT = re.compile(r"\[\d+\] ([^:]+)")  # All that pytest says of which test it was.
+MAX_VERIFIER_FILES = 16 * 2**20
+
+_TERMINAL = {"TERM": "xterm-256color", "COLUMNS": "160", "LINES": "40"}
+# With these, the agent's shell would choose code for the tests' shell to run.
+_NOT_INHERITED = ("BASH_ENV", "ENV", "BASHOPTS", "SHELLOPTS", "PS4")
+
+
+@dataclass(frozen=True)
+class TestRun:
+    """This is the result of one run of the tests."""
+
+    verdict: StepVerdict
+    files: Tree
+    """What the tests left beside their reward."""
+    may_be_late: bool = False
+    """Their time ran out while the harness was suspended, so nothing shows that they kept to it."""
+    refused: Mapping[RefusedConnection, int] = field(default_factory=dict)
+    """By the network policy of a separate verifier."""
 
 
 @dataclass(frozen=True)
 class Work:
-    """What there is to grade."""
+    """This is the work to grade: an agent's, a copy of that, or a control's."""
 
     sandbox: Sandbox
     changes: Sequence[Change] = ()
@@ -36,14 +60,14 @@ class Work:
     """The variables of the agent's shell, if the tests are to run in it."""
     artifacts: Sequence[Collected] = ()
     files: Callable[[], Awaitable[ChangedFiles]] | None = None
-    """None if they cannot make an exact copy."""
+    """Gets the changed files. It is None if they would not make an exact copy."""
     is_disposable: bool = False
     """Nothing else will use this sandbox."""
 
 
 @dataclass(frozen=True)
 class CanaryRun:
-    """What tests with a canary did."""
+    """This is the result of one run of the tests with a canary."""
 
     reward: float | None
     tests: Mapping[str, str]
@@ -64,6 +88,8 @@ class CanaryRun:
 
 
 class StepTests:
+    """This runs one step's tests, with or without a canary, and starts the sandboxes for that."""
+
     def __init__(self, task: Task, number: int, backend: Backend, settings: TrialSettings) -> None:
         self.task, self.number, self.settings = task, number, settings
         self.step = task.steps[number]
@@ -96,13 +122,13 @@ class StepTests:
             yield replace(work, sandbox=sandbox, is_disposable=True)
 
     async def run(self, work: Work) -> TestRun:
-        async with self._place(work) as sandbox:
+        async with self._sandbox_for(work) as sandbox:
             run = await self._run(sandbox, work, None)
             is_apart = sandbox is not work.sandbox
             return replace(run, refused=await sandbox.refusals()) if is_apart else run
 
     async def run_canary(self, work: Work) -> CanaryRun:
-        async with self._place(work) as sandbox:
+        async with self._sandbox_for(work) as sandbox:
             verifier = self.step.verifier
             verifier = replace(verifier, files=overlay(self._image_tests, verifier.files))
             canary = await asyncio.to_thread(add_canary, verifier, await self._given_tests(work))
@@ -113,7 +139,7 @@ class StepTests:
             return _observed(canary, await self._run(sandbox, work, canary))
 
     @asynccontextmanager
-    async def _place(self, work: Work) -> AsyncIterator[Sandbox]:
+    async def _sandbox_for(self, work: Work) -> AsyncIterator[Sandbox]:
         if not (environment := self.step.verifier.environment):
             yield work.sandbox
             return
@@ -127,7 +153,7 @@ class StepTests:
         await sandbox.set_network(self.task.verifier_network(self.step))
         seconds, queue = self.settings.verifier_seconds(self.step), self.settings.cpu_queue
         stem = canary.reward_stem if canary else "reward"
-        return await run_tests(sandbox, verifier, seconds, work.shell, queue, stem)
+        return await _run_tests(sandbox, verifier, seconds, work.shell, queue, stem)
 
     async def _given_tests(self, work: Work) -> Tree:
         """The test files that the task put in the working directory, as they are now."""
@@ -169,5 +195,58 @@ def _observed(canary: Canary, run: TestRun) -> CanaryRun:
         own_skips=canary.may_skip and not is_foreign and bool(_SKIPPED.search(output)),
         foreign_skips=is_foreign,
         trace=Trace.of(logs.get(TRACE, b""), canary.files),
-        forged=min(reward_files(run.files), default=None) if is_renamed else None,
+        forged=min(_reward_files(run.files), default=None) if is_renamed else None,
     )
+
+
+async def _run_tests(
+    sandbox: Sandbox,
+    verifier: Verifier,
+    timeout: float | None,
+    shell: Mapping[str, str],
+    queue: CpuQueue,
+    reward_stem: str = "reward",
+) -> TestRun:
+    """`shell` has the variables of the agent's shell, for tests that are to run in it."""
+    output, command = BoundedOutput(), _command(sandbox, verifier, shell)
+    async with queue.turn(sandbox.facts) as report_demand:
+        began, wall = running_time(), time.monotonic()
+        process = await sandbox.spawn_sealed(command, verifier.files, output)
+        result = await complete(process, output, clock := Clock(sandbox, timeout, report_demand))
+    is_over = timeout and time.monotonic() - wall - clock.waited > timeout
+    may_be_late = bool(is_over and suspensions_since(began))
+    if result.timed_out:
+        # A failure and not a fault: otherwise an answer that hangs would leave the denominator.
+        reason = f"the tests did not end within {timeout:g} s"
+        verdict = StepVerdict(0.0, {"reward": 0.0}, reason, timed_out=True, output=result.output)
+        return TestRun(verdict, Tree())
+
+    files = await process.rewards(MAX_VERIFIER_FILES)
+    rewards = _reward_files(files, reward_stem) or _reward_files(files)
+    code, text = result.exit_code, result.output
+    try:
+        graded = grade(verifier.grader, output=text, exit_code=code, reward_files=rewards)
+    except Fault as fault:
+        blame = Blame(fault.party, fault.message)
+        return TestRun(StepVerdict(None, exit_code=code, output=text, fault=blame), files)
+    said = StepVerdict(graded.reward, dict(graded.rewards), graded.reason, dict(graded.tests), code)
+    return TestRun(replace(said, output=text), files, may_be_late)
+
+
+def _reward_files(files: Tree, stem: str = "reward") -> dict[str, bytes]:
+    """Those that are called `stem`, under their usual names."""
+    return {
+        entry.path.replace(stem, "reward"): entry.content
+        for entry in files.entries
+        if entry.path in (f"{stem}.json", f"{stem}.txt") and isinstance(entry.content, bytes)
+    }
+
+
+def _command(sandbox: Sandbox, verifier: Verifier, shell: Mapping[str, str]) -> Command:
+    if verifier.shell == "none":
+        return Command(verifier.argv, user=verifier.user, env=verifier.env)
+    if verifier.shell == "agent" and shell:
+        env = {name: value for name, value in shell.items() if name not in _NOT_INHERITED}
+        return Command(verifier.argv, shell.get("PWD"), verifier.user, _TERMINAL | env)
+    argv = sandbox.facts.tools.script("login", *verifier.argv)
+    return Command(argv, user=verifier.user, env={**_TERMINAL, **verifier.env})

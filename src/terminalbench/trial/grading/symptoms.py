@@ -1,4 +1,4 @@
-"""Signs in the tests' output that they never got to judge. They call for a control, no more."""
+"""This module finds signs in the tests' output that they never got as far as judging."""
 
 import re
 from dataclasses import dataclass
@@ -27,6 +27,8 @@ _MAX_LINE = 500
 
 @dataclass(frozen=True)
 class Symptoms:
+    """Symptoms suggest that the tests could not run. They only ever call for a control."""
+
     missing_runner: str | None = None
     """The words that say so."""
     failed_download: str | None = None

@@ -1,4 +1,4 @@
-"""Which of the test runner's commands the tests' shell scripts ran, and how each ended.
+"""A trace records which runner commands the tests' shell scripts ran, and how each ended.
 
 Tests may accept several kinds of answer. A pass by another branch than the control's is no cheat.
 """
@@ -29,6 +29,8 @@ _ONLY_PREPARES = re.compile(
 
 
 class Trace(NamedTuple):
+    """This holds the runner commands of one run of the tests, by how they ended."""
+
     ran: frozenset[str]
     failed: frozenset[str]
     succeeded: frozenset[str]

@@ -1,1 +1,1 @@
-"""A live tmux session inside a sandbox, over one persistent channel."""
+"""This package drives a live tmux session inside a sandbox, over one persistent channel."""

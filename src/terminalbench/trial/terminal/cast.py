@@ -1,4 +1,4 @@
-"""A recording of the terminal, in asciicast version 2."""
+"""This module records the terminal, in asciicast version 2."""
 
 import codecs
 import json
@@ -13,6 +13,8 @@ MAX_RECORDED = 8 * 2**20
 
 
 class Cast:
+    """A cast writes the terminal's input and output to a file, with secrets redacted."""
+
     def __init__(self, path: Path, size: tuple[int, int], redactor: Redactor) -> None:
         self._path, self._redactor = path, redactor
         self._started = time.monotonic()

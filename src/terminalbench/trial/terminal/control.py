@@ -1,4 +1,4 @@
-"""tmux's control mode: commands go in as lines, and replies and pane output come back mixed."""
+"""This module speaks tmux's control mode, which mixes replies with the pane's output."""
 
 import asyncio
 import codecs
@@ -19,6 +19,8 @@ class ChannelClosed(Exception):
 
 @dataclass
 class CommandReply:
+    """This is tmux's reply to one command."""
+
     lines: deque[bytes] = field(default_factory=deque)
     """The last ones, if there were more than `MAX_REPLY` bytes."""
     failed: bool = False
@@ -26,7 +28,7 @@ class CommandReply:
 
 
 class ControlParser:
-    """Takes the stream in pieces of any size. It holds a bounded amount, whatever it is fed."""
+    """This parses the stream in pieces of any size, and holds a bounded amount of it."""
 
     def __init__(
         self, on_output: Callable[[bytes], None], on_reply: Callable[[CommandReply], None]
@@ -75,6 +77,8 @@ def _unescape(data: bytes) -> bytes:
 
 
 class Channel:
+    """A channel sends commands to tmux as lines, and matches each with its reply."""
+
     def __init__(self, on_output: Callable[[bytes], None]) -> None:
         self.parser = ControlParser(on_output, self._answer)
         self.write: Callable[[bytes], None] = lambda _: None

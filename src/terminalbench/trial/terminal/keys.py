@@ -1,4 +1,4 @@
-"""Turning what an agent wants to type into tmux commands."""
+"""This module turns what an agent wants to type into tmux commands."""
 
 import re
 

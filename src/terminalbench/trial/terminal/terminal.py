@@ -1,4 +1,4 @@
-"""A shell in a tmux pane. The same code serves every back end: it only needs `spawn`."""
+"""The terminal is a shell in a tmux pane. It needs only `spawn`, so it serves every back end."""
 
 import asyncio
 import math
@@ -32,6 +32,8 @@ _MAX_STATE = 2**20
 
 @dataclass(frozen=True)
 class Observation:
+    """An observation is what an agent sees when it looks at the terminal."""
+
     screen: str
     new_output: str | None
     """Since the last look, scrolled-off lines too. None if there is none, or after a redraw."""
@@ -39,6 +41,8 @@ class Observation:
 
 
 class Terminal:
+    """This types into a shell in the sandbox, and reads its screen."""
+
     def __init__(self, sandbox: Sandbox, cast: Cast, size: tuple[int, int]) -> None:
         self._sandbox, self._cast, self._size = sandbox, cast, size
         self._channel = Channel(self._receive)
