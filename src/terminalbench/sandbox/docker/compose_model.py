@@ -1,4 +1,4 @@
-"""A Compose project rewritten for one trial, so that it shares nothing with another or the host."""
+"""This module rewrites a Compose project so that a trial shares nothing with others or the host."""
 
 import copy
 import posixpath
@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.docker.compose_plan import ComposePlan, Model
+from terminalbench.sandbox.docker.compose_plan import ComposeModel, ComposePlan
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.tasks.compose.file import TRIAL_LOGS, is_trial_logs
+from terminalbench.tasks.compose.file import is_trial_logs
 from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -29,13 +29,15 @@ _POOL_KEYS = {
 
 
 class Rewrite:
+    """A rewrite holds one trial's Compose model, and the networks and files that it needs."""
+
     def __init__(
         self, daemon: Daemon, plan: ComposePlan, project: str, cached: Mapping[str, str]
     ) -> None:
         self._daemon, self._plan, self._project = daemon, plan, project
         self._labels = daemon.owner.labels("sandbox") | {TRIAL: project}
         self._sources: dict[str, str] = {}
-        self.model: Model = copy.deepcopy(plan.model) | {"name": project}
+        self.model: ComposeModel = copy.deepcopy(plan.model) | {"name": project}
         self.networks: list[dict[str, Any]] = []
         """To make before Compose runs, as the Engine API takes them."""
         self.fillings: dict[str, tuple[Tree, int]] = {}
@@ -61,7 +63,7 @@ class Rewrite:
             ]
         self._place_networks()
         self.agent = self.model["services"][plan.compose.service]
-        self.launch = self._seat_agent(self.agent)
+        self.launch = self._configure_agent(self.agent)
 
     def _own(self, resource: dict[str, Any], name: str) -> None:
         resource["name"] = f"{self._project}_{name}"
@@ -174,7 +176,7 @@ class Rewrite:
             )
             self.model["networks"][name] = {"name": network["name"], "external": True}
 
-    def _seat_agent(self, service: dict[str, Any]) -> Launch:
+    def _configure_agent(self, service: dict[str, Any]) -> Launch:
         plan = self._plan
         given = plan.environment
 
@@ -195,10 +197,9 @@ class Rewrite:
         launch = self._daemon.launch(environment, plan.images[plan.compose.service])
         mounted = {mount["target"] for mount in service["volumes"]}
         mounted |= {entry.partition(":")[0] for entry in service.get("tmpfs", ())}
-        # Harbor mounts each log folder in `main` too. The verifier's stays out of others' reach.
-        for path in given.scratch:
-            if TRIAL_LOGS + path in self._sources and path not in (*mounted, *PINNED_FOLDERS):
-                volume = self._sources[TRIAL_LOGS + path]
+        # The verifier's folder is pinned, and so stays out of the other services' reach.
+        for path, source in plan.compose.log_mounts.items():
+            if (volume := self._sources.get(source)) and path not in (*mounted, *PINNED_FOLDERS):
                 service["volumes"].append(_volume_mount(volume, path, read_only=False))
         for number, path in enumerate(PINNED_FOLDERS):
             if path not in mounted:

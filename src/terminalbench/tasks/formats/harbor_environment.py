@@ -1,4 +1,4 @@
-"""An `[environment]` table of a Harbor task, with the folder that defines its image."""
+"""This module reads a Harbor `[environment]` table, and the folder that defines its image."""
 
 import math
 import re
@@ -13,6 +13,7 @@ LOG_FOLDERS = ("/logs/agent", "/logs/verifier", "/logs/artifacts")
 MAIN_SERVICE = "main"
 DOCKERFILE, COMPOSE_FILE = "Dockerfile", "docker-compose.yaml"
 
+_FOLDER_VARIABLE = "CONTEXT_DIR"
 _HOST_VALUE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
 _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 
@@ -20,7 +21,7 @@ _MEGABYTES = {"G": 1024, "M": 1, "K": 1 / 1024}
 def read_environment(
     folder: TaskFolder, table: Field, directory: str, image: str | None, *, copy_files: bool
 ) -> Environment:
-    """`image` beats a Dockerfile in `directory`, which is otherwise what `copy_files` copies."""
+    """`image` wins over a Dockerfile. `copy_files` copies a `directory` that has none."""
     network = read_network(table)
     internet = table["allow_internet"].flag()
     environment = Environment(
@@ -39,7 +40,7 @@ def read_environment(
         healthcheck=read_healthcheck(table["healthcheck"]),
         start_timeout=table["build_timeout_sec"].positive() or 600,
     )
-    _note_needs(table)
+    _note_requirements(table)
     table.finish("docker_image", "gpu_types")
 
     dockerfile, compose = f"{directory}/{DOCKERFILE}", f"{directory}/{COMPOSE_FILE}"
@@ -81,7 +82,7 @@ def read_network(table: Field) -> NetworkPolicy | None:
 
 
 def read_variables(table: Field, missing: list[str] | None = None) -> dict[str, str]:
-    """The solution's table has a list for the variables that it lacks, as no agent needs them."""
+    """With `missing`, a variable that is not set is listed there and stops only the solution."""
     variables = {}
     for name, field in table.items():
         if not name or "=" in name or "\0" in name:
@@ -137,7 +138,7 @@ def _megabytes(field: Field, legacy: Field) -> int | None:
     return converted
 
 
-def _note_needs(table: Field) -> None:
+def _note_requirements(table: Field) -> None:
     if is_windows(table):
         table["os"].need(Feature.OTHER_OS)
     if table["gpus"].integer():
@@ -152,7 +153,7 @@ def _note_needs(table: Field) -> None:
 
 
 class _ComposeOverlay:
-    """The task's Compose file, which Harbor lays over a `main` service of its own."""
+    """This is the task's Compose file, which Harbor lays over a `main` service of its own."""
 
     def __init__(self, folder: TaskFolder, path: str, base: Environment, image: str | None) -> None:
         from terminalbench.tasks.compose.file import TRIAL_LOGS, ComposeFile
@@ -164,17 +165,15 @@ class _ComposeOverlay:
             "MEMORY": f"{memory}M" if memory else None,
         }
         logs = dict(zip(("AGENT_LOGS", "VERIFIER_LOGS", "ARTIFACTS"), LOG_FOLDERS, strict=True))
+        self._log_mounts = {target: TRIAL_LOGS + target for target in LOG_FOLDERS}
         self._variables = {
             **base.env,
             **{name: value for name, value in optional.items() if value},
             **{f"ENV_{name}_PATH": target for name, target in logs.items()},
-        }
-        known = {
-            **self._variables,
-            **{f"HOST_{name}_PATH": TRIAL_LOGS + target for name, target in logs.items()},
-            "CONTEXT_DIR": str((folder.real / path).parent),
+            **{f"HOST_{name}_PATH": self._log_mounts[target] for name, target in logs.items()},
             "MAIN_IMAGE_NAME": MAIN_SERVICE,
         }
+        known = self._variables | {_FOLDER_VARIABLE: str((folder.real / path).parent)}
         self._file = ComposeFile(
             folder,
             path,
@@ -185,6 +184,15 @@ class _ComposeOverlay:
     def apply(self, base: Environment) -> Environment:
         from terminalbench.tasks.compose.environment import apply_compose
 
-        return apply_compose(
+        environment = apply_compose(
             self._file, MAIN_SERVICE, base, variables=self._variables, waits_for_health=True
         )
+        if not environment.compose:
+            return environment
+        compose = replace(
+            environment.compose,
+            folder_variables=(_FOLDER_VARIABLE,),
+            default_image=MAIN_SERVICE if environment.image else None,
+            log_mounts=self._log_mounts,
+        )
+        return replace(environment, compose=compose)

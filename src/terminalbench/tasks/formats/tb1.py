@@ -1,4 +1,6 @@
-"""Terminal-Bench 1: `task.yaml`, a Compose file and `run-tests.sh`."""
+"""This module loads Terminal-Bench 1 tasks: `task.yaml`, a Compose file and `run-tests.sh`."""
+
+import re
 
 from terminalbench.core.errors import UsageError
 from terminalbench.tasks.compose.environment import apply_compose
@@ -10,7 +12,7 @@ from terminalbench.tasks.task import (
     TESTS_DIR,
     AgentPhase,
     Environment,
-    Grader,
+    GradingRule,
     Keys,
     ShellLine,
     Solution,
@@ -22,7 +24,7 @@ from terminalbench.tasks.tree import Tree
 from terminalbench.tasks.walk import overlay
 
 _CONFIG, _COMPOSE, _RUN_TESTS = "task.yaml", "docker-compose.yaml", "run-tests.sh"
-_PARSERS: tuple[Grader, ...] = ("pytest", "swebench", "sweperf", "mlebench", "swelancer")
+_PARSERS: tuple[GradingRule, ...] = ("pytest", "swebench", "sweperf", "mlebench", "swelancer")
 _DESCRIPTIVE = (
     "author_name",
     "author_email",
@@ -47,7 +49,7 @@ def read_task(reading: Reading, task_id: str) -> Task:
     same_shell = config["run_tests_in_same_shell"].flag()
     config.finish(*_DESCRIPTIVE)
 
-    folder.detect_conversion(_CONFIG, [_RUN_TESTS])
+    folder.detect_windows(_CONFIG, [_RUN_TESTS])
     solution = _solution(folder)
     # In this order, as `tb` copies them: a tests/run-tests.sh replaces the other.
     scripts = [_RUN_TESTS, *filter(folder.has, [f"tests/{_RUN_TESTS}"])]
@@ -55,13 +57,14 @@ def read_task(reading: Reading, task_id: str) -> Task:
     verifier = Verifier(
         argv=("bash", f"{TESTS_DIR}/{_RUN_TESTS}"),
         grader=grader,
-        files=overlay(folder.tree("tests"), Tree((script,))),
+        files=overlay(folder.tree("tests", is_run=True), Tree((script,))),
         shell="agent" if same_shell else "new",
         timeout=test_timeout,
         user=None if same_shell else "root",
     )
     step = Step(instruction, verifier, AgentPhase(timeout=agent_timeout), solution)
     environment = _environment(folder, task_id)
+    folder.warn_of_windows_data()
     return reading.task(
         task_id, environment, [step], category=category, difficulty=difficulty, tags=tags
     )
@@ -120,14 +123,14 @@ def _environment(folder: TaskFolder, task_id: str) -> Environment:
     variables = {
         name: folder.reading.passed_variable(name) or value for name, value in defaults.items()
     }
-    container = f"{prefix}__trial"
-    known = variables | {
+    container = re.sub(r"[^\w.-]", "-", variables["T_BENCH_TASK_DOCKER_NAME_PREFIX"] + "__trial")
+    variables |= {
         "T_BENCH_TASK_DOCKER_CLIENT_CONTAINER_NAME": container,
         "T_BENCH_TASK_LOGS_PATH": f"{TRIAL_LOGS}/sessions",
         "T_BENCH_TASK_AGENT_LOGS_PATH": f"{TRIAL_LOGS}/agent-logs",
     }
     file = ComposeFile(
-        folder, _COMPOSE, lambda name: known.get(name) or folder.reading.host_variable(name)
+        folder, _COMPOSE, lambda name: variables.get(name) or folder.reading.host_variable(name)
     )
     client = _client(file.top["services"], container)
     # `tb` starts the project without waiting, so the client's own health check changes nothing.
