@@ -1,4 +1,4 @@
-"""Images of shapes that the OCI specification allows, and that our own builds rarely have."""
+"""These tests run images that the OCI specification allows, and our builds rarely make."""
 
 import hashlib
 import io

@@ -1,4 +1,4 @@
-"""Names, users, logins and registries, as Docker's and OCI's documents define them."""
+"""Names, users, logins and registries work as Docker's and OCI's documents define them."""
 
 import base64
 import json
@@ -110,6 +110,8 @@ async def test_a_helper_that_answers_nonsense_gives_no_login(tmp_path, caplog):
 
 
 class TokenRegistry(BaseHTTPRequestHandler):
+    """This fake registry asks for a bearer token."""
+
     def do_POST(self):
         form = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())
         self.server.forms.append(form)

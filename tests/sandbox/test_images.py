@@ -1,4 +1,4 @@
-"""Images as a user gets them: pulled from a real registry, imported, listed and pruned."""
+"""A user can pull images from a real registry, and import, list and prune them."""
 
 import uuid
 

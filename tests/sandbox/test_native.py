@@ -1,4 +1,4 @@
-"""What is particular to the native sandbox."""
+"""These tests cover what is particular to the native sandbox."""
 
 import asyncio
 import os
@@ -88,7 +88,7 @@ async def test_with_root_alone_a_task_that_names_another_user_is_refused(native,
 
 
 @pytest.mark.timeout(60)
-async def test_thousands_of_calls_at_once_cannot_block_both_ends_of_the_keepers_socket(native):
+async def test_thousands_of_calls_at_once_cannot_block_both_ends_of_the_supervisors_socket(native):
     supervisor = Supervisor(Identity.discover())
     try:
         await supervisor.started()

@@ -1,4 +1,4 @@
-"""What sandboxes and builds can reach, in a world of the test's own with no route out."""
+"""These tests check what sandboxes and builds reach, in a network with no route out."""
 
 import json
 

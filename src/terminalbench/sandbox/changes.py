@@ -1,4 +1,4 @@
-"""What changed in a folder on this machine: an overlay's upper layer, or a plain directory."""
+"""These functions find what changed in an overlay's upper layer, or in a plain directory."""
 
 import os
 import stat
@@ -30,7 +30,7 @@ _TYPES = {
     stat.S_IFBLK: tarfile.BLKTYPE,
 }
 _NOT_THE_FILES_OWN = ("trusted.", "user.overlay.", "security.selinux")
-_UNNOTICED = getattr(os, "O_NOATIME", 0)  # The tests may look at a file's access time.
+_KEEP_ATIME = getattr(os, "O_NOATIME", 0)  # The tests may look at a file's access time.
 
 
 def take_baseline(directory: str, mounts: Mapping[str, str]) -> Baseline:
@@ -45,8 +45,11 @@ def find_changes(
     archive: IO[bytes],
     limit: int,
 ) -> Changes:
-    """`layers` are those below `directory`, if it is an upper layer. `mounts` has the folders
-    that the sandbox sees besides, by their paths in it."""
+    """List the changes since `baseline`, and write up to `limit` bytes of them to `archive`.
+
+    `layers` are those below `directory`, if it is an upper layer. `mounts` has the other folders
+    that the sandbox sees, by their paths in it.
+    """
     changes: list[Change] = []
     unseen = set(baseline)
     holders = {"": layers}  # For each folder, the layers that have it.
@@ -88,7 +91,7 @@ def find_changes(
 def _archive(
     found: FoundFile, tar: tarfile.TarFile, first_names: dict[tuple[int, int], str], limit: int
 ) -> bool:
-    """Add it, unless it is over the limit. A socket is left out, as it ends with its process."""
+    """Add the file unless it is over the limit. A socket is left out: it ends with its process."""
     status = found.status
     if (kind := _TYPES.get(stat.S_IFMT(status.st_mode))) is None:
         return True
@@ -108,7 +111,7 @@ def _archive(
         info.size = status.st_size
     if tar.offset + _TAR_BLOCK + info.size > limit:
         return False
-    with found.open(_UNNOTICED) if info.isreg() else nullcontext() as content:
+    with found.open(_KEEP_ATIME) if info.isreg() else nullcontext() as content:
         tar.addfile(info, content)
     return True
 
@@ -145,7 +148,7 @@ def _signature(found: FoundFile) -> tuple[int, int, int]:
 
 
 def _showing(layers: Sequence[str], path: str) -> list[str]:
-    """Those that have `path`, down to the first that hides it in the rest."""
+    """The layers that have `path`, down to the first that hides it in the rest."""
     showing = []
     for layer in layers:
         try:

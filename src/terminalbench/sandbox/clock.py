@@ -1,4 +1,4 @@
-"""A clock for work in a sandbox, which counts only the time that the work got.
+"""A clock times work in a sandbox, and counts only the time that the work got.
 
 It leaves out the time for which the harness was suspended, and the time for which the sandbox
 waited for CPUs that it was promised and that others used. The sandbox's own load counts.
@@ -15,14 +15,14 @@ from terminalbench.core.timers import Timer, running_time, suspensions_since
 from terminalbench.sandbox.protocol import Load, Sandbox
 
 _SAMPLES = 50
-"""Within one time limit."""
+"""The load is sampled this many times within one time limit."""
 _SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 5
 _LEAST_COUNTED = 1 / 64
-"""Of any interval, so that every limit is reached in the end."""
+"""At least this share of any interval counts, so that every limit is reached in the end."""
 
 
 class Clock:
-    """Runs from when it is made until `stop`, and expires whether or not anyone is looking."""
+    """A clock runs from when it is made until `stop`, and expires even if nobody reads it."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class Clock:
         self._timer: Timer | None = None
         self._sampler: asyncio.Task[None] | None = None
         if self.is_limited:
-            self._timer = Timer(lambda: self.left, self._ring)
+            self._timer = Timer(lambda: self.left, self._time_is_up)
         if sandbox.facts.cores and (self._timer or on_demand):
             self._sampler = asyncio.create_task(self._sample())
 
@@ -66,15 +66,15 @@ class Clock:
     @property
     def expired(self) -> bool:
         if self.left <= 0:
-            self._ring()
+            self._time_is_up()
         return self._expired
 
     def leave_out(self, seconds: float) -> None:
-        """Take back time that has passed."""
+        """Do not count these seconds, which have already passed."""
         self._left_out += seconds
         if self._timer:
             self._timer.cancel()
-            self._timer = Timer(lambda: self.left, self._ring)
+            self._timer = Timer(lambda: self.left, self._time_is_up)
 
     def expire(self) -> None:
         if not self._expired:
@@ -114,7 +114,7 @@ class Clock:
             finally:
                 self.on_expiry.remove(cancel)
 
-    def _ring(self) -> None:
+    def _time_is_up(self) -> None:
         if not self._expired and not self.postpone():
             self.expire()
 

@@ -1,4 +1,4 @@
-"""Running a command to its end, with a time limit and bounded output, on any back end."""
+"""These functions run and stop commands on any back end, with time limits and bounded output."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
@@ -16,7 +16,7 @@ _STOP_TIMEOUT = 20
 
 
 class BoundedOutput:
-    """Keeps the start and the end of a stream: set-up errors come first, and summaries last."""
+    """This sink keeps a stream's start and end: set-up errors come first, and summaries last."""
 
     def __init__(self, limit: int = MAX_OUTPUT) -> None:
         self._half = limit // 2
@@ -40,6 +40,8 @@ class BoundedOutput:
 
 @dataclass(frozen=True)
 class Result:
+    """A finished command has this exit code and output."""
+
     exit_code: int
     output: str
     timed_out: bool = False
@@ -89,7 +91,7 @@ async def stop_processes(sandbox: Sandbox, mode: str, pid: int) -> bool:
 
 @asynccontextmanager
 async def paused(sandbox: Sandbox) -> AsyncIterator[None]:
-    """The sandbox's processes stand still within this. See `scripts/pause.sh`."""
+    """Suspend the sandbox's processes within this block. See `scripts/pause.sh`."""
     command = Command(sandbox.facts.tools.script("pause"), cwd="/", user="0:0")
     process = await sandbox.spawn(command, lambda _: None)
     try:

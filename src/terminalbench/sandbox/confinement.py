@@ -1,4 +1,4 @@
-"""What a sandboxed process may ask of the kernel, on every back end that has containers."""
+"""These capabilities and this seccomp profile limit what a container may ask of the kernel."""
 
 import errno
 import platform
@@ -25,10 +25,13 @@ CAPABILITY_MASK = 0xA80425FB
 """The same, as the kernel numbers them."""
 
 SEAL = "CAP_WAKE_ALARM"
-"""Held by the verifier alone, and of no use in itself.
+"""A sealed process holds this capability, which the agent lacks and which is of no use in itself.
 
-The kernel lets a process into another's memory, descriptors or `/proc/PID/root` only if it holds
-all of that one's capabilities. So this keeps even the agent's root out of the verifier.
+"Sealed" means that the agent can read neither the tests nor their memory, and cannot write their
+reward files. The verifier runs beside the agent's processes, but in a mount namespace of its own,
+with a private /tests and /logs/verifier. The kernel lets a process into another's memory,
+descriptors or `/proc/PID/root` only if it holds all of that one's capabilities. So this one keeps
+even the agent's root out.
 """
 
 MAX_PROCESSES = 4096
@@ -50,7 +53,7 @@ _ARCHITECTURES = {
 
 
 def seccomp_profile(machine: str | None = None, storage_mb: int | None = None) -> dict[str, Any]:
-    """A list of what is denied: it loads in a fraction of the time of a list of what is allowed."""
+    """The profile is a deny-list, which loads in a fraction of the time of an allow-list."""
 
     def deny(names: str, *arguments: object, code: int = errno.EPERM) -> object:
         rule = {"names": names.split(), "action": "SCMP_ACT_ERRNO", "errnoRet": code}

@@ -1,4 +1,4 @@
-"""Reading and writing a sandbox's files from outside, while its processes may be changing them.
+"""These functions read and write a sandbox's files from outside, while it may be changing them.
 
 Every step goes through a folder's descriptor and follows no link, so nothing leads outside.
 """
@@ -9,6 +9,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import islice
 from typing import IO
 
 from terminalbench.sandbox.protocol import Download, Stamp
@@ -16,13 +17,15 @@ from terminalbench.tasks.tree import Entry, Link, Tree
 
 MAX_DEPTH = 400
 MAX_ENTRIES = 20_000
-"""In one download."""
+"""One download holds at most this many."""
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass(frozen=True)
 class FoundFile:
+    """This is a file, folder or link that `walk` found."""
+
     path: str
     folder: int
     """The descriptor of its folder, open until the walk moves on."""
@@ -75,7 +78,8 @@ def stamp(folder: int, name: str, *, read: bool) -> Stamp:
 
 def read_folder(folder: int, limit: int, *, smallest_first: bool = False) -> Download:
     if smallest_first:  # So that a large log cannot crowd out a reward file.
-        sizes = sorted(found.status.st_size for found in _bounded(walk(folder)) if _is_file(found))
+        everything = islice(walk(folder), MAX_ENTRIES)
+        sizes = sorted(found.status.st_size for found in everything if _is_file(found))
         largest, room = 0, limit
         for size in sizes:
             if (room := room - size) >= 0:
@@ -84,7 +88,7 @@ def read_folder(folder: int, limit: int, *, smallest_first: bool = False) -> Dow
         largest = limit
     entries: list[Entry] = []
     complete = True
-    for count, found in enumerate(_bounded(walk(folder)), 1):
+    for count, found in enumerate(islice(walk(folder), MAX_ENTRIES), 1):
         mode, size = found.status.st_mode, found.status.st_size
         try:
             if stat.S_ISDIR(mode):
@@ -172,7 +176,3 @@ def _remove(folder: int, name: str) -> None:
 
 def _is_file(found: FoundFile) -> bool:
     return stat.S_ISREG(found.status.st_mode)
-
-
-def _bounded(everything: Iterator[FoundFile]) -> Iterator[FoundFile]:
-    return (found for _, found in zip(range(MAX_ENTRIES), everything, strict=False))

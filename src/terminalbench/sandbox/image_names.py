@@ -1,10 +1,11 @@
-"""Names of images."""
+"""These functions complete image names, and find the base images of a Dockerfile."""
 
 import hashlib
 import json
 import re
 from contextlib import suppress
 
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.tasks.task import Build
 
 BUILT = "localhost/terminalbench-build"
@@ -24,7 +25,7 @@ _HERE_DOCUMENT = re.compile(r"""(?ms)<<-?["']?(\w+)\b.*?^\t*\1$""")
 
 
 def full_name(image: str | Build) -> str:
-    """With its registry and tag, as Docker completes them. Raises ValueError for a bad name."""
+    """Add the registry and tag, as Docker does. Raises ValueError for a bad name."""
     if isinstance(image, Build):
         inputs = [image.context.digest, image.dockerfile, sorted(image.args.items()), image.target]
         return f"{BUILT}:{hashlib.sha256(json.dumps(inputs).encode()).hexdigest()[:32]}"
@@ -39,6 +40,22 @@ def full_name(image: str | Build) -> str:
     if registry == "docker.io" and "/" not in path:
         path = f"library/{path}"
     return f"{registry}/{path}{parts['digest'] or parts['tag'] or ':latest'}"
+
+
+def name_from_task(image: str | Build) -> str:
+    """The full name of a task's image. A bad name is the task's fault."""
+    try:
+        return full_name(image)
+    except ValueError as error:
+        raise Fault(Party.TASK, str(error)) from None
+
+
+def name_from_user(name: str) -> str:
+    """The full form of a name that the user typed. A bad name is a usage error."""
+    try:
+        return full_name(name)
+    except ValueError as error:
+        raise UsageError(str(error)) from None
 
 
 def base_images(build: Build) -> list[str]:

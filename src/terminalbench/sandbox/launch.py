@@ -1,4 +1,4 @@
-"""How an image's settings and a task's combine into what a container starts with."""
+"""An image's settings and a task's combine here into what a container starts with."""
 
 import posixpath
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from terminalbench.tasks.tree import Tree
 DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 HOSTNAME = "sandbox"
 HOST_STAND_IN = "debian:12-slim"
-"""For the image `host`, where the sandbox is on another machine."""
+"""This replaces the image `host` where the sandbox is on another machine."""
 PINNED_FOLDERS = (TESTS_DIR, posixpath.dirname(REWARD_DIR), REWARD_DIR)
 """Mount points in the agent's view, so that it cannot move or replace the verifier's paths."""
 
@@ -20,6 +20,8 @@ _IDLE = {("sh", "-c", "sleep infinity"), ("sleep", "infinity"), ("tail", "-f", "
 
 @dataclass(frozen=True)
 class Launch:
+    """A container starts with these settings."""
+
     env: Mapping[str, str]
     workdir: str
     user: str
@@ -60,7 +62,7 @@ def _absolute(path: str) -> str:
 
 
 def placed_files(environment: Environment, launch: Launch) -> dict[str, Tree]:
-    """By absolute folder. The working directory and the volumes are among them, to be made."""
+    """The files to put in place, by absolute folder. The workdir and volumes are always listed."""
     return dict.fromkeys((launch.workdir, *launch.volumes), Tree()) | {
         posixpath.normpath(posixpath.join(launch.workdir, path)): tree
         for path, tree in environment.files.items()

@@ -1,4 +1,4 @@
-"""Which of the resources that a task declares can be enforced."""
+"""These functions decide which of the resources that a task declares can be enforced."""
 
 import os
 from collections.abc import Container
@@ -13,7 +13,7 @@ DEFAULT_STORAGE_MB = 10240
 """These hold where a task declares none, so that no sandbox can harm another."""
 
 _LEAST_MEMORY_MB = 6
-"""As Docker has it. With less, a sandbox may start and then only page until its time is up."""
+"""This is Docker's minimum. With less, a sandbox may start and then only page until its timeout."""
 
 
 def grant_limits(

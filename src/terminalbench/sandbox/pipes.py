@@ -1,4 +1,4 @@
-"""The standard streams of a process on this machine, served by the event loop."""
+"""The event loop serves a local process's standard streams through these pipes."""
 
 import asyncio
 import fcntl
@@ -15,6 +15,8 @@ _WIDE = 2**20
 
 
 class Pipes:
+    """These pipes write a child's input without blocking, and pass its output to sinks."""
+
     def __init__(self, stdout: Sink, stderr: Sink | None) -> None:
         self._loop = asyncio.get_running_loop()
         self._unsent = bytearray()

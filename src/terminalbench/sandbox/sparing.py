@@ -1,4 +1,4 @@
-"""A process that can be killed without the servers that it started in the background."""
+"""A sparing process can be killed without the servers that it started in the background."""
 
 from dataclasses import replace
 
@@ -9,6 +9,8 @@ _LONGEST_PID = 10
 
 
 class SparingProcess:
+    """This wrapper learns the process's pid, so that `kill` can spare its background jobs."""
+
     def __init__(self, sandbox: Sandbox, output: Sink) -> None:
         self._sandbox, self._output = sandbox, output
         self._first_line: bytes | None = b""

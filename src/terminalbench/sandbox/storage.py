@@ -1,4 +1,4 @@
-"""Holding each sandbox to its storage limit, on any file system and with no privilege.
+"""A guard holds each sandbox to its storage limit, on any file system and with no privilege.
 
 Quotas need root and a file system that was made for them. So the disk's free space is read many
 times a second, which costs next to nothing. A sandbox is measured only once the disk has lost as
@@ -23,7 +23,7 @@ _FULL = 2**20
 
 
 class Disk(NamedTuple):
-    """A file system's bytes, and how many more files it can hold."""
+    """This is a file system's free and total bytes, and how many more files it can hold."""
 
     free: int
     size: int
@@ -36,34 +36,36 @@ class Disk(NamedTuple):
 
 
 class Guarded(Protocol):
-    """A sandbox, as the guard needs it."""
+    """The guard needs these methods of a sandbox."""
 
     @property
     def facts(self) -> Facts: ...
 
     async def stored_bytes(self) -> int:
-        """What it holds on disk beyond its image, deleted files that are still open included."""
+        """The bytes that it holds on disk beyond its image, deleted but open files included."""
 
     async def end(self, fault: Fault) -> None:
-        """Close it, and raise `fault` for whatever is asked of it from now on."""
+        """Close the sandbox, and raise `fault` for whatever is asked of it from now on."""
 
 
 @dataclass
-class _Account:
+class _StorageRecord:
+    """The guard keeps one sandbox's limit and last measurement here."""
+
     limit: float
     consumed_then: int
     """The guard's count when the last measurement began."""
     used: int = 0
     measuring: asyncio.Task[None] | None = None
-    rests_until: float = 0
+    not_before: float = 0
 
 
 class StorageGuard:
-    """Watches the sandboxes that share one disk."""
+    """The guard watches the sandboxes that share one disk, and ends any that holds too much."""
 
     def __init__(self, disk: Callable[[], Awaitable[Disk]], interval: float) -> None:
         self._read_disk, self._interval = disk, interval
-        self._accounts: dict[Guarded, _Account] = {}
+        self._records: dict[Guarded, _StorageRecord] = {}
         self._disk: Disk | None = None
         self._consumed = 0
         """Every loss of free space so far, added up."""
@@ -72,27 +74,27 @@ class StorageGuard:
 
     def add(self, sandbox: Guarded) -> None:
         limit = (sandbox.facts.limits.storage_mb or math.inf) * 2**20
-        self._accounts[sandbox] = _Account(limit, self._consumed)
+        self._records[sandbox] = _StorageRecord(limit, self._consumed)
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
     def remove(self, sandbox: Guarded) -> None:
-        self._accounts.pop(sandbox, None)
-        if self._watcher and not self._accounts:
+        self._records.pop(sandbox, None)
+        if self._watcher and not self._records:
             self._watcher.cancel()
             self._watcher = self._disk = None
 
     def any_sandbox(self) -> Guarded | None:
-        return next(iter(self._accounts), None)
+        return next(iter(self._records), None)
 
     async def confirm(self, sandbox: Guarded, changes: Changes, archive: IO[bytes]) -> None:
-        """Measure it now, unless its changes show that it is far from its limit.
+        """Measure the sandbox now, unless its changes show that it is far from its limit.
 
         So a verdict does not depend on whether the guard happened to look in time.
         """
-        account = self._accounts.get(sandbox)
+        record = self._records.get(sandbox)
         size = os.fstat(archive.fileno()).st_size + len(changes.files) * FILE_BYTES
-        if account and (not changes.archived or size > account.limit / 2):
-            await self._measure(sandbox, account)
+        if record and (not changes.archived or size > record.limit / 2):
+            await self._measure(sandbox, record)
 
     def full_since(self, start: float) -> Fault | None:
         """The fault for a failed try that began at `start`, if the disk was full since."""
@@ -112,32 +114,32 @@ class StorageGuard:
         self._consumed += max(before.free - disk.free, files * FILE_BYTES, 0)
         if disk.free < _FULL:
             self._last_full = now
-        for sandbox, account in self._accounts.items():
-            at_most = account.used + self._consumed - account.consumed_then
-            is_due = at_most > account.limit or self._crowds_disk(at_most)
-            is_idle = not account.measuring or account.measuring.done()
-            if is_due and is_idle and now >= account.rests_until:
-                account.measuring = asyncio.create_task(self._measure(sandbox, account))
+        for sandbox, record in self._records.items():
+            at_most = record.used + self._consumed - record.consumed_then
+            is_due = at_most > record.limit or self._crowds_disk(at_most)
+            is_idle = not record.measuring or record.measuring.done()
+            if is_due and is_idle and now >= record.not_before:
+                record.measuring = asyncio.create_task(self._measure(sandbox, record))
 
     def _crowds_disk(self, used: int) -> bool:
         """Whether the disk is nearly full, and largely because of a sandbox that holds `used`."""
         disk = self._disk
         return disk is not None and disk.free < min(_RESERVE, disk.size // 10) < used
 
-    async def _measure(self, sandbox: Guarded, account: _Account) -> None:
+    async def _measure(self, sandbox: Guarded, record: _StorageRecord) -> None:
         consumed, began = self._consumed, time.monotonic()
         with suppress(Fault, OSError):  # It has ended meanwhile.
-            account.used, account.consumed_then = await sandbox.stored_bytes(), consumed
-            account.rests_until = 2 * time.monotonic() - began
+            record.used, record.consumed_then = await sandbox.stored_bytes(), consumed
+            record.not_before = 2 * time.monotonic() - began
             limit = f"{sandbox.facts.limits.storage_mb} MB"
-            if account.used > account.limit:
+            if record.used > record.limit:
                 message = f"The sandbox went over its {limit} of storage, and was ended."
                 await sandbox.end(LimitExceeded("storage", message))
-            elif self._crowds_disk(account.used) and account.used >= max(
-                other.used for other in [account, *self._accounts.values()]
+            elif self._crowds_disk(record.used) and record.used >= max(
+                other.used for other in [record, *self._records.values()]
             ):
                 message = (
                     f"The disk has no room for this sandbox's {limit} of storage, so it was ended "
-                    f"at {account.used >> 20} MB. Free some space."
+                    f"at {record.used >> 20} MB. Free some space."
                 )
                 await sandbox.end(Fault(Party.HARNESS, message))

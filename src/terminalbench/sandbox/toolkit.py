@@ -1,7 +1,7 @@
-"""The programs that we bring into a sandbox, so that we need nothing from its image.
+"""We bring these programs into a sandbox, so that we need nothing from its image.
 
-The kit is a folder with tmux, bash, tar, find and touch, their libraries, their loader and our
-scripts. It is mounted read-only at `MOUNT`.
+The toolkit is a folder with tmux, bash, tar, find and touch, their libraries, their loader and
+our scripts. It is mounted read-only at `MOUNT`.
 """
 
 import asyncio
@@ -28,22 +28,27 @@ PROGRAMS = (programs.TMUX, programs.BASH, programs.TAR, programs.FIND, programs.
 _LOCALES = ("/usr/lib/locale/C.utf8", "/usr/lib/locale/C.UTF-8")
 
 
-async def local_toolkit(wanted: Iterable[programs.Program] = PROGRAMS) -> Path:
-    """A kit made of this machine's programs. Being a copy, it outlives their upgrades."""
-    wanted = tuple(wanted)
-    identity = hashlib.sha256(repr(wanted).encode())
+def identity(contents: object) -> str:
+    """A digest of our scripts and of `contents`, which describes the rest of a toolkit."""
+    digest = hashlib.sha256(repr(contents).encode())
     for script in sorted(SCRIPTS.iterdir()):
-        identity.update(script.read_bytes())
-    kit = cache_dir() / "toolkits" / identity.hexdigest()[:16]
-    if not kit.exists():
-        async with locked(kit.with_suffix(".lock")):
-            if not kit.exists():
+        digest.update(script.read_bytes())
+    return digest.hexdigest()[:16]
+
+
+async def local_toolkit(wanted: Iterable[programs.Program] = PROGRAMS) -> Path:
+    """A toolkit made of this machine's programs. Being a copy, it outlives their upgrades."""
+    wanted = tuple(wanted)
+    folder = cache_dir() / "toolkits" / identity(wanted)
+    if not folder.exists():
+        async with locked(folder.with_suffix(".lock")):
+            if not folder.exists():
                 found = {program.name: await programs.locate(program) for program in wanted}
-                await asyncio.to_thread(_assemble_local, kit, found)
-    return kit
+                await asyncio.to_thread(_assemble_local, folder, found)
+    return folder
 
 
-def _assemble_local(kit: Path, found: dict[str, Path]) -> None:
+def _assemble_local(folder: Path, found: dict[str, Path]) -> None:
     libraries: dict[str, Path] = {}
     for program in found.values():
         listing = subprocess.run(["ldd", program], capture_output=True, text=True).stdout
@@ -56,19 +61,19 @@ def _assemble_local(kit: Path, found: dict[str, Path]) -> None:
             "Install your distribution's dynamically linked builds of them."
         )
     locale = next((Path(path) for path in _LOCALES if os.path.isdir(path)), None)
-    assemble(kit, found, libraries, locale)
+    assemble(folder, found, libraries, locale)
 
 
 def assemble(
-    kit: Path, found: dict[str, Path], libraries: dict[str, Path], locale: Path | None
+    folder: Path, found: dict[str, Path], libraries: dict[str, Path], locale: Path | None
 ) -> None:
-    """Publish a kit. `libraries` is by the name that programs ask for, the loader as `ld.so`."""
-    draft = Path(tempfile.mkdtemp(dir=kit.parent))
+    """Publish a toolkit. `libraries` is keyed by soname, with the loader as `ld.so`."""
+    draft = Path(tempfile.mkdtemp(dir=folder.parent))
     shutil.copytree(SCRIPTS, draft / "scripts")
-    for folder, files in (("bin", found), ("lib", libraries)):
-        (draft / folder).mkdir()
+    for part, files in (("bin", found), ("lib", libraries)):
+        (draft / part).mkdir()
         for name, source in files.items():
-            shutil.copyfile(source, draft / folder / name)
+            shutil.copyfile(source, draft / part / name)
     # The loader would obey the sandbox's /etc/ld.so.preload, which the agent can write.
     loader = draft / "lib" / "ld.so"
     preload = b"/etc/ld.so.preload"
@@ -78,4 +83,4 @@ def assemble(
         shutil.copyfile(locale / "LC_CTYPE", draft / "locale" / "C.UTF-8" / "LC_CTYPE")
     for path in (draft, *draft.rglob("*")):
         path.chmod(0o755)
-    draft.rename(kit)
+    draft.rename(folder)

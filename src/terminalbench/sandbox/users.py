@@ -1,14 +1,20 @@
-"""Turning `name[:group]` into ids, by the sandbox's own account files, as Docker does."""
+"""This module turns `name[:group]` into ids by the sandbox's own account files, as Docker does."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class User:
+    """A process in a sandbox runs with these ids and this home folder."""
+
     uid: int
     gid: int
     groups: tuple[int, ...] = ()
     home: str = "/"
+
+    def as_arguments(self) -> tuple[str, str, str]:
+        """UID, GID and GROUPS, as scripts/seal.sh takes them."""
+        return str(self.uid), str(self.gid), ",".join(map(str, self.groups))
 
 
 def resolve_user(wanted: str, passwd: str, group: str) -> User:

@@ -1,1 +1,1 @@
-"""The back end for a Docker or Podman daemon, which may be on another machine."""
+"""This back end uses a Docker or Podman daemon, which may be on another machine."""

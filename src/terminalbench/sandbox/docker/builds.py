@@ -1,4 +1,4 @@
-"""Building a task's image: by the daemon's own builder, or by BuildKit if only that can.
+"""The daemon's own builder builds a task's image, or BuildKit does if only that can.
 
 BuildKit runs its steps in no network but the daemon's own, which we cannot hold to a policy.
 """
@@ -49,6 +49,8 @@ async def written(files: Tree, owner: Owner) -> AsyncIterator[Path]:
 
 
 class Builder:
+    """This class chooses how to build an image, and gives the build its network."""
+
     def __init__(self, cli: Cli, routing: Routing, allow_host_access: bool) -> None:
         self._cli, self._routing, self._allow_host_access = cli, routing, allow_host_access
 
@@ -166,7 +168,7 @@ async def _build_by_daemon(
 
 
 def platform_args(engine: Engine, platform: str | None, dockerfile: str) -> dict[str, str]:
-    """Those that BuildKit gives a build by itself, if the Dockerfile uses them."""
+    """The arguments that BuildKit gives a build by itself, if the Dockerfile uses them."""
     own = f"linux/{engine.version['Arch']}"
     found: dict[str, str] = {}
     for prefix, name in (("BUILD", own), ("TARGET", platform or own)):

@@ -1,4 +1,4 @@
-"""The `docker` command, for what only it can do: BuildKit and Compose."""
+"""We run the `docker` command for what only it can do: BuildKit and Compose."""
 
 import asyncio
 import os
@@ -17,10 +17,12 @@ _MAX_SAID = 8000
 
 
 class CliError(Exception):
-    """The start and the end of what a failed command said."""
+    """A command failed. The text is the start and the end of its output."""
 
 
 class Cli:
+    """This class finds Docker's plug-ins, and runs them against our daemon."""
+
     def __init__(self, endpoint: DaemonEndpoint, environ: Mapping[str, str], owner: Owner) -> None:
         aimed = {} if endpoint.context else {"DOCKER_HOST": endpoint.url}
         self.environ = {**environ, **aimed, "COMPOSE_ANSI": "never", "BUILDKIT_PROGRESS": "plain"}
@@ -56,7 +58,7 @@ class Cli:
         try:
             process.stdin.write(stdin)
             process.stdin.close()
-            await asyncio.gather(_pour(process.stdout, keep), _pour(process.stderr, said))
+            await asyncio.gather(_pump(process.stdout, keep), _pump(process.stderr, said))
             await process.wait()
         except asyncio.CancelledError:
             with suppress(ProcessLookupError):
@@ -78,6 +80,6 @@ class Cli:
         return ()
 
 
-async def _pour(reader: asyncio.StreamReader, sink: Sink) -> None:
+async def _pump(reader: asyncio.StreamReader, sink: Sink) -> None:
     while data := await reader.read(2**16):
         sink(data)

@@ -1,4 +1,4 @@
-"""A sandbox of several services, which Compose starts."""
+"""Compose starts a sandbox that has several services."""
 
 import asyncio
 import re
@@ -40,6 +40,8 @@ _TASKS_OWN = re.compile(
 
 
 class ComposeProject:
+    """This `ContainerProvider` runs one trial's services as a Compose project."""
+
     def __init__(self, daemon: Daemon, environment: Environment, plan: ComposePlan) -> None:
         self._daemon, self._engine = daemon, daemon.engine
         self._environment, self._plan = environment, plan
@@ -66,7 +68,7 @@ class ComposeProject:
         filters = {"label": [f"{TRIAL}={self._name}"]}
         for made in await self._engine.call("GET", "containers/json", all=True, filters=filters):
             self._members.setdefault(made["Labels"][_SERVICE], []).append(made["Id"])
-        await self._furnish(rewrite)
+        await self._populate(rewrite)
 
         agent = self._members[plan.compose.service][0]
         self._init = await attach(self._engine, agent)
@@ -114,7 +116,7 @@ class ComposeProject:
         return others
 
     async def set_network(self, policy: NetworkPolicy) -> None:
-        """The services reach each other whatever it is."""
+        """The services reach each other under any policy."""
         self._router.set_policy(self._for_services(policy))
 
     def refusals(self) -> Mapping[RefusedConnection, int]:
@@ -142,7 +144,7 @@ class ComposeProject:
         )
 
     async def _start_router(self, networks: list[dict[str, Any]], rewrite: Rewrite) -> None:
-        """It takes each network's gateway address, and for its own the last that is free."""
+        """The router answers at each network's gateway address. Its own is the last free one."""
         places = (
             p for s in rewrite.model["services"].values() for p in s.get("networks", {}).values()
         )
@@ -156,10 +158,8 @@ class ComposeProject:
                     own = next(a for a in last if a not in fixed and a != pool["Gateway"])
                     endpoints[network["Name"]] = {"IPAMConfig": {"IPv4Address": own}}
         if endpoints:
-            policy, host = (
-                self._for_services(self._environment.network),
-                {"NetworkMode": next(iter(endpoints))},
-            )
+            policy = self._for_services(self._environment.network)
+            host = {"NetworkMode": next(iter(endpoints))}
             await self._router.start(policy, netlink.gateway_of_others(gateways), host, endpoints)
 
     async def _compose(self, rewrite: Rewrite, *words: str) -> None:
@@ -178,7 +178,7 @@ class ComposeProject:
             said = re.sub(rf"{self._name}-(\S+)-1\b", r"\1", said).strip()
             raise Fault(party, f"The task's services did not start:\n{said}") from None
 
-    async def _furnish(self, rewrite: Rewrite) -> None:
+    async def _populate(self, rewrite: Rewrite) -> None:
         if rewrite.fillings:
             async with AsyncExitStack() as stack:
                 packed = {}

@@ -1,4 +1,4 @@
-"""One HTTP request to a daemon, on a connection of its own that may then become a stream.
+"""Each HTTP request to a daemon has a connection of its own, which may then become a stream.
 
 Docker's client libraries for asyncio take longer to import than a container takes to start, and
 cannot close only the input of a stream. So this is h11 over asyncio's own streams.
@@ -23,13 +23,15 @@ _PIECE = 2**18
 _FRAME = struct.Struct(">BxxxL")
 
 
-class Connection:
+class HttpConnection:
+    """This connection carries one request and its reply."""
+
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
         self._http = h11.Connection(h11.CLIENT)
 
     @classmethod
-    async def open(cls, endpoint: DaemonEndpoint) -> "Connection":
+    async def open(cls, endpoint: DaemonEndpoint) -> "HttpConnection":
         if endpoint.url.startswith("unix://"):
             path = endpoint.url.removeprefix("unix://")
             return cls(*await asyncio.open_unix_connection(path, limit=_PIECE))
@@ -85,7 +87,7 @@ class Connection:
 
 
 class DaemonStream:
-    """The standard streams of an exec or a container."""
+    """This stream carries the input and output of an exec or a container."""
 
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer

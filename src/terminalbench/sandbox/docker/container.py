@@ -1,4 +1,4 @@
-"""Starting a container, and our scripts in one."""
+"""These functions start a container, and run our scripts in one."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import aclosing, suppress
@@ -9,15 +9,16 @@ from terminalbench.core import timers
 from terminalbench.core.aio import uninterrupted
 from terminalbench.sandbox.docker.connection import DaemonStream
 from terminalbench.sandbox.docker.engine import Engine, EngineError
-from terminalbench.sandbox.remote.provider import Exec
-from terminalbench.sandbox.remote.variables import blanked
+from terminalbench.sandbox.remote.provider import Exec, blanked
 from terminalbench.sandbox.toolkit import TOOLS
 
-_EVENT_PATIENCE = 5
+_EVENT_TIMEOUT = 5
 
 
 @dataclass(frozen=True)
 class DockerContainer:
+    """This is a running container on the daemon."""
+
     engine: Engine
     id: str
     env: Mapping[str, str]
@@ -29,7 +30,7 @@ class DockerContainer:
         ran_out = False
         events = self.engine.follow("GET", "events", since=1, filters={"container": [self.id]})
         with suppress(EngineError, TimeoutError):
-            async with timers.timeout(_EVENT_PATIENCE), aclosing(events):
+            async with timers.timeout(_EVENT_TIMEOUT), aclosing(events):
                 async for event in events:
                     ran_out |= event["Action"] == "oom"
                     if event["Action"] in ("die", "died"):

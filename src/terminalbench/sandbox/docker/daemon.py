@@ -1,4 +1,4 @@
-"""A daemon, and what its containers are given."""
+"""All of one Docker back end's sandboxes share a daemon and its resources."""
 
 import json
 import sys
@@ -25,7 +25,7 @@ _CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimi
 
 @dataclass(frozen=True)
 class Daemon:
-    """What all of one back end's sandboxes are started with."""
+    """This holds the shared clients and caches, and gives containers their settings."""
 
     engine: Engine
     owner: Owner
@@ -50,7 +50,7 @@ class Daemon:
         return grant_limits(declared, controllers=controllers, cores=info["NCPU"])
 
     def security_options(self, *, sidecar: bool = False, for_compose: bool = False) -> list[str]:
-        """The agent's container keeps Docker's profiles, which would forbid the privileged sidecar's work."""
+        """The agent keeps Docker's security profiles. The sidecar needs looser ones."""
         engine = self.engine
         available = " ".join(engine.info.get("SecurityOptions") or ())
         lifted = {"apparmor": "apparmor=unconfined", "selinux": "label=disable"}

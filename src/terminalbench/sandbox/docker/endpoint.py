@@ -1,4 +1,4 @@
-"""Which daemon the user means, decided as the `docker` command decides it."""
+"""This module finds the daemon that the user means, as the `docker` command does."""
 
 import hashlib
 import json
@@ -18,6 +18,8 @@ NO_DAEMON_FIX = (
 
 @dataclass(frozen=True)
 class DaemonEndpoint:
+    """A daemon is reached at this address, with these TLS settings."""
+
     url: str
     tls: ssl.SSLContext | None = None
     context: str | None = None
@@ -35,7 +37,7 @@ def read_config(environ: Mapping[str, str]) -> dict[str, Any]:
 
 
 def proxy_variables(endpoint: DaemonEndpoint, environ: Mapping[str, str]) -> dict[str, str]:
-    """Those that `docker run` and Compose would give a container, from the user's config.json."""
+    """The variables that `docker run` and Compose give a container, from the user's config.json."""
     proxies = read_config(environ).get("proxies") or {}
     chosen = proxies.get(endpoint.url, proxies.get("default")) or {}
     return {

@@ -1,4 +1,4 @@
-"""The Engine API."""
+"""This module is a small client for Docker's Engine API."""
 
 import json
 from collections.abc import AsyncGenerator, Iterator, Mapping
@@ -9,9 +9,9 @@ from urllib.parse import quote, urlencode
 
 from terminalbench.core import timers
 from terminalbench.core.errors import Party, UsageError
-from terminalbench.sandbox.docker.connection import BROKEN, Connection, DaemonStream
+from terminalbench.sandbox.docker.connection import BROKEN, DaemonStream, HttpConnection
 from terminalbench.sandbox.docker.endpoint import NO_DAEMON_FIX, DaemonEndpoint
-from terminalbench.sandbox.remote.provider import Refused
+from terminalbench.sandbox.remote.provider import RequestRefused
 
 UNREACHABLE = 900
 """The status of an error that the daemon did not send."""
@@ -22,7 +22,7 @@ _API = (1, 44)
 _ARCHITECTURES = {"amd64": "x86_64", "arm64": "aarch64"}
 
 
-class EngineError(Refused):
+class EngineError(RequestRefused):
     """The daemon refused a request, or could not be reached."""
 
     def __init__(self, status: int, said: str) -> None:
@@ -33,6 +33,8 @@ class EngineError(Refused):
 
 
 class Engine:
+    """This client sends requests to one daemon, and knows its version and abilities."""
+
     def __init__(self, endpoint: DaemonEndpoint) -> None:
         self.endpoint = endpoint
         self.info: dict[str, Any] = {}
@@ -49,7 +51,7 @@ class Engine:
         engine = cls(endpoint)
         try:
             async with timers.timeout(_OPEN_TIMEOUT):
-                await engine._greet()
+                await engine._negotiate()
         except (EngineError, TimeoutError, LookupError, ValueError) as error:
             said = error.said if isinstance(error, EngineError) else "no answer as from Docker"
             denied = "Join the group that owns its socket." if "Permission denied" in said else ""
@@ -124,7 +126,7 @@ class Engine:
         with _translated():
             return (await self._request("POST", path, body, params, upgrade)).stream()
 
-    async def _greet(self) -> None:
+    async def _negotiate(self) -> None:
         self.version = await self.call("GET", "version")
         oldest, newest = (
             tuple(map(int, self.version[key].split("."))) for key in ("MinAPIVersion", "ApiVersion")
@@ -143,7 +145,7 @@ class Engine:
         body: object,
         params: Mapping[str, object],
         headers: Mapping[str, str] | None = None,
-    ) -> Connection:
+    ) -> HttpConnection:
         query = {
             name: json.dumps(value) if isinstance(value, dict | bool) else str(value)
             for name, value in params.items()
@@ -156,7 +158,7 @@ class Engine:
         else:
             kind, content = "json", b"" if body is None else json.dumps(body).encode()
         try:
-            connection = await Connection.open(self.endpoint)
+            connection = await HttpConnection.open(self.endpoint)
         except OSError as error:
             raise EngineError(UNREACHABLE, f"no connection ({error.strerror or error})") from None
         try:

@@ -1,4 +1,4 @@
-"""The registry logins that `docker login` stored, in the form that the daemon takes."""
+"""These functions read what `docker login` stored, into the form that the daemon takes."""
 
 import asyncio
 import base64
@@ -22,7 +22,7 @@ async def login_for(image: str, environ: Mapping[str, str]) -> dict[str, str]:
 
 
 async def logins_for(build: Build, environ: Mapping[str, str]) -> dict[str, dict[str, str]]:
-    """By server. Besides FROM, an argument or `COPY --from` may name a registry."""
+    """The logins by server. Besides FROM, an argument or `COPY --from` may name a registry."""
     config, text = read_config(environ), " ".join((build.dockerfile, *build.args.values()))
     known = map(_host, (*(config.get("auths") or ()), *(config.get("credHelpers") or ())))
     # No other registry's helper is asked: it may be slow, or want a passphrase.

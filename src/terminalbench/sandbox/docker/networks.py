@@ -1,4 +1,4 @@
-"""Small networks for each trial that has several services.
+"""Each trial that has several services gets small networks of its own.
 
 On a shared bridge only the daemon's firewall rules could keep trials apart, and it may have none.
 The daemon's own address pools would run out after 30 networks.
@@ -26,6 +26,8 @@ _TAKEN = re.compile(r"overlap|already (?:used|being used|in use)|conflicts with"
 
 
 class Networks:
+    """This class creates networks on free subnets of our pool."""
+
     def __init__(self, engine: Engine, environ: Mapping[str, str]) -> None:
         self._engine = engine
         given = environ.get(POOL_VARIABLE) or _POOL

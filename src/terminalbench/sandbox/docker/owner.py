@@ -1,34 +1,36 @@
-"""Whose each container, network and volume is, and the removal of those whose owner is dead."""
+"""Labels say which run owns each container, network and volume, so that leftovers can go."""
 
 import asyncio
 import logging
 from contextlib import suppress
 
 from terminalbench.sandbox.docker.engine import Engine, EngineError
-from terminalbench.sandbox.lease import Claim
+from terminalbench.sandbox.lease import Lease
 
 log = logging.getLogger(__name__)
 
 LABEL = "terminalbench"
-"""On all that we make. Its value says what the thing is for."""
+"""All that we make has this label. Its value says what the thing is for."""
 OWNER = "terminalbench.owner"
 CACHED = "cached"
 """The purpose of a volume that outlives the run that filled it, once a marker has published it."""
 
-_REMOVAL_PATIENCE = 30
+_REMOVAL_TIMEOUT = 30
 
 
 class Owner:
-    def __init__(self, engine: Engine, claim: Claim) -> None:
-        self._engine, self._claim = engine, claim
-        self.folder, self.lock = claim.folder, claim.lock
+    """An owner names and labels what one run makes, and removes what dead runs left."""
+
+    def __init__(self, engine: Engine, lease: Lease) -> None:
+        self._engine, self._lease = engine, lease
+        self.folder, self.lock = lease.folder, lease.lock
         self._count = 0
 
     @classmethod
     async def claim(cls, engine: Engine) -> "Owner":
         # Podman makes up a new ID for each request.
         daemon = engine.endpoint.url if engine.is_podman else engine.info["ID"]
-        return cls(engine, await Claim.take("docker", daemon))
+        return cls(engine, await Lease.take("docker", daemon))
 
     def labels(self, purpose: str) -> dict[str, str]:
         return {LABEL: purpose, OWNER: self.folder.name}
@@ -39,18 +41,18 @@ class Owner:
 
     async def sweep(self) -> int:
         """Remove what dead runs left, and return how many things that was."""
-        dead = [Owner(self._engine, claim) for claim in await self._claim.abandoned()]
+        dead = [Owner(self._engine, lease) for lease in await self._lease.abandoned()]
         return sum(await asyncio.gather(*(owner.release() for owner in dead)))
 
     async def release(self) -> int:
-        """Remove all that bears our name. If that fails, a later run will try again."""
+        """Remove all that has our label. If that fails, a later run will try again."""
         removed = None
         try:
             removed = await remove_labelled(self._engine, f"{OWNER}={self.folder.name}")
         except EngineError as error:
             log.warning("Some containers may be left; `tbench clean` removes them. %s", error)
         finally:
-            await self._claim.release(is_clean=removed is not None)
+            await self._lease.release(is_clean=removed is not None)
         return removed or 0
 
 
@@ -82,7 +84,7 @@ async def remove_container(engine: Engine, container: str) -> None:
         await engine.remove(path, force=True, v=True)
     except EngineError:
         # The daemon may be removing it already, since it ended.
-        for _ in range(_REMOVAL_PATIENCE * 50):
+        for _ in range(_REMOVAL_TIMEOUT * 50):
             if await engine.find(f"{path}/json") is None:
                 return
             await asyncio.sleep(0.02)

@@ -1,4 +1,4 @@
-"""A container of ours that leads other containers' traffic to a `Router` in this process."""
+"""A container of ours leads other containers' traffic to a `Router` in this process."""
 
 import io
 from collections.abc import AsyncIterator, Mapping, Sequence
@@ -20,21 +20,17 @@ _EMPTY_IMAGE = "localhost/terminalbench-empty"
 
 
 class Routing:
-    """What all of one back end's router containers are started with."""
+    """All of one back end's router containers share this image and these settings."""
 
     def __init__(
         self, engine: Engine, owner: Owner, volume_cache: VolumeCache, uplink: Uplink
     ) -> None:
-        self.engine, self.owner, self.volume_cache, self.uplink = (
-            engine,
-            owner,
-            volume_cache,
-            uplink,
-        )
+        self.engine, self.owner = engine, owner
+        self.volume_cache, self.uplink = volume_cache, uplink
         self._images: Once[str] = Once()
 
     async def image(self) -> str:
-        """An image with no files, since the router's programs are all in the kit."""
+        """An image with no files, since the router's programs are all in the toolkit."""
 
         async def obtain() -> str:
             if not await self.engine.find(f"images/{_EMPTY_IMAGE}/json"):
@@ -61,7 +57,7 @@ class Routing:
 
 
 class RouterContainer:
-    """It shares no processes with the sandbox, so the agent can neither see nor kill it."""
+    """This container shares no processes with the sandbox: the agent cannot see or kill it."""
 
     def __init__(self, routing: Routing) -> None:
         self._routing, self.name = routing, routing.owner.new_name()

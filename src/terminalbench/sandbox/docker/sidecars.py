@@ -1,7 +1,8 @@
-"""Our containers beside the agent's.
+"""Sidecars are our own containers beside the agent's.
 
-From the privileged sidecar, our file work and the tests enter the sandbox. It alone has the capabilities to do
-so. The agent's container keeps Docker's defaults, and so does whatever anyone starts in it.
+The file server and the tests enter the sandbox from the privileged sidecar, which alone has the
+capabilities to do so. The agent's container keeps Docker's defaults, and so does whatever anyone
+starts in it.
 """
 
 import asyncio
@@ -31,18 +32,20 @@ _SHARED = """DeviceCgroupRules DeviceRequests Devices GroupAdd Memory MemorySwap
 
 
 class Sidecars:
+    """This `PrivilegedSidecar` starts and removes the sidecars of one sandbox."""
+
     def __init__(self, daemon: Daemon, agent: DockerContainer, image: str) -> None:
         self._daemon, self._engine, self._agent, self._image = daemon, daemon.engine, agent, image
         self._names: list[str] = []
         self._sidecar = ""
-        self.agent_born = 0.0
+        self.agent_created = 0.0
         """A time before the agent's container had any files of its own."""
 
     async def start_file_server(self, variables: Mapping[str, str]) -> DaemonStream:
-        """The privileged sidecar runs it, and ends with it if the agent kills that."""
+        """Start the privileged sidecar. It runs the file server, and ends if that is killed."""
         described = await self._engine.call("GET", f"containers/{self._agent.id}/json")
         theirs = described["HostConfig"]
-        self.agent_born = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
+        self.agent_created = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
         if theirs["PidMode"] not in ("", "private"):  # Its first process would be another's.
             raise Fault(Party.TASK, "The agent's service cannot share another's processes (`pid`).")
         host: dict[str, Any] = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
@@ -76,13 +79,13 @@ class Sidecars:
             await self._engine.call("POST", f"containers/{self._sidecar}/wait")
 
     async def start_tunnel(self) -> DaemonStream:
-        """It shares only the network, so the agent can neither see nor kill it."""
+        """Its container shares only the network, so the agent can neither see nor kill it."""
         name, host = self._daemon.owner.new_name(), {"CapDrop": ["ALL"]}
         return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
 
     @asynccontextmanager
     async def removing(self, router: RouterContainer | None) -> AsyncIterator[None]:
-        """Remove them while the agent's container is removed within this."""
+        """Remove the sidecars while this block removes the agent's container."""
         ours = (remove_container(self._engine, name) for name in self._names)
         removals = asyncio.gather(*ours, *([router.remove()] if router else []))
         try:

@@ -1,4 +1,4 @@
-"""A sandbox of one container, which ends and goes by itself when we do."""
+"""Most sandboxes are one container, which ends and is removed when this process ends."""
 
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -23,6 +23,8 @@ from terminalbench.tasks.task import Environment
 
 
 class SingleContainer:
+    """This `ContainerProvider` runs one container through the Engine API."""
+
     def __init__(self, daemon: Daemon, environment: Environment) -> None:
         self._daemon, self._engine, self._environment = daemon, daemon.engine, environment
         self._name = daemon.owner.new_name()

@@ -1,4 +1,4 @@
-"""The daemon's images: pulled, built or imported once, however many trials and runs ask.
+"""The daemon pulls, builds or imports each image once, however many trials and runs ask.
 
 A pulled or loaded image cannot be given a label. It gets a second name, made from its first, and
 only an image that has both is ours to list and to prune.
@@ -23,7 +23,7 @@ from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import CACHED, LABEL
-from terminalbench.sandbox.image_names import BUILT, full_name
+from terminalbench.sandbox.image_names import BUILT, full_name, name_from_task, name_from_user
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
@@ -31,7 +31,7 @@ from terminalbench.tasks.task import Build, Environment
 log = logging.getLogger(__name__)
 
 Image = dict[str, Any]
-"""As the daemon describes it."""
+"""An image, as the daemon describes it."""
 
 _FETCHED = "localhost/terminalbench-fetched"
 _BACK_OFF = (1, 4, 15, 40)
@@ -39,6 +39,8 @@ _RATE_LIMITED = re.compile(r"too ?many ?requests|(?:status|code|HTTP)\D{0,12}429
 
 
 class DockerImages:
+    """This store manages our images on the daemon."""
+
     def __init__(self, engine: Engine, cli: Cli, builder: Builder) -> None:
         self._engine, self._cli, self.builder = engine, cli, builder
         self._ready: Once[Image] = Once()
@@ -46,10 +48,7 @@ class DockerImages:
     async def get(
         self, source: str | Build, platform: str | None = None, policy: NetworkPolicy = PUBLIC
     ) -> Image:
-        try:
-            name = full_name(source)
-        except ValueError as error:
-            raise Fault(Party.TASK, str(error)) from None
+        name = name_from_task(source)
         if isinstance(source, str):
             return await self._obtain(name, platform, lambda: self._pull(name, platform))
         name += "-" + re.sub(r"\W", "-", platform) if platform else ""
@@ -61,7 +60,7 @@ class DockerImages:
         async def make() -> None:
             log.info("Building %s", name)
             try:
-                await _patiently(build)
+                await _with_back_off(build)
             except CliError as error:
                 if (failure := EngineError(500, str(error))).stops_run:
                     raise failure from None
@@ -71,10 +70,7 @@ class DockerImages:
         return await self._obtain(name, None, make)
 
     async def import_archive(self, archive: Path, name: str) -> None:
-        try:
-            name = full_name(name)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+        name = name_from_user(name)
         kind = await asyncio.to_thread(archive_kind, archive)
         replaced = await self._inspect(name)
         try:
@@ -114,7 +110,7 @@ class DockerImages:
             await self._engine.remove(f"images/{name}")
 
     async def remove_built(self, build: Build) -> None:
-        """It stays if a container uses it."""
+        """Remove the build's image, unless a container uses it."""
         for image in await self.listing():
             if image.name.startswith(full_name(build)):
                 with suppress(EngineError):
@@ -142,7 +138,7 @@ class DockerImages:
         containers = await self._engine.call("GET", "containers/json", all=True)
         used = {container["ImageID"].removeprefix("sha256:")[:12] for container in containers}
         removed = []
-        # Built images first: they stand on the others.
+        # Built images first: they are based on the others.
         for image in sorted(await self.listing(), key=lambda one: not one.name.startswith(BUILT)):
             if image.identity not in used and (everything or image.name.startswith(BUILT)):
                 try:
@@ -204,7 +200,7 @@ class DockerImages:
                 pass
 
         try:
-            await _patiently(pull)
+            await _with_back_off(pull)
         except EngineError as error:
             if error.stops_run:
                 raise
@@ -247,7 +243,7 @@ def _second_name(name: str) -> str:
     return f"{_FETCHED}:{hashlib.sha256(name.encode()).hexdigest()[:32]}"
 
 
-async def _patiently(work: Callable[[], Awaitable[object]]) -> None:
+async def _with_back_off(work: Callable[[], Awaitable[object]]) -> None:
     """Try again while a registry says that there were too many requests."""
     for seconds in (*_BACK_OFF, None):
         try:

@@ -1,4 +1,4 @@
-"""Folders of this machine, copied once into volumes, since the daemon may not see our files.
+"""Folders of this machine are copied once into volumes, as the daemon may not see our files.
 
 Labels cannot be changed, and a volume cannot be renamed. So a volume is filled under a name of its
 own, and then published by an empty one whose label points to it. Making that is atomic, and the
@@ -21,7 +21,7 @@ from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.owner import CACHED, LABEL, Owner, remove_container
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT
 from terminalbench.sandbox.remote.archives import pack_folder
-from terminalbench.sandbox.remote.toolkit import kit_folder, kit_identity
+from terminalbench.sandbox.remote.toolkit import toolkit_folder, toolkit_identity
 from terminalbench.sandbox.toolkit import MOUNT
 
 log = logging.getLogger(__name__)
@@ -31,18 +31,20 @@ _FILLING = "/.tbench-filling"
 
 
 class VolumeCache:
+    """This cache has a volume for the toolkit, and one for each agent's bundle."""
+
     def __init__(self, engine: Engine, owner: Owner) -> None:
         self._engine, self._owner = engine, owner
-        self._kit = f"terminalbench-kit-{kit_identity(engine.machine)}"
+        self._toolkit = f"terminalbench-kit-{toolkit_identity(engine.machine)}"
         self._volumes: Once[str] = Once()
 
     async def volumes(self, image: str, bundle: Path | None = None) -> dict[str, str]:
-        """By the path to mount each at. Filling one needs some `image`, but does not run it."""
+        """The volumes, by mount path. Filling one needs some `image`, but does not run it."""
 
         async def obtain(marker: str, folder: Callable[[], Awaitable[Path]]) -> str:
             return await self._volumes.get(marker, lambda: self._obtain(marker, folder, image))
 
-        found = {MOUNT: await obtain(self._kit, lambda: kit_folder(self._engine.machine))}
+        found = {MOUNT: await obtain(self._toolkit, lambda: toolkit_folder(self._engine.machine))}
         if bundle:
             identity = hashlib.sha256(os.fsencode(bundle.name)).hexdigest()[:16]
             marker = f"terminalbench-agent-{identity}"

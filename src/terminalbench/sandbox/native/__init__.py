@@ -1,1 +1,1 @@
-"""OCI containers on overlay file systems, with no daemon and no need for root."""
+"""The native back end runs OCI containers on overlays, with no daemon and no need for root."""

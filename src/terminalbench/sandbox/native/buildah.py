@@ -1,4 +1,4 @@
-"""Running buildah in the supervisor, on a store of our own, whatever the machine's set-up is."""
+"""The supervisor runs buildah on a store of our own, whatever the machine's set-up is."""
 
 import asyncio
 import json
@@ -18,7 +18,7 @@ from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.pipes import Pipes
 
-# What the user's registry logins, certificates and proxies are found by.
+# Buildah finds the user's registry logins, certificates and proxies by these variables.
 _PASSED_ON = """
     HOME PATH XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR
     SSL_CERT_FILE HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy
@@ -37,10 +37,12 @@ insecure = true
 
 
 class BuildahError(Exception):
-    """Its text is the end of what buildah said."""
+    """Buildah failed. The text is the end of its output."""
 
 
 class Buildah:
+    """Calling this runs a buildah command with our settings."""
+
     def __init__(
         self, supervisor: Callable[[], Awaitable[Supervisor]], machine: NativeHost, store: Path
     ) -> None:
@@ -53,7 +55,7 @@ class Buildah:
         return f"--signature-policy={self._store}/settings/policy.json"
 
     async def __call__(self, *args: str) -> str:
-        """Its standard output, trimmed."""
+        """Run buildah, and return its standard output, trimmed."""
         program = await self._located.get("buildah", self._set_up)
         supervisor = await self._supervisor()
         variables = self._variables(supervisor) | {"BUILDAH_RUNTIME": str(self._machine.crun)}

@@ -1,4 +1,4 @@
-"""Which limits this machine grants us, and the control groups that enforce them.
+"""Control groups enforce those limits that this machine lets us set.
 
 We make the groups, and crun does not. With version 1 it would put them outside our own, and so
 beyond our own limits. With version 2 it needs eBPF, which not every build has.
@@ -30,6 +30,8 @@ Settings = list[tuple[str, str]]
 
 
 class Cgroups(NamedTuple):
+    """This says where on this machine we may make control groups, and of which version."""
+
     parents: dict[str, str]
     """For each controller that we may use, the folder in which a container's group is made."""
     unified: bool
@@ -43,7 +45,7 @@ class Cgroups(NamedTuple):
             if unified and not names:
                 # Beside our own group, since a group with processes can have no children.
                 parent = root + os.path.dirname(path).rstrip("/")
-                parents = dict.fromkeys(_handed_down(parent), parent)
+                parents = dict.fromkeys(_delegated(parent), parent)
             elif not unified:
                 for name in set(names.split(",")).intersection(_VERSION_1):
                     parents[name] = f"{root}/{name}{path.rstrip('/')}"
@@ -55,7 +57,7 @@ class Cgroups(NamedTuple):
 
 
 class Group(NamedTuple):
-    """One container's."""
+    """This is one container's control group, with its limits."""
 
     cgroups: Cgroups
     container: str
@@ -63,14 +65,14 @@ class Group(NamedTuple):
 
     @property
     def folders(self) -> dict[str, str]:
-        """By controller."""
+        """The group's folder for each controller."""
         wanted = _VERSION_1 if self._is_sized else ("cpu", "devices", "pids")
         parents = self.cgroups.parents
         return {name: f"{parents[name]}/{self.container}" for name in wanted if name in parents}
 
     @property
     def shown(self) -> dict[str, str]:
-        """By where the container sees them. Runtimes such as Java size themselves by these."""
+        """The folders, by their path in the container. Runtimes such as Java read their limits."""
         place = ROOT if self.cgroups.unified else f"{ROOT}/{{}}"
         folders = self.folders if self._is_sized else {}
         return {place.format(name): folder for name, folder in folders.items()}
@@ -146,7 +148,7 @@ def remove_groups(folders: list[str], containers: list[str]) -> None:
                 os.rmdir(f"{folder}/{container}")
 
 
-def _handed_down(parent: str) -> set[str]:
+def _delegated(parent: str) -> set[str]:
     """The controllers that a new group in `parent` will have, once we have asked for them."""
     control = f"{parent}/cgroup.subtree_control"
     offered = set(_read(f"{parent}/cgroup.controllers").split()).intersection(_LIMITING)

@@ -1,4 +1,7 @@
-"""The supervisor's processes. Runs in the supervisor, which inherits each one that crun detaches from."""
+"""The supervisor starts, reaps and kills its child processes with these functions.
+
+It also inherits each process that crun detaches from.
+"""
 
 import fcntl
 import os
@@ -11,6 +14,8 @@ from typing import NamedTuple
 
 
 class Child(NamedTuple):
+    """This identifies a child process of the supervisor."""
+
     pid: int
     since: float
     """A time before it started, to tell it from an earlier process with the same id."""
@@ -25,7 +30,7 @@ _REMEMBERED = 4096
 _lock = threading.Lock()
 _living: dict[int, Child] = {}
 _ended: dict[int, tuple[float, int]] = {}
-"""When and how the latest ones ended. Who needs a code must ask for it soon after the start."""
+"""When and how the latest children ended. A caller must ask for a code soon after the start."""
 _watchers: dict[int, list[Callable[[int], None]]] = {}
 _spawned = threading.Event()
 

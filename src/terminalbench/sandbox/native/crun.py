@@ -1,4 +1,4 @@
-"""Starting a process through crun. Runs in the supervisor."""
+"""The supervisor starts containers, and processes in them, through crun."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from terminalbench.sandbox.native.children import Child
 
 
 def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> Child | None:
-    """A new container, named as its bundle is. None if it failed: crun says why on stderr."""
+    """Start a container named after its bundle. None if that failed: crun says why on stderr."""
     os.makedirs(bundle, exist_ok=True)
     with open(f"{bundle}/config.json", "w") as file:
         file.write(json.dumps(config))
@@ -19,7 +19,7 @@ def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> 
 
 
 def execute(crun: list[str], bundle: str, process: dict[str, Any], *stdio: int) -> Child | None:
-    """One more process in a container. Its variables go by file, to stay out of process lists."""
+    """Start a process in a container. Its variables go by file, to stay out of process lists."""
     name = f"{bundle}/{os.urandom(8).hex()}"
     with open(f"{name}.json", "w") as file:
         file.write(json.dumps(process))

@@ -1,4 +1,4 @@
-"""The image `host`: this machine's programs, without its homes, secrets or working files.
+"""The image `host` has this machine's programs, without its homes, secrets or working files.
 
 It borrows /usr read-only (see `views`). Its /etc is made anew, from a list of what programs
 need to run.
@@ -45,7 +45,7 @@ _FOLDERS = {
 
 
 def host_image(private: Sequence[Path] = ()) -> Image:
-    """It hides the paths in `private`."""
+    """The image, with the paths in `private` hidden."""
     sources = sorted(path for name in _FROM_ETC.split() for path in glob.glob(f"/etc/{name}"))
     versions = [(path, os.lstat(path).st_mtime_ns) for path in sources]
     digest = hashlib.sha256(repr((versions, _WRITTEN, _FOLDERS)).encode()).hexdigest()

@@ -1,4 +1,4 @@
-"""Who we are on this machine, and so which user ids our sandboxes can have."""
+"""Our user on this machine decides which user ids our sandboxes can have."""
 
 import os
 import pwd
@@ -15,6 +15,8 @@ ONE_USER_FIX = (
 
 @dataclass(frozen=True)
 class Identity:
+    """This says whether we run without root, and which ranges of ids we may map."""
+
     rootless: bool
     id_maps: list[list[str]]
     """The commands that give our user namespace a range of users and of groups."""

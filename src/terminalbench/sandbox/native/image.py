@@ -1,4 +1,4 @@
-"""An image that is ready to run."""
+"""A native sandbox starts from an image in this form."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Image:
+    """This image is ready to run: its layers are folders on this machine."""
+
     identity: str
     layers: tuple[str, ...]
     """Folders, topmost first."""

@@ -1,4 +1,4 @@
-"""The system calls that Python's standard library lacks."""
+"""These functions make the system calls that Python's standard library lacks."""
 
 import ctypes
 import os
@@ -47,7 +47,7 @@ def mount(kind: str, target: str, flags: int = 0, options: str = "") -> None:
 
 
 def bind_read_only(source: str, target: str) -> None:
-    """The mounts below `source` too."""
+    """Bind `source` and the mounts below it."""
     path, flags = os.fsencode(target), ctypes.c_ulong(_MS_BIND | MS_REC)
     _checked(_libc.mount(os.fsencode(source), path, None, flags, None), f"bind {source}")
     how = struct.pack("QQQQ", _ATTR_RDONLY | _ATTR_NOSUID, 0, 0, 0)

@@ -1,4 +1,4 @@
-"""A native sandbox's network. Runs in the supervisor, which goes on while the harness is suspended.
+"""The supervisor runs each sandbox's network, so it works while the harness is suspended.
 
 Only `open_namespace` is needed before a sandbox starts. The router, with asyncio, is loaded later.
 """
@@ -21,7 +21,7 @@ _BUFFER = 2**22
 
 
 class Sockets(NamedTuple):
-    """Each belongs to the namespace that it was made in, whichever thread uses it."""
+    """The router uses these sockets, which stay in the namespace where they were made."""
 
     queue: socket.socket
     injector: socket.socket

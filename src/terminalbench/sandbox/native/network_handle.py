@@ -1,4 +1,4 @@
-"""The harness's handle on one native sandbox's network (see `network`)."""
+"""The harness controls a native sandbox's network by calling `network` in the supervisor."""
 
 import asyncio
 import os
@@ -13,6 +13,8 @@ from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
 
 
 class NetworkHandle:
+    """This handle sets one sandbox's network policy, and reads its refused connections."""
+
     def __init__(self, supervisor: Supervisor, uplink: Uplink, name: str) -> None:
         self._supervisor, self._uplink, self._name = supervisor, uplink, name
         self._policy = NO_NETWORK

@@ -1,4 +1,4 @@
-"""The configuration that crun is given (OCI runtime specification 1.0)."""
+"""These functions write crun's configuration (OCI runtime specification 1.0)."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -22,7 +22,7 @@ _READ_ONLY = "/proc/bus /proc/fs /proc/irq /proc/sys /proc/sysrq-trigger"
 
 @dataclass(frozen=True)
 class NativeHost:
-    """What all of one back end's sandboxes are started with."""
+    """All of one back end's sandboxes start with these facts and programs of the machine."""
 
     identity: Identity
     cgroups: Cgroups

@@ -1,4 +1,4 @@
-"""A process in a native sandbox."""
+"""The harness controls a process in a native sandbox through the supervisor."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -14,6 +14,8 @@ from terminalbench.tasks.tree import Tree
 
 
 class NativeProcess:
+    """This is a process that crun started in a native sandbox."""
+
     def __init__(
         self,
         sandbox: Sandbox,
@@ -24,12 +26,8 @@ class NativeProcess:
         rewards_folder: str | None = None,
     ) -> None:
         """`child` is None for a command that could not start."""
-        self._sandbox, self._supervisor, self._child, self._pipes = (
-            sandbox,
-            supervisor,
-            child,
-            pipes,
-        )
+        self._sandbox, self._supervisor = sandbox, supervisor
+        self._child, self._pipes = child, pipes
         self._check_sandbox = check_sandbox
         self._rewards_folder = rewards_folder
         self._ended = supervisor.call(children.wait, child) if child else None

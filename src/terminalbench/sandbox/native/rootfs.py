@@ -1,4 +1,4 @@
-"""A sandbox's folder and its root file system. Runs in the supervisor.
+"""The supervisor makes, reads and removes a sandbox's folder and root file system here.
 
 root/           the overlay: the image's layers below, `upper/` above
 shm/            /dev/shm, shared by the agent and the verifier
@@ -17,7 +17,6 @@ from contextlib import contextmanager, suppress
 
 from terminalbench.sandbox import changes, files
 from terminalbench.sandbox.files import closing
-from terminalbench.sandbox.load import MAX_FILE, parse_load
 from terminalbench.sandbox.native import children, linux, views
 from terminalbench.sandbox.native.cgroups import remove_groups
 from terminalbench.sandbox.protocol import (
@@ -28,7 +27,7 @@ from terminalbench.sandbox.protocol import (
     Load,
     Stamp,
 )
-from terminalbench.sandbox.usage import FIND_FORMAT, DiskUsage
+from terminalbench.sandbox.usage import FIND_FORMAT, MAX_FILE, DiskUsage, parse_load
 from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
@@ -69,7 +68,7 @@ def mount_tmpfs(path: str, options: Sequence[str]) -> None:
     linux.mount("tmpfs", path, flags, ",".join(option for option in options if "=" in option))
 
 
-def furnish(
+def populate(
     directory: str,
     pinned: Sequence[str],
     scratch: Sequence[str],
@@ -150,7 +149,7 @@ def load(root: str, usage_files: Sequence[str]) -> Load:
     return parse_load(texts)
 
 
-def mark(directory: str, mounts: Mapping[str, str]) -> None:
+def take_baseline(directory: str, mounts: Mapping[str, str]) -> None:
     _baselines[directory] = changes.take_baseline(f"{directory}/upper", mounts)
 
 

@@ -1,4 +1,4 @@
-"""The routers of all native sandboxes, on one event loop in a thread of the supervisor."""
+"""The routers of all native sandboxes run on one event loop, in a thread of the supervisor."""
 
 import asyncio
 import socket

@@ -1,4 +1,4 @@
-"""One native sandbox: a container for the agent, and one beside it for each verifier."""
+"""A native sandbox is a container for the agent, and one beside it for each verifier."""
 
 import asyncio
 import posixpath
@@ -51,6 +51,8 @@ _MAX_ACCOUNT_FILE = 2**20
 
 
 class NativeSandbox:
+    """This class implements the sandbox protocol by calls to the supervisor."""
+
     _ended: asyncio.Future[int]
     """The exit code of its first process."""
 
@@ -68,8 +70,8 @@ class NativeSandbox:
         image_damage: Callable[[Image, float], Awaitable[Fault | None]],
     ) -> None:
         self._guard, self._image_damage = guard, image_damage
-        self._born = time.monotonic()
-        self._death: Fault | None = None
+        self._created = time.monotonic()
+        self._fatal: Fault | None = None
         self._supervisor, self._machine = supervisor, machine
         self._network = NetworkHandle(supervisor, uplink, name)
         self._image, self._environment = image, environment
@@ -99,7 +101,7 @@ class NativeSandbox:
 
     @property
     def network_namespace(self) -> str:
-        """Its path, as the supervisor sees it."""
+        """The namespace's path, as the supervisor sees it."""
         return f"/proc/{self._running().pid}/ns/net"
 
     async def start(self) -> None:
@@ -113,8 +115,8 @@ class NativeSandbox:
         except LookupError as error:
             raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
         task_files = placed_files(self._environment, launch)
-        furniture = (PINNED_FOLDERS, self._environment.scratch, self._network_files(), task_files)
-        await self._supervisor.call(rootfs.furnish, directory, *furniture, (user.uid, user.gid))
+        contents = (PINNED_FOLDERS, self._environment.scratch, self._network_files(), task_files)
+        await self._supervisor.call(rootfs.populate, directory, *contents, (user.uid, user.gid))
 
         for number, (path, options) in enumerate(self._environment.tmpfs.items()):
             self._tmpfs[path] = f"{directory}/tmpfs{number}"
@@ -184,7 +186,7 @@ class NativeSandbox:
         return int(listener.getsockname()[1])
 
     async def mark(self) -> None:
-        await self._supervisor.call(rootfs.mark, str(self._directory), self._mounts)
+        await self._supervisor.call(rootfs.take_baseline, str(self._directory), self._mounts)
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         self._running()
@@ -220,18 +222,18 @@ class NativeSandbox:
         )
 
     async def end(self, fault: Fault) -> None:
-        self._death = fault
+        self._fatal = fault
         await self.close()
 
     async def cause_of_failure(self) -> Fault | None:
-        if self._death:
-            return self._death
+        if self._fatal:
+            return self._fatal
         killed = [group for group in self._groups if group.oom_kills()]
         if killed and not any(group.reached_memory_limit() for group in killed):
             message = "The machine ran out of memory, and killed a process that was within limits."
             return Fault(Party.SANDBOX, message)
-        full = self._guard.full_since(self._born)
-        return full or await self._image_damage(self._image, self._born)
+        full = self._guard.full_since(self._created)
+        return full or await self._image_damage(self._image, self._created)
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._tear_down())
@@ -315,8 +317,8 @@ class NativeSandbox:
         raise Fault(Party.AGENT, f"The sandbox's first process was made to exit (code {code}).")
 
     def _running(self) -> Child:
-        if self._death:
-            raise self._death
+        if self._fatal:
+            raise self._fatal
         if self._init is None or self._closing:
             raise Fault(Party.SANDBOX, "The sandbox is not running.")
         return self._init

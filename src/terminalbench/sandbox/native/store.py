@@ -1,6 +1,6 @@
-"""The images on this machine: built, pulled or imported by buildah, and run without it.
+"""Buildah builds, pulls and imports the native images, which then run without it.
 
-Buildah's layers serve as the overlay's as they lie. An index says which they are for each name,
+An overlay mounts buildah's layers in place. An index lists the layers for each image's name,
 so that an image that is ready costs one small read.
 """
 
@@ -23,7 +23,13 @@ from terminalbench.core.aio import Once, locked, try_lock
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
 from terminalbench.core.publish import publish
-from terminalbench.sandbox.image_names import BUILT, base_images, full_name
+from terminalbench.sandbox.image_names import (
+    BUILT,
+    base_images,
+    full_name,
+    name_from_task,
+    name_from_user,
+)
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
 from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
@@ -40,10 +46,12 @@ from terminalbench.tasks.task import Build, Environment
 log = logging.getLogger(__name__)
 
 _INDEX_FORMAT = 2
-_INSPECTION_REST = 20
+_INSPECTION_GAP = 20
 
 
 class NativeImages:
+    """This store gets each image once, however many trials and runs ask for it."""
+
     def __init__(
         self,
         supervisor: Callable[[], Awaitable[Supervisor]],
@@ -61,17 +69,11 @@ class NativeImages:
         self._held = AsyncExitStack()
 
     async def get(self, source: str | Build, policy: NetworkPolicy = PUBLIC) -> Image:
-        try:
-            name = full_name(source)
-        except ValueError as error:
-            raise Fault(Party.TASK, str(error)) from None
+        name = name_from_task(source)
         return await self._ready.get(name, lambda: self._obtain(name, source, policy))
 
     async def import_archive(self, archive: Path, name: str) -> None:
-        try:
-            name = full_name(name)
-        except ValueError as error:
-            raise UsageError(str(error)) from None
+        name = name_from_user(name)
         kind = await asyncio.to_thread(archive_kind, archive)
         await self._use()
         async with self._scratch() as scratch:
@@ -103,7 +105,7 @@ class NativeImages:
             return None
         began, took = self._inspected.get(image.identity, (-math.inf, 0))
         # Most failures are the agent's, and they must not each pay for reading the whole image.
-        if began < since and time.monotonic() - began > _INSPECTION_REST * took:
+        if began < since and time.monotonic() - began > _INSPECTION_GAP * took:
             self._inspected[image.identity] = (time.monotonic(), math.inf)
             self._listings.forget(image.identity)
         if await self._listings.get(image.identity, lambda: self._inspect(image)) == image.listing:
@@ -154,7 +156,7 @@ class NativeImages:
         if lock is None:
             raise UsageError("A run is using the images. Prune them when it has ended.")
         try:
-            doomed = [
+            unwanted = [
                 image
                 for image in await self.listing()
                 if everything or image.name.startswith(BUILT)
@@ -162,14 +164,14 @@ class NativeImages:
             self._forget(built_only=not everything)
             if (self._directory / "storage").exists():
                 await self._buildah("rm", "--all")
-                if doomed:
-                    await self._buildah("rmi", *(image.name for image in doomed))
+                if unwanted:
+                    await self._buildah("rmi", *(image.name for image in unwanted))
                 await self._buildah("rmi", "--prune")
         except BuildahError as error:
             raise UsageError(f"The images could not be removed:\n{error}") from None
         finally:
             os.close(lock)
-        return doomed
+        return unwanted
 
     async def close(self) -> None:
         await self._ready.cancel()
@@ -306,7 +308,7 @@ class NativeImages:
 
     @asynccontextmanager
     async def _scratch(self) -> AsyncIterator[Path]:
-        """In the supervisor's folder, which goes however we end."""
+        """A temporary folder within the supervisor's, which is removed however we end."""
         scratch = Path(tempfile.mkdtemp(dir=(await self._supervisor()).directory))
         try:
             yield scratch

@@ -1,4 +1,4 @@
-"""The harness's handle on its supervisor (see `supervisor_main`): it runs functions over there."""
+"""The harness runs functions in its supervisor process (see `supervisor_main`)."""
 
 import asyncio
 import itertools
@@ -17,6 +17,8 @@ T = TypeVar("T")
 
 
 class Supervisor:
+    """This handle starts a supervisor, sends it calls and awaits their results."""
+
     def __init__(self, identity: Identity) -> None:
         self.directory, self._channel, self._process = launch(identity)
         self.alive = True
@@ -40,7 +42,7 @@ class Supervisor:
         try:
             wire.send(self._channel, (number, function, args), descriptors)
         except OSError:
-            self._hang_up()
+            self._disconnect()
         return result
 
     async def spawn(
@@ -51,14 +53,14 @@ class Supervisor:
         return await started
 
     async def close(self) -> None:
-        self._hang_up()
+        self._disconnect()
         await uninterrupted(asyncio.to_thread(self._process.wait))
 
     def _receive(self) -> None:
         try:
             (number, error, value), _ = wire.receive(self._channel)
         except (EOFError, OSError):
-            self._hang_up()
+            self._disconnect()
             return
         result = self._waiting.pop(number, None)
         if result is None or result.done():
@@ -68,7 +70,7 @@ class Supervisor:
         else:
             result.set_result(value)
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self.alive:
             self.alive = False
             self._loop.remove_reader(self._channel)

@@ -1,4 +1,4 @@
-"""Starting a supervisor's process. It imports little, so that a command can do this first of all."""
+"""This module starts a supervisor. It imports little, so that a command can do that first."""
 
 import os
 import socket
@@ -21,6 +21,8 @@ _BOOT = (
 
 
 class Launched(NamedTuple):
+    """This is a supervisor's process that has been started, with its folder and socket."""
+
     directory: Path
     channel: socket.socket
     process: "subprocess.Popen[bytes]"
@@ -31,7 +33,7 @@ _ahead: list[Launched] = []
 
 @contextmanager
 def launched_ahead() -> Iterator[None]:
-    """The first supervisor that is needed within this has been starting on another core meanwhile."""
+    """Start a supervisor now, on another core, for the first `launch` within this block."""
     _ahead.append(launch(Identity.discover()))
     try:
         yield

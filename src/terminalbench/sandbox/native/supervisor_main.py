@@ -1,4 +1,4 @@
-"""The supervisor: a child of the harness that owns all of its sandboxes.
+"""The supervisor is a child of the harness that owns all of its sandboxes.
 
 It is the first process of a PID namespace and has a mount namespace of its own, so when it ends
 the kernel ends every sandbox and drops every mount. It ends when its socket closes, however the
@@ -35,7 +35,7 @@ def main(descriptor: int, directory: str, id_maps: list[list[str]]) -> None:
     try:
         if os.geteuid():
             _become_root(id_maps)
-        lock = workspace.claim(directory)
+        lock = workspace.create(directory)
         # Only a child enters the namespace, and one that is dead admits no more: so the child
         # that makes it cannot be the process that later needs `rm`.
         if (maker := os.fork()) == 0:
@@ -110,7 +110,7 @@ def _serve(channel: socket.socket) -> None:
         replies.put((number, error, value))
 
     def send_replies() -> None:
-        """In a thread of its own: the harness reads none while it waits for us to read."""
+        """This has its own thread: the harness reads no reply while it waits for us to read."""
         with suppress(OSError):
             while True:
                 wire.send(channel, replies.get())

@@ -1,4 +1,4 @@
-"""Read-only stand-ins for the folders of this machine that sandboxes see. Runs in the supervisor."""
+"""The supervisor mounts read-only views of the machine's folders that sandboxes see."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def read_only_views(
 
 
 def _mount_public(source: str, view: str, rootless: bool) -> None:
-    """An overlay reads its layers with the rights of whoever mounted it, so nobody does."""
+    """An overlay reads its layers with the rights of its mounter, so the user `nobody` mounts."""
     try:
         with ThreadPoolExecutor(1) as thread:
             thread.submit(_mount_as_nobody, source, _new_folder(), view).result()
@@ -53,7 +53,7 @@ def _mount_public(source: str, view: str, rootless: bool) -> None:
 
 
 def _mounts_in(folder: str) -> list[str]:
-    """The outermost of them."""
+    """The outermost mount points below `folder`."""
     with open("/proc/self/mounts", "rb") as table:
         escaped = [line.split()[1] for line in table]
     points = {
@@ -69,7 +69,7 @@ def _is_public(mode: int) -> bool:
 
 def _mount_as_nobody(source: str, empty: str, view: str) -> None:
     """The calling thread keeps those rights, so it must be one that then ends."""
-    # By descriptor, since nobody may enter the cache.
+    # By descriptor, since the user `nobody` may not enter the cache.
     folders = [os.open(path, os.O_PATH) for path in (source, empty, view)]
     try:
         top, below, target = (f"/proc/thread-self/fd/{folder}" for folder in folders)

@@ -1,4 +1,4 @@
-"""Messages between the harness and its supervisor. Both ends are ours, so they are pickles."""
+"""The harness and its supervisor exchange pickles, which is safe since both ends are ours."""
 
 import os
 import pickle

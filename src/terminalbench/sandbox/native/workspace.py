@@ -1,4 +1,4 @@
-"""A supervisor's folder of sandboxes, and the removal of those that a killed supervisor left behind."""
+"""Each supervisor keeps its sandboxes in a folder, which a later one removes if it is killed."""
 
 import fcntl
 import os
@@ -7,15 +7,15 @@ from contextlib import suppress
 from terminalbench.sandbox.native.cgroups import Cgroups, remove_groups
 
 
-def claim(directory: str) -> int:
+def create(directory: str) -> int:
     """Make the folder, and return the lock that marks it as in use."""
     parent = os.path.dirname(directory)
     # Closed to other users: it holds tests, and whatever set-uid files an agent made.
     os.makedirs(parent, mode=0o700, exist_ok=True)
-    claiming = _lock(parent, fcntl.LOCK_SH)
+    creating = _lock(parent, fcntl.LOCK_SH)
     os.mkdir(directory, 0o700)
     lock = _lock(directory, fcntl.LOCK_EX)
-    os.close(claiming)
+    os.close(creating)
     # crun's compiled seccomp filters, which are kept from run to run.
     os.makedirs(filters := f"{os.path.dirname(parent)}/seccomp", mode=0o700, exist_ok=True)
     os.mkdir(f"{directory}/crun")
@@ -40,7 +40,7 @@ def prefix(directory: str) -> str:
 
 
 def sweep(parent: str) -> int:
-    """Remove the folders whose keepers are gone, and return how many there were."""
+    """Remove the folders whose supervisors are gone, and return how many there were."""
     abandoned = {}
     # Keeps out a supervisor that has made its folder and not yet locked it.
     sweeping = _lock(parent, fcntl.LOCK_EX)

@@ -1,4 +1,4 @@
-"""A sandbox's way out, held to its network policy.
+"""This package is a sandbox's only way out, and holds it to its network policy.
 
 A sandbox has no device that leads anywhere. The kernel's packet filter, in the sandbox's own
 network namespace, hands the first packet of each connection to a `Router` outside. If the policy

@@ -1,4 +1,4 @@
-"""Deciding, by a network policy, which names a sandbox may look up and where it may connect."""
+"""A network policy decides which names a sandbox may look up, and where it may connect."""
 
 import asyncio
 import socket
@@ -22,14 +22,14 @@ _PRIVATE = """
 _PRIVATE_RANGES = [ip_network(text) for text in _PRIVATE.split()]
 _GLOBAL_6, _TRANSLATED_6 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 _PLACEHOLDERS = ip_network("240.0.0.0/8")
-"""Addresses that stand for a name whose own the sandbox could not use."""
+"""A name gets one of these addresses if the sandbox could not use its real ones."""
 _MAX_REMEMBERED = 4096
 _LOOKUPS_AT_ONCE = 8  # The threads that make them serve every sandbox.
 
 
 @dataclass(frozen=True)
 class Route:
-    """Where an admitted connection goes."""
+    """A route says where an admitted connection goes."""
 
     host: str
     port: int
@@ -42,6 +42,8 @@ class Route:
 
 
 class Admission:
+    """This class applies one sandbox's policy to its look-ups and connections."""
+
     def __init__(self, uplink: Uplink, policy: NetworkPolicy) -> None:
         self.uplink, self.policy = uplink, policy
         self.refusals: Counter[RefusedConnection] = Counter()
@@ -65,7 +67,7 @@ class Admission:
         return self.allows(name) or (is_proxy and not self.policy.is_off)
 
     async def look_up(self, name: str) -> list[Address]:
-        """The addresses of version 4 to give the sandbox. Raises `socket.gaierror`."""
+        """The IPv4 addresses to give the sandbox. Raises `socket.gaierror`."""
         is_server = any(name == host for host, _ in self.uplink.proxy_servers)
         is_proxied = any(self.uplink.proxy_for(name, port) for port in (80, 443)) and not is_server
         found = [] if is_proxied else await self._resolve(name)
@@ -84,7 +86,7 @@ class Admission:
         return usable
 
     async def route(self, address: Address, port: int, *, is_tcp: bool) -> Route | None:
-        """None if it is refused, which is recorded."""
+        """The route for a connection. None if it is refused, which is recorded."""
         names = list(self._names.get(address, ()))
         if address in _PLACEHOLDERS and names:
             return await self.route_by_name(names[-1], port, is_tcp=is_tcp)
@@ -149,7 +151,7 @@ def is_closed(address: Address) -> bool:
 
 
 def _is_own(address: Address) -> bool:
-    """Neither test sends anything."""
+    """Whether it is one of this machine's addresses. Neither test sends anything."""
     family = socket.AF_INET if address.version == 4 else socket.AF_INET6
     nobodys = "240.0.0.1" if address.version == 4 else "100::1"
 

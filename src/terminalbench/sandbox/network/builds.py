@@ -1,4 +1,4 @@
-"""The network policy for a build's steps."""
+"""These functions hold a build's steps and downloads to a network policy."""
 
 import re
 from urllib.parse import urlsplit
@@ -33,10 +33,8 @@ async def refuse_closed_downloads(dockerfile: str, args: list[str], policy: Netw
     for url in urls:
         try:
             parts = urlsplit(url)
-            host, port = (
-                parts.hostname or "",
-                parts.port or (443 if parts.scheme == "https" else 80),
-            )
+            host = parts.hostname or ""
+            port = parts.port or (443 if parts.scheme == "https" else 80)
         except ValueError:
             continue
         if not await admission.route_by_name(host, port):

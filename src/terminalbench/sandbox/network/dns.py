@@ -1,4 +1,4 @@
-"""Reading a sandbox's DNS questions, and answering those for addresses."""
+"""This module reads a sandbox's DNS questions, and answers those for addresses."""
 
 import re
 import struct
@@ -18,13 +18,15 @@ _SECONDS_TO_LIVE = 30
 
 
 class Question(NamedTuple):
+    """A DNS query asks for this name and type of record."""
+
     name: str
     kind: int
     start: bytes
     """The query, up to the end of its question."""
 
     def answer(self, addresses: Sequence[Address] = (), *, error: int = 0) -> bytes:
-        """`addresses` are of version 4."""
+        """`addresses` are IPv4 addresses."""
         addresses = addresses[:_MOST_ANSWERS]
         header = self.start[:2] + struct.pack("!HHHxxxx", 0x8180 | error, 1, len(addresses))
         record = struct.pack("!HHHIH", 0xC000 | _HEADER, A, 1, _SECONDS_TO_LIVE, 4)

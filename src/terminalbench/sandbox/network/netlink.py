@@ -1,4 +1,4 @@
-"""The netlink messages that set up a network namespace, and those of its packet queue.
+"""These netlink messages set up a network namespace, and serve its packet queue.
 
 They are built here since `ip` and `nft` would each take longer than a sandbox's whole start. The
 numbers are from Linux's rtnetlink.h, nf_tables.h and nfnetlink_queue.h.
@@ -34,7 +34,7 @@ _HEADER = struct.Struct("=IHHII")
 
 
 class NetlinkStep(NamedTuple):
-    """One datagram to send. The first reply to it has an error's number, or 0."""
+    """A step is one datagram to send. The first reply to it has an error's number, or 0."""
 
     protocol: int
     alternatives: tuple[bytes, ...]
@@ -43,11 +43,13 @@ class NetlinkStep(NamedTuple):
 
 
 class PacketVerdict(Enum):
+    """The router tells the kernel to do one of these with a queued packet."""
+
     DROP, REDIRECT, REFUSE = range(3)
 
 
 def own_namespace() -> list[NetlinkStep]:
-    """For a namespace that has only its loopback, and whose processes are the sandbox's."""
+    """The steps for a namespace that has only its loopback, and holds the sandbox's processes."""
     peer = _attribute(1, _link(_PEER, 0) + _attribute(3, b"router0\0"))
     pair = _nested(18, _attribute(1, b"veth"), _nested(2, peer))
     large = _attribute(4, struct.pack("=I", 65520))
@@ -75,7 +77,7 @@ def switch_device(*, up: bool) -> bytes:
 
 
 def gateway_of_others(addresses: Sequence[str]) -> list[NetlinkStep]:
-    """For a namespace that other containers send their packets to, at these addresses."""
+    """The steps for a namespace that other containers send their packets to, at these addresses."""
     taken = _messages([_address(_LOOPBACK, f"{address}/32") for address in addresses])
     return [*_filter(_PREROUTING, _META_IN), NetlinkStep(ROUTING, (taken,))]
 
@@ -85,7 +87,7 @@ def error_in(reply: bytes) -> int:
 
 
 def queued_packets(datagram: bytes) -> Iterator[tuple[bytes, bytes]]:
-    """The id and the content of each."""
+    """The id and the content of each packet in a message from the queue."""
     while len(datagram) >= _HEADER.size:
         size, kind, *_ = _HEADER.unpack_from(datagram)
         if kind == _QUEUED:

@@ -1,4 +1,4 @@
-"""Reading the packets that a sandbox sends, which are untrusted, and writing replies to them."""
+"""These functions read a sandbox's packets, which are untrusted, and write replies to them."""
 
 import struct
 from contextlib import suppress
@@ -13,6 +13,8 @@ _ECHO_REQUEST = 8
 
 
 class Flow(NamedTuple):
+    """A flow is a packet's protocol, source and destination."""
+
     protocol: int
     source: Address
     source_port: int
@@ -27,11 +29,8 @@ def parse(packet: bytes) -> tuple[Flow, bytes] | None:
         if packet[0] >> 4 == 4:
             if int.from_bytes(packet[6:8]) & 0x3FFF:  # A fragment.
                 return None
-            protocol, ends, rest = (
-                packet[9],
-                (packet[12:16], packet[16:20]),
-                packet[packet[0] % 16 * 4 :],
-            )
+            protocol, ends = packet[9], (packet[12:16], packet[16:20])
+            rest = packet[packet[0] % 16 * 4 :]
         else:
             protocol, ends, rest = packet[6], (packet[8:24], packet[24:40]), packet[40:]
         source, destination = map(ip_address, ends)

@@ -1,4 +1,4 @@
-"""The other end of a sandbox's network: it gets queued packets and redirected connections."""
+"""A router is the other end of a sandbox's network."""
 
 import asyncio
 import socket
@@ -9,7 +9,7 @@ from typing import Any
 
 from terminalbench.sandbox.network import dns, netlink, packets
 from terminalbench.sandbox.network.admission import Admission, Route
-from terminalbench.sandbox.network.connections import Ends, Reader, carry, open_route
+from terminalbench.sandbox.network.connections import DrainingReader, StreamPair, carry, open_route
 from terminalbench.sandbox.network.netlink import PacketVerdict
 from terminalbench.sandbox.network.packets import Flow
 from terminalbench.sandbox.network.uplink import Uplink
@@ -27,15 +27,17 @@ _NAMESERVER = ip_address(netlink.NAMESERVER)
 
 
 class Router:
+    """The router judges queued packets, answers DNS and carries redirected connections."""
+
     def __init__(self, uplink: Uplink, policy: NetworkPolicy, to_queue: Sink, inject: Sink) -> None:
         """`to_queue` sends a netlink message, and `inject` an IPv4 packet, in the namespace."""
         self._admission = Admission(uplink, policy)
         self._to_queue, self._inject = to_queue, inject
         self._tasks: set[asyncio.Task[None]] = set()
         self._connecting: set[Flow] = set()
-        self._expected: dict[tuple[Address, int], list[asyncio.Future[Ends]]] = {}
+        self._expected: dict[tuple[Address, int], list[asyncio.Future[StreamPair]]] = {}
         """By destination: the connections that are open outside, and wait for the sandbox's."""
-        self._carried: dict[asyncio.Task[None], Reader] = {}
+        self._carried: dict[asyncio.Task[None], DrainingReader] = {}
         self._relays: dict[Flow, tuple[socket.socket, asyncio.Task[None]]] = {}
         """The one that has been unused for longest comes first."""
 
@@ -71,16 +73,16 @@ class Router:
     def accept(
         self, address: Address, port: int, on_reset: Callable[[], None] | None = None
     ) -> asyncio.Protocol:
-        """For a redirected connection, given where it was meant to go."""
+        """The protocol for a redirected connection, given where it was meant to go."""
 
         def hand_over(_: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             waiting = self._expected.get((address, port), ())
             if arrival := next((future for future in waiting if not future.done()), None):
-                arrival.set_result(Ends(reader, writer, on_reset))
+                arrival.set_result(StreamPair(reader, writer, on_reset))
             else:
                 writer.transport.abort()
 
-        reader = Reader()
+        reader = DrainingReader()
         return asyncio.StreamReaderProtocol(reader, hand_over)
 
     def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
@@ -123,9 +125,9 @@ class Router:
         self._admission.refuse(RefusedConnection(str(flow.destination), flow.port, "too many"))
         return False
 
-    async def _arrival(self, flow: Flow) -> Ends:
+    async def _arrival(self, flow: Flow) -> StreamPair:
         waiting = self._expected.setdefault(key := (flow.destination, flow.port), [])
-        arrival: asyncio.Future[Ends] = asyncio.get_running_loop().create_future()
+        arrival: asyncio.Future[StreamPair] = asyncio.get_running_loop().create_future()
         waiting.append(arrival)
         try:
             return await asyncio.wait_for(arrival, _ARRIVAL_TIMEOUT)
@@ -172,7 +174,7 @@ class Router:
             if question.kind == dns.A:
                 admission.refuse(RefusedConnection(question.name, None))
             return question.answer(error=dns.NO_SUCH_NAME)
-        if question.kind != dns.A:  # A name of version 6 alone is reached through a placeholder.
+        if question.kind != dns.A:  # An IPv6-only name is reached through a placeholder.
             return None if is_public and question.kind != dns.AAAA else question.answer()
         try:
             return question.answer(await admission.look_up(question.name))

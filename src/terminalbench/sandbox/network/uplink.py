@@ -1,4 +1,4 @@
-"""What this machine itself uses to get out: its resolver, its proxies and its package mirrors."""
+"""The uplink is how this machine itself reaches the internet."""
 
 import glob
 import importlib.util
@@ -28,6 +28,8 @@ _COMMENT = re.compile(r"(?m)^\s*(?:#|;|//).*")
 
 @dataclass(frozen=True)
 class Uplink:
+    """These are the machine's resolver, package mirrors and proxies."""
+
     resolver: str | None = None
     mirrors: frozenset[tuple[str, int]] = frozenset()
     """The host and port of each."""

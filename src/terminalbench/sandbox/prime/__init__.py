@@ -1,1 +1,1 @@
-"""Prime's hosted sandboxes: a virtual machine for each trial."""
+"""This back end uses Prime's hosted sandboxes, with a virtual machine for each trial."""

@@ -1,29 +1,38 @@
-"""One virtual machine, and the container that scripts/nest.sh makes in it for the agent."""
+"""Each trial gets a virtual machine, in which scripts/nest.sh makes the agent's container."""
 
 import asyncio
+import hashlib
 import math
+import os
 import shlex
+import tarfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import prime_sandboxes as prime
 
-from terminalbench.core.aio import uninterrupted
+from terminalbench.core.aio import locked, uninterrupted
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
-from terminalbench.sandbox.prime.archive_cache import parcel
 from terminalbench.sandbox.prime.registry import Published
-from terminalbench.sandbox.prime.service import Service, translated
-from terminalbench.sandbox.prime.stream import ProcessStream
+from terminalbench.sandbox.prime.service import ProcessStream, Service, translated
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
 from terminalbench.sandbox.remote import tunnel
+from terminalbench.sandbox.remote.archives import pack_folder
 from terminalbench.sandbox.remote.process import KILLED
-from terminalbench.sandbox.remote.provider import Container, Exec, OpenedContainer, Refused, Stream
-from terminalbench.sandbox.remote.toolkit import kit_folder
-from terminalbench.sandbox.remote.variables import blanked
+from terminalbench.sandbox.remote.provider import (
+    Container,
+    Exec,
+    OpenedContainer,
+    RequestRefused,
+    Stream,
+    blanked,
+)
+from terminalbench.sandbox.remote.toolkit import toolkit_folder
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.network import NetworkPolicy
@@ -38,7 +47,7 @@ _ALLOWED = str(confinement.CAPABILITY_MASK)
 
 
 class PrimeMachine:
-    """It is both the `Stage` and the agent's `Container`."""
+    """A machine is both the `ContainerProvider` and the agent's `Container`."""
 
     def __init__(
         self, service: Service, image: Published, environment: Environment, seconds: float | None
@@ -47,7 +56,7 @@ class PrimeMachine:
         self._image, self._environment, self._seconds = image, environment, seconds
         self._launch = launch = plan_launch(environment, image.config)
         self.env, self.workdir, self.user = launch.env, launch.workdir, launch.user
-        self.agent_born = 0.0
+        self.agent_created = 0.0
         self._id = ""
         self._is_online = environment.network.is_public
         self._users: dict[str, User] = {}
@@ -61,14 +70,18 @@ class PrimeMachine:
             declared.memory_mb or _UNDECLARED.memory_mb,
             declared.storage_mb or _UNDECLARED.storage_mb,
         )
-        folders = {MOUNT: await kit_folder("x86_64")} | ({BUNDLE_MOUNT: bundle} if bundle else {})
+        folders = {MOUNT: await toolkit_folder("x86_64")} | (
+            {BUNDLE_MOUNT: bundle} if bundle else {}
+        )
         await uninterrupted(self._create(limits))
         with translated():
             await self._client.wait_for_creation(self._id)
-        await asyncio.gather(*(self._deliver(folder, path) for path, folder in folders.items()))
+        await asyncio.gather(
+            *(self._upload_folder(folder, path) for path, folder in folders.items())
+        )
 
         now, *accounts = await self._accounts(TOOLS.script("accounts"))
-        self.agent_born = float(now) - 1
+        self.agent_created = float(now) - 1
         try:
             self._users = {name: resolve_user(name, *accounts) for name in (self.user, "0:0")}
         except LookupError as error:
@@ -81,7 +94,7 @@ class PrimeMachine:
             said(piece[1])
         facts = (self._image.identity, launch, limits, (*PINNED_FOLDERS, *environment.scratch))
         return OpenedContainer(
-            self, _Warden(self), self._init, *facts, placed_files(environment, launch)
+            self, _MachineSidecar(self), self._init, *facts, placed_files(environment, launch)
         )
 
     async def ready(self) -> Mapping[str, Container]:
@@ -117,29 +130,31 @@ class PrimeMachine:
 
     async def execute(self, script: str, user: str, variables: Mapping[str, str]) -> Exec:
         if user not in self._users:
-            _, *accounts = await self._accounts(_visit("agent", (), "accounts"))
+            _, *accounts = await self._accounts(_entering("agent", (), "accounts"))
             try:
                 self._users[user] = resolve_user(user, *accounts)
             except LookupError as error:
-                raise Refused(Party.SANDBOX, str(error), str(error)) from None
+                raise RequestRefused(Party.SANDBOX, str(error), str(error)) from None
         found = self._users[user]
-        return await self.visit("agent", _ids(found), script, {"HOME": found.home, **variables})
+        return await self.enter(
+            "agent", found.as_arguments(), script, {"HOME": found.home, **variables}
+        )
 
     async def ending(self) -> tuple[int | None, bool]:
         assert self._init
-        with suppress(Refused), translated():
+        with suppress(RequestRefused), translated():
             if (state := await self._client.get(self._id)).status != "RUNNING":
                 return (KILLED, True) if state.error_type == "OOM_KILLED" else (None, False)
-        with suppress(Refused):
+        with suppress(RequestRefused):
             if (code := await self._init.exit_code()) is not None and code >= 0:
                 return code, False
         return None, False
 
-    async def visit(
+    async def enter(
         self, role: str, ids: Sequence[str], script: str, variables: Mapping[str, str]
     ) -> Exec:
         home = {"HOME": self._users["0:0"].home}
-        stream = await self._start(_visit(role, ids, script), home | dict(variables))
+        stream = await self._start(_entering(role, ids, script), home | dict(variables))
         return Exec(stream, stream.exit_code)
 
     async def start_tunnel(self) -> Stream:
@@ -163,10 +178,12 @@ class PrimeMachine:
         with translated():
             self._id = (await self._client.create(request)).id
 
-    async def _deliver(self, folder: Path, path: str) -> None:
+    async def _upload_folder(self, folder: Path, path: str) -> None:
         archive = f"{path}.tar.gz"
         with translated():
-            await self._client.upload_file(self._id, archive, str(await parcel(folder, path)))
+            await self._client.upload_file(
+                self._id, archive, str(await _cached_archive(folder, path))
+            )
         remove = shlex.join(TOOLS.program("rm", archive)) if path == MOUNT else f"rm {archive}"
         await self._run(f"tar -xzf {archive} -C / && {remove}", "The image needs tar and gzip")
 
@@ -181,7 +198,7 @@ class PrimeMachine:
             )
         if done.exit_code:
             said = f"{otherwise}: {done.stderr[-500:].strip()}"
-            raise Refused(Party.SANDBOX, said, said)
+            raise RequestRefused(Party.SANDBOX, said, said)
         return str(done.stdout)
 
     async def _start(self, argv: Sequence[str], variables: Mapping[str, str]) -> ProcessStream:
@@ -207,32 +224,56 @@ class PrimeMachine:
         ]
         env = [f"{name}={value}" for name, value in {"HOME": user.home, **launch.env}.items()]
         entering = TOOLS.program("env", "-i", "-C", launch.workdir, *env, *launch.service)
-        first = ("agent", _ALLOWED, *_ids(user), "init", *(entering if launch.service else ()))
+        first = (
+            "agent",
+            _ALLOWED,
+            *user.as_arguments(),
+            "init",
+            *(entering if launch.service else ()),
+        )
         count = str(len(environment.tmpfs))
         return TOOLS.script("nest", launch.hostname, hosts, resolvers, count, *tmpfs, *first)
 
 
-class _Warden:
+class _MachineSidecar:
+    """The machine itself serves as the `PrivilegedSidecar`."""
+
     def __init__(self, machine: PrimeMachine) -> None:
-        self._machine, self.agent_born = machine, machine.agent_born
+        self._machine, self.agent_created = machine, machine.agent_created
         self.start_tunnel = machine.start_tunnel
 
     async def start_file_server(self, variables: Mapping[str, str]) -> Stream:
-        return (await self._machine.visit("file_server", (), "file_server", variables)).stream
+        return (await self._machine.enter("file_server", (), "file_server", variables)).stream
 
     async def is_file_server_stopped(self) -> bool:
         return False  # The service shows no process's state.
 
     async def execute_sealed(self, variables: Mapping[str, str], *user: str) -> Exec:
-        return await self._machine.visit("tests", user, "relay", variables)
+        return await self._machine.enter("tests", user, "relay", variables)
 
     async def ending(self) -> None:
         await asyncio.Event().wait()  # It is the machine itself.
 
 
-def _ids(user: User) -> tuple[str, ...]:
-    return str(user.uid), str(user.gid), ",".join(map(str, user.groups))
+def _entering(role: str, ids: Sequence[str], script: str) -> tuple[str, ...]:
+    return TOOLS.script("enter_nested", role, _ALLOWED, *[*ids, "", "", ""][:3], script)
 
 
-def _visit(role: str, ids: Sequence[str], script: str) -> tuple[str, ...]:
-    return TOOLS.script("visit", role, _ALLOWED, *[*ids, "", "", ""][:3], script)
+async def _cached_archive(folder: Path, destination: str) -> Path:
+    """Prime takes single files, so a folder goes as an archive.
+
+    It is made once, since the folder never changes and its name tells it apart.
+    """
+    name = hashlib.sha256(os.fsencode(folder.name + destination)).hexdigest()[:16]
+    archive = cache_dir() / "prime" / "archives" / f"{name}.tar.gz"
+    async with locked(archive.with_suffix(".lock")):
+        if not archive.exists():
+            await asyncio.to_thread(_pack, folder, destination, archive)
+    return archive
+
+
+def _pack(folder: Path, destination: str, archive: Path) -> None:
+    draft = archive.with_suffix(".draft")
+    with tarfile.open(draft, "w:gz", compresslevel=3) as tar:
+        pack_folder(folder, destination.lstrip("/"), tar)
+    draft.replace(archive)

@@ -1,4 +1,4 @@
-"""What a registry says of an image, without pulling it (OCI distribution specification)."""
+"""This module asks a registry about an image without pulling it (OCI distribution API)."""
 
 import asyncio
 import base64
@@ -29,6 +29,8 @@ _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 @dataclass(frozen=True)
 class Published:
+    """A registry has an image under this name, with this digest and these settings."""
+
     name: str
     identity: str
     config: Mapping[str, Any]
@@ -36,9 +38,9 @@ class Published:
 
 
 async def find_published(name: str) -> Published | None:
-    """Its linux/amd64 form. None if the registry has no such image, or will not say that it has."""
+    """The image for linux/amd64. None if the registry has no such image, or hides it."""
     whole = full_name(name)
-    reader = _Reader(whole, await login_for(whole, os.environ))
+    reader = _RegistryClient(whole, await login_for(whole, os.environ))
     try:
         return Published(name, *await asyncio.to_thread(reader.describe))
     except (OSError, ValueError, LookupError, TypeError) as error:
@@ -48,7 +50,9 @@ async def find_published(name: str) -> Published | None:
         raise Fault(Party.SANDBOX, f"The registry of {name} cannot be read: {error}") from None
 
 
-class _Reader:
+class _RegistryClient:
+    """This client reads one image's manifests and configuration, and logs in if asked."""
+
     def __init__(self, name: str, login: Mapping[str, str]) -> None:
         host, _, path = name.partition("/")
         self._repository, _, self._reference = path.partition("@" if "@" in path else ":")

@@ -1,1 +1,1 @@
-"""A sandbox that can be reached only by starting commands in it, as on Docker and Prime."""
+"""A remote sandbox can be reached only by starting commands in it, as on Docker and Prime."""

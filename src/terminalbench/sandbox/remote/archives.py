@@ -1,4 +1,4 @@
-"""Tar archives on their way into a container, and out of it, when they are untrusted."""
+"""These functions pack tar archives for a container, and unpack its untrusted ones."""
 
 import asyncio
 import io
@@ -21,7 +21,7 @@ HEADROOM = MAX_ENTRIES * 2048
 
 
 def folders_of(files: Tree) -> list[Entry]:
-    """Those listed and those implied, parents first."""
+    """The folders that are listed or implied, parents first."""
     found: dict[str, Entry] = {}
     for entry in files.entries:
         if entry.content is None:
@@ -62,7 +62,7 @@ def pack(entries: Iterable[Entry], sink: IO[bytes], owner: tuple[int, int] = (0,
 
 
 def pack_folder(folder: Path, name: str, tar: tarfile.TarFile) -> None:
-    """A folder of this machine, as root's."""
+    """Add a folder of this machine, with root as its owner."""
 
     def as_root(info: tarfile.TarInfo) -> tarfile.TarInfo:
         info.uid = info.gid = 0
@@ -104,7 +104,7 @@ def smallest_first(data: bytes, limit: int) -> Tree:
 
 
 def _members(data: bytes) -> list[tarfile.TarInfo]:
-    """As many as can be read, since the archive may have been cut."""
+    """As many members as can be read, since the archive may have been cut."""
     members: list[tarfile.TarInfo] = []
     with (
         suppress(tarfile.TarError, ValueError, RecursionError),

@@ -1,4 +1,4 @@
-"""Telling our scripts' own lines from the output around them."""
+"""A random delimiter tells our scripts' own lines from the output around them."""
 
 import os
 import re
@@ -9,17 +9,20 @@ from terminalbench.sandbox.protocol import Sink
 _MAX_DIGITS = 12
 
 
-def new_mark() -> str:
-    """Output cannot hold it by chance, and a command that was not told it cannot guess it."""
+def new_delimiter() -> str:
+    """A random delimiter, which output cannot hold by chance and a command cannot guess."""
     return "\x1e" + os.urandom(12).hex()
 
 
 class FrameReader:
-    """Takes a stream in pieces of any size. A line of ours is the mark, a number and a newline."""
+    """This reader splits a stream, in pieces of any size, into output and our own lines.
 
-    def __init__(self, mark: str, output: Sink, number: Callable[[int], None]) -> None:
-        self._mark = mark.encode()
-        self._line = re.compile(re.escape(self._mark) + rb"(\d{1,%d})\n" % _MAX_DIGITS)
+    A line of ours is the delimiter, a number and a newline.
+    """
+
+    def __init__(self, delimiter: str, output: Sink, number: Callable[[int], None]) -> None:
+        self._delimiter = delimiter.encode()
+        self._line = re.compile(re.escape(self._delimiter) + rb"(\d{1,%d})\n" % _MAX_DIGITS)
         self._output, self._number = output, number
         self._held = b""
 
@@ -29,8 +32,9 @@ class FrameReader:
             self._emit(data[start : line.start()])
             self._number(int(line[1]))
             start = line.end()
-        end = data.rfind(self._mark[:1], max(start, len(data) - len(self._mark) - _MAX_DIGITS))
-        if end < 0 or not self._mark.startswith(data[end : end + len(self._mark)]):
+        earliest = max(start, len(data) - len(self._delimiter) - _MAX_DIGITS)
+        end = data.rfind(self._delimiter[:1], earliest)
+        if end < 0 or not self._delimiter.startswith(data[end : end + len(self._delimiter)]):
             end = len(data)
         self._held = data[end:]
         self._emit(data[start:end])

@@ -1,29 +1,32 @@
-"""A command that scripts/relay.sh runs."""
+"""scripts/relay.sh runs each command of a remote sandbox, and reports its pid and exit code."""
 
 import asyncio
+import posixpath
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from typing import IO, Any
 
 from terminalbench.core import timers
-from terminalbench.sandbox.protocol import CANNOT_START, Sink
+from terminalbench.sandbox.protocol import CANNOT_START, Command, Sink
 from terminalbench.sandbox.remote import archives
 from terminalbench.sandbox.remote.framing import FrameReader
-from terminalbench.sandbox.remote.provider import Exec
+from terminalbench.sandbox.remote.provider import Container, Exec
 from terminalbench.tasks.tree import Tree
 
 KILLED = 137
 
 _MAX_REWARDS = 64 * 2**20
-_KILL_PATIENCE = 5
-_LAST_OUTPUT_PATIENCE = 2
+_KILL_TIMEOUT = 5
+_LAST_OUTPUT_TIMEOUT = 2
 
 
 class RemoteProcess:
+    """This class follows a command through the stream of its relay script."""
+
     def __init__(
         self,
         started: Exec,
-        mark: str,
+        delimiter: str,
         sinks: tuple[Sink, Sink | None],
         check_sandbox: Callable[[], Awaitable[None]],
         stop: Callable[[int], Awaitable[object]],
@@ -42,8 +45,8 @@ class RemoteProcess:
         """Its pid is known, or never will be."""
         self._ended = asyncio.Event()
         self._streams = {
-            1: FrameReader(mark, self._output, self._output_marked),
-            2: FrameReader(mark, self._errors, self._errors_marked),
+            1: FrameReader(delimiter, self._output, self._output_number),
+            2: FrameReader(delimiter, self._errors, self._errors_number),
         }
         self.reader = asyncio.create_task(self._read())
 
@@ -75,7 +78,7 @@ class RemoteProcess:
         if self._pid is not None and not self._ended.is_set():
             await self._stop(self._pid)
             with suppress(TimeoutError):
-                async with timers.timeout(_KILL_PATIENCE):
+                async with timers.timeout(_KILL_TIMEOUT):
                     await self._ended.wait()
             if not self._ended.is_set():  # The sandbox is too broken to kill it. Nobody must wait.
                 self._code = KILLED
@@ -88,7 +91,7 @@ class RemoteProcess:
         """The daemon may never close the stream of an exec that dies with its container."""
 
         def close_soon(_: object) -> None:
-            asyncio.get_running_loop().call_later(_LAST_OUTPUT_PATIENCE, self.close)
+            asyncio.get_running_loop().call_later(_LAST_OUTPUT_TIMEOUT, self.close)
 
         watch = asyncio.create_task(container_ending)
         watch.add_done_callback(close_soon)
@@ -104,8 +107,8 @@ class RemoteProcess:
         try:
             # To the very end: a server that the command left behind may go on writing.
             while piece := await self._stream.read():
-                if unmarker := self._streams.get(piece[0]):
-                    unmarker.feed(piece[1])
+                if frames := self._streams.get(piece[0]):
+                    frames.feed(piece[1])
             if self._sealed and self._pid is None:
                 self._stderr(bytes(self._rewards))
         finally:
@@ -115,7 +118,7 @@ class RemoteProcess:
         if self._code is None:
             self._stdout(data)
 
-    def _output_marked(self, number: int) -> None:
+    def _output_number(self, number: int) -> None:
         if self._pid is None:
             self._pid = number
             self.began.set()
@@ -124,12 +127,12 @@ class RemoteProcess:
             self._settle()
 
     def _errors(self, data: bytes) -> None:
-        if self._sealed:  # Or why the seal failed: the daemon keeps no order between streams.
+        if self._sealed:  # Or why sealing failed: the daemon keeps no order between streams.
             self._rewards += data[: _MAX_REWARDS - len(self._rewards)]
         elif self._awaits_stderr or self._code is None:
             self._stderr(data)
 
-    def _errors_marked(self, _: int) -> None:
+    def _errors_number(self, _: int) -> None:
         self._awaits_stderr = False
         self._settle()
 
@@ -140,7 +143,7 @@ class RemoteProcess:
 
 
 class Unstarted:
-    """A command that could not start, and has said why."""
+    """This stands for a command that could not start, and has said why."""
 
     def write(self, data: bytes) -> None:
         pass
@@ -156,3 +159,15 @@ class Unstarted:
 
     async def rewards(self, limit: int) -> Tree:
         return Tree()
+
+
+def for_relay(container: Container, command: Command) -> dict[str, str]:
+    """The variables that tell scripts/relay.sh what to run."""
+    env = {**container.env, **command.env}
+    words = [*(f"{name}={value}" for name, value in env.items()), *command.argv]
+    variables = {f"TBENCH_{number}": word for number, word in enumerate(words)}
+    quoted = " ".join(f'"${{{name}}}"' for name in variables)
+    return variables | {
+        "TBENCH_WORDS": f'-i -- "HOME=${{HOME}}" {quoted}',
+        "TBENCH_CWD": posixpath.join(container.workdir, command.cwd or ""),
+    }

@@ -1,4 +1,4 @@
-"""The sandbox protocol, from commands that our scripts relay."""
+"""A remote sandbox does all of its work through our scripts in a provider's containers."""
 
 import asyncio
 import hashlib
@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -31,21 +31,21 @@ from terminalbench.sandbox.protocol import (
     Stamp,
 )
 from terminalbench.sandbox.remote import archives
-from terminalbench.sandbox.remote.files import RemoteFiles
-from terminalbench.sandbox.remote.framing import new_mark
-from terminalbench.sandbox.remote.process import KILLED, RemoteProcess, Unstarted
+from terminalbench.sandbox.remote.file_server import RemoteFiles
+from terminalbench.sandbox.remote.framing import new_delimiter
+from terminalbench.sandbox.remote.process import KILLED, RemoteProcess, Unstarted, for_relay
 from terminalbench.sandbox.remote.provider import (
     Container,
     ContainerProvider,
     Exec,
     PrivilegedSidecar,
-    Refused,
+    RequestRefused,
     Stream,
 )
 from terminalbench.sandbox.remote.tunnel import Tunnel
-from terminalbench.sandbox.remote.variables import for_relay
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.sandbox.toolkit import TOOLS
+from terminalbench.sandbox.users import User
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import TESTS_DIR
 from terminalbench.tasks.tree import Tree
@@ -62,54 +62,48 @@ _DEATH_PATIENCE = 5
 _SETTLE_SECONDS, _LISTEN_SECONDS = 5, 60
 
 
-@dataclass(frozen=True)
-class _User:
-    uid: int
-    groups: tuple[int, ...]
-    """Its own first."""
-    home: str
-
-
 class RemoteSandbox:
+    """This class implements the sandbox protocol on a `ContainerProvider`."""
+
     facts: Facts
     _sidecar: PrivilegedSidecar
 
     def __init__(
         self, provider: ContainerProvider, service: str | None, guard: StorageGuard | None = None
     ) -> None:
-        """`service` is the agent's own, if the provider has several. `guard` is for a shared disk."""
+        """`service` names the agent's among several services. `guard` watches a shared disk."""
         self._provider, self._service, self._guard = provider, service, guard
-        self._born = time.monotonic()
+        self._created = time.monotonic()
         self._started_at = ""
-        """By the container's clock."""
+        """When it started, by the container's clock."""
         self._containers: dict[str | None, Container] = {}
         self._remote_files: dict[str | None, RemoteFiles] = {}
         self._processes: set[RemoteProcess] = set()
         self._tunnels: list[Tunnel] = []
-        self._users: dict[str, _User] = {}
+        self._users: dict[str, User] = {}
         self._image_tests = Tree()
         self._layout: str | None = None
-        """Its opening's, for as long as nothing may have added or removed a path."""
+        """The container's first layout, until something may have added or removed a path."""
         self._said = BoundedOutput(2000)
         self._watcher: asyncio.Task[None] | None = None
-        self._death: Fault | None = None
+        self._fatal: Fault | None = None
         self._oom_kills = 0
         self._policy: NetworkPolicy | None = None
         self._closing: asyncio.Future[None] | None = None
 
     async def start(self, policy: NetworkPolicy, bundle: Path | None) -> None:
-        opening = await self._provider.open(bundle)
-        launch, self._policy = opening.launch, policy
-        facts = (opening.image, launch.workdir, launch.env, TOOLS, opening.limits)
+        opened = await self._provider.open(bundle)
+        launch, self._policy = opened.launch, policy
+        facts = (opened.image, launch.workdir, launch.env, TOOLS, opened.limits)
         mount = BUNDLE_MOUNT if bundle else None
-        self.facts = Facts(*facts, bool(launch.service), mount, opening.cores)
-        self._containers[None] = opening.container
-        self._sidecar = sidecar = opening.sidecar
+        self.facts = Facts(*facts, bool(launch.service), mount, opened.cores)
+        self._containers[None] = opened.container
+        self._sidecar = sidecar = opened.sidecar
         remote_files = RemoteFiles(
-            sidecar.start_file_server, self._lost, opening.foreign, sidecar.is_file_server_stopped
+            sidecar.start_file_server, self._lost, opened.foreign, sidecar.is_file_server_stopped
         )
         self._remote_files[None] = remote_files
-        self._watcher = asyncio.create_task(self._watch(opening.init))
+        self._watcher = asyncio.create_task(self._watch(opened.init))
         try:
             # Each may start a container.
             both = asyncio.gather(
@@ -120,8 +114,8 @@ class RemoteSandbox:
                 if isinstance(outcome, BaseException):
                     raise outcome
             self._started_at = str(now)
-            await remote_files.open_folders(opening.open_folders)
-            for folder, files in opening.files.items():
+            await remote_files.open_folders(opened.open_folders)
+            for folder, files in opened.files.items():
                 await self.upload(files, folder)
             if found := await remote_files.download(TESTS_DIR, _MAX_IMAGE_TESTS):
                 self._image_tests = found.files
@@ -129,10 +123,10 @@ class RemoteSandbox:
             party = Party.SANDBOX if fault.party is Party.AGENT else fault.party
             message = f"The sandbox did not start. {fault.message} {self._said.text()}".strip()
             raise Fault(party, message, stops_run=fault.stops_run) from None
-        self._layout = opening.layout
+        self._layout = opened.layout
         if self._guard:
             self._guard.add(self)
-        opening.init.write(b"\n")
+        opened.init.write(b"\n")
         others = await self._provider.ready()
         for name, container in others.items():
             self._containers[name] = container
@@ -144,45 +138,45 @@ class RemoteSandbox:
     async def spawn(
         self, command: Command, stdout: Sink, stderr: Sink | None = None
     ) -> SealedProcess:
-        container, mark = self._container(command.service), new_mark()
+        container, delimiter = self._container(command.service), new_delimiter()
         if container is None:
             return _unstarted(f"the task has no service {command.service!r}", stderr or stdout)
-        variables = for_relay(container, command) | {"TBENCH_MARK": mark}
+        variables = for_relay(container, command) | {"TBENCH_DELIMITER": delimiter}
         variables |= {"TBENCH_SPLIT": "1" if stderr else "", "TBENCH_TESTS": ""}
         try:
             starting = container.execute("relay", command.user or container.user, variables)
-            return await self._follow(starting, command.service, mark, (stdout, stderr))
-        except Refused as error:
+            return await self._follow(starting, command.service, delimiter, (stdout, stderr))
+        except RequestRefused as error:
             await self._check()
             if error.is_outage:
                 raise
             return _unstarted(error.said, stderr or stdout)
 
     async def spawn_sealed(self, command: Command, tests: Tree, output: Sink) -> SealedProcess:
-        container, mark = self._agents(), new_mark()
+        container, delimiter = self._agent_container(), new_delimiter()
         wanted = command.user or container.user
-        becoming: tuple[str, ...] = ("0",)
+        ids: tuple[str, ...] = ("0",)
         if wanted not in _ROOT:
             try:
                 user = await self._user(wanted)
             except LookupError as error:
                 return _unstarted(str(error), output)
-            becoming = (str(user.uid), str(user.groups[0]), ",".join(map(str, user.groups)))
+            ids = user.as_arguments()
             command = replace(command, env={"HOME": user.home, **container.env, **command.env})
         files = overlay(self._image_tests, tests)
         with tempfile.TemporaryFile() as archive:
             entries = (*archives.folders_of(files), *archives.leaves_of(files))
             size = await asyncio.to_thread(archives.pack, entries, archive)
             variables = for_relay(container, command) | {
-                "TBENCH_MARK": mark,
+                "TBENCH_DELIMITER": delimiter,
                 "TBENCH_TESTS": str(size),
             }
             said = BoundedOutput(2000)
             try:
-                await self._check()  # Which also brings back a privileged sidecar that was killed.
-                starting = self._sidecar.execute_sealed(variables, *becoming)
-                process = await self._follow(starting, None, mark, (output, said), sealed=True)
-            except Refused as error:
+                await self._check()  # This also restarts a sidecar that was killed.
+                starting = self._sidecar.execute_sealed(variables, *ids)
+                process = await self._follow(starting, None, delimiter, (output, said), sealed=True)
+            except RequestRefused as error:
                 raise await self._lost(error.said, error.is_outage) from None
             if not process.started:
                 raise await self._lost(f"the tests could not be sealed off: {said.text().strip()}")
@@ -192,13 +186,13 @@ class RemoteSandbox:
         return process
 
     async def upload(self, files: Tree, directory: str) -> None:
-        wanted, owner, self._layout = self._agents().user, (0, 0), None
+        wanted, owner, self._layout = self._agent_container().user, (0, 0), None
         if wanted not in _ROOT:
             try:
                 user = await self._user(wanted)
             except LookupError as error:
                 raise Fault(Party.AGENT, f"The sandbox's user is gone: {error}") from None
-            owner = (user.uid, user.groups[0])
+            owner = (user.uid, user.gid)
         await self._remote_files[None].upload(
             files, posixpath.join(self.facts.workdir, directory), owner
         )
@@ -208,7 +202,7 @@ class RemoteSandbox:
         if container is None:
             return None
         path = posixpath.join(container.workdir, path)
-        if container is self._agents():
+        if container is self._agent_container():
             return await self._remote_files[None].download(path, limit)
         try:
             return await self._remote_files[service].download(path, limit)
@@ -217,11 +211,11 @@ class RemoteSandbox:
             return None
 
     async def set_network(self, policy: NetworkPolicy) -> None:
-        self._agents()
+        self._agent_container()
         if policy != self._policy:
             try:
                 await uninterrupted(self._provider.set_network(policy))
-            except Refused:
+            except RequestRefused:
                 await self._check()
                 raise
             self._policy = policy
@@ -239,15 +233,15 @@ class RemoteSandbox:
 
     async def mark(self) -> None:
         digest = self._layout and hashlib.sha256(self._layout.encode()).hexdigest()[:32]
-        await self._remote_files[None].mark(
+        await self._remote_files[None].take_baseline(
             cache_dir() / "docker" / "paths" / digest if digest else None
         )
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        found = await self._remote_files[None].changes(archive, limit, self._sidecar.agent_born)
+        found = await self._remote_files[None].changes(archive, limit, self._sidecar.agent_created)
         if self._guard:
             await self._guard.confirm(self, found, archive)
-        self._agents()
+        self._agent_container()
         return found
 
     async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
@@ -261,7 +255,7 @@ class RemoteSandbox:
         return await self._remote_files[None].processes()
 
     async def oom_kills(self) -> int:
-        if self.facts.limits.memory_mb and not self._death and not self._closing:
+        if self.facts.limits.memory_mb and not self._fatal and not self._closing:
             with suppress(Fault):
                 self._oom_kills = await self._remote_files[None].oom_kills()
         return self._oom_kills
@@ -271,7 +265,7 @@ class RemoteSandbox:
 
     async def stored_bytes(self) -> int:
         """The most that one of its services holds, since they may share volumes."""
-        times = (self._sidecar.agent_born, self._started_at)
+        times = (self._sidecar.agent_created, self._started_at)
         sizes = [0]
         for remote_files in list(self._remote_files.values()):
             with suppress(Fault):  # A service may have ended.
@@ -282,13 +276,13 @@ class RemoteSandbox:
         return await self._remote_files[None].disk()
 
     async def end(self, fault: Fault) -> None:
-        self._death = fault
+        self._fatal = fault
         await self.close()
 
     async def cause_of_failure(self) -> Fault | None:
-        if not self._death and not self._closing and self._provider.has_lost_network():
+        if not self._fatal and not self._closing and self._provider.has_lost_network():
             return Fault(Party.SANDBOX, "The container that gave the sandbox its network ended.")
-        return self._death or (self._guard.full_since(self._born) if self._guard else None)
+        return self._fatal or (self._guard.full_since(self._created) if self._guard else None)
 
     async def close(self) -> None:
         self._closing = self._closing or asyncio.ensure_future(self._tear_down())
@@ -299,7 +293,7 @@ class RemoteSandbox:
             self._guard.remove(self)
         try:
             await self._provider.remove()
-        except Refused as error:  # The back end tries again when it closes.
+        except RequestRefused as error:  # The back end tries again when it closes.
             log.debug("A sandbox could not be removed: %s", error)
         finally:
             for process in self._processes:
@@ -315,7 +309,7 @@ class RemoteSandbox:
         self,
         starting: Awaitable[Exec],
         service: str | None,
-        mark: str,
+        delimiter: str,
         sinks: tuple[Sink, Sink | None],
         *,
         sealed: bool = False,
@@ -327,7 +321,7 @@ class RemoteSandbox:
 
         async def begin() -> RemoteProcess:
             async with timers.timeout(_START_TIMEOUT):
-                parts = (await starting, mark, sinks, self._check, stop)
+                parts = (await starting, delimiter, sinks, self._check, stop)
                 process = RemoteProcess(*parts, sealed=sealed)
                 self._processes.add(process)
                 process.reader.add_done_callback(lambda _: self._processes.discard(process))
@@ -346,30 +340,31 @@ class RemoteSandbox:
             raise
 
     async def _settle(self, service: str) -> None:
-        """Tasks rely on the seconds that other harnesses take to start an agent."""
+        """Wait for a service to go idle. Tasks rely on other harnesses' slower start."""
         argv = TOOLS.script("settle", str(_SETTLE_SECONDS), str(_LISTEN_SECONDS))
         await run(self, Command(argv, "/", "0:0", service=service), timeout=2 * _LISTEN_SECONDS)
 
-    async def _user(self, wanted: str) -> _User:
-        """As a command gets it, and without privileges, since the agent writes /etc/passwd."""
+    async def _user(self, wanted: str) -> User:
+        """Ask an unprivileged command for the user's ids, since the agent writes /etc/passwd."""
         if wanted not in self._users:
             argv = TOOLS.program("bash", "-pc", 'printf "\\0%s" "$HOME" $UID ${GROUPS[*]}')
             command = Command(argv, "/", wanted, {"LD_PRELOAD": "", "SHELL": "sh"})
             result = await run(self, command, timeout=_START_TIMEOUT, limit=2**16)
             try:
                 _, home, uid, own, *others = result.output.split("\0")
-                self._users[wanted] = _User(int(uid), (int(own), *map(int, others)), home)
+                groups = (int(own), *map(int, others))
+                self._users[wanted] = User(int(uid), int(own), groups, home)
             except ValueError:
                 raise LookupError(result.output.strip()[:500]) from None
         return self._users[wanted]
 
     def _container(self, service: str | None) -> Container | None:
-        agents = self._agents()
+        agents = self._agent_container()
         return agents if service in (None, self._service) else self._containers.get(service)
 
-    def _agents(self) -> Container:
-        if self._death:
-            raise self._death
+    def _agent_container(self) -> Container:
+        if self._fatal:
+            raise self._fatal
         if self._closing:
             raise Fault(Party.SANDBOX, "The sandbox is not running.")
         return self._containers[None]
@@ -380,28 +375,28 @@ class RemoteSandbox:
 
     async def _check(self) -> None:
         """Raise if the sandbox has ended."""
-        self._agents()
+        self._agent_container()
         await self._remote_files[None].ping()
 
     async def _lost(self, symptom: str, is_outage: bool = False) -> Fault:
         """Why nothing can be done in the agent's container."""
-        container = self._agents()
+        container = self._agent_container()
         assert self._watcher
         await asyncio.wait([self._watcher], timeout=_DEATH_PATIENCE)
-        self._agents()
+        self._agent_container()
         if not self._watcher.done():
             party = Party.SANDBOX if is_outage else Party.AGENT
             return Fault(party, f"The sandbox is running but cannot be used: {symptom}")
         code, ran_out = await container.ending()
         if ran_out and code == KILLED:
             self._oom_kills += 1
-            self._death = LimitExceeded("memory", "The sandbox ran out of memory and ended.")
+            self._fatal = LimitExceeded("memory", "The sandbox ran out of memory and ended.")
         elif code is None:
-            self._death = Fault(Party.SANDBOX, "The sandbox was killed from outside.")
+            self._fatal = Fault(Party.SANDBOX, "The sandbox was killed from outside.")
         else:
             message = f"The sandbox's first process was made to exit (code {code})."
-            self._death = Fault(Party.AGENT, message)
-        return self._death
+            self._fatal = Fault(Party.AGENT, message)
+        return self._fatal
 
 
 async def _start_file_server(container: Container, variables: Mapping[str, str]) -> Stream:

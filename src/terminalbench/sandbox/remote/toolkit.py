@@ -1,7 +1,6 @@
-"""The toolkit for such a sandbox: it has more programs, and may be for another kind of machine."""
+"""A remote sandbox's toolkit has more programs, and may be for another kind of machine."""
 
 import asyncio
-import hashlib
 import platform
 import re
 import sys
@@ -29,42 +28,39 @@ PROGRAMS = (
 _SUBDIRS = {"x86_64": "linux-64", "aarch64": "linux-aarch64"}
 
 
-def kit_identity(machine: str) -> str:
-    identity = hashlib.sha256(repr((PROGRAMS, machine)).encode())
-    for script in sorted(toolkit.SCRIPTS.iterdir()):
-        identity.update(script.read_bytes())
-    return identity.hexdigest()[:16]
+def toolkit_identity(machine: str) -> str:
+    return toolkit.identity((PROGRAMS, machine))
 
 
-async def kit_folder(machine: str) -> Path:
+async def toolkit_folder(machine: str) -> Path:
     if sys.platform == "linux" and platform.machine() == machine:
         return await toolkit.local_toolkit(PROGRAMS)
-    return await _fetched_kit(machine)
+    return await _fetched_toolkit(machine)
 
 
-async def _fetched_kit(machine: str) -> Path:
-    """A kit for Linux on `machine`, put together on any system without running any of it."""
+async def _fetched_toolkit(machine: str) -> Path:
+    """A toolkit for Linux on `machine`, put together on any system without running any of it."""
     if machine not in _SUBDIRS:
         raise UsageError(
             f"The sandboxes run on {machine}. Run terminalbench on such a Linux machine, "
             f"or use a daemon on {' or '.join(_SUBDIRS)}."
         )
-    kit = cache_dir() / "toolkits" / f"{machine}-{kit_identity(machine)}"
-    async with locked(kit.with_suffix(".lock")):
-        if not kit.exists():
+    folder = cache_dir() / "toolkits" / f"{machine}-{toolkit_identity(machine)}"
+    async with locked(folder.with_suffix(".lock")):
+        if not folder.exists():
             packages = [*dict.fromkeys(name for program in PROGRAMS for name in program.packages)]
             subdir = _SUBDIRS[machine]
             prefix = await programs.fetch([*packages, f"sysroot_{subdir}==2.28"], subdir)
-            await asyncio.to_thread(_assemble, kit, prefix)
-    return kit
+            await asyncio.to_thread(_assemble, folder, prefix)
+    return folder
 
 
-def _assemble(kit: Path, prefix: Path) -> None:
+def _assemble(folder: Path, prefix: Path) -> None:
     [sysroot] = prefix.glob("*-conda-linux-gnu/sysroot")
     available = {
         path.name: path
-        for folder in (sysroot / "lib64", prefix / "lib")
-        for path in folder.glob("lib*.so.*")
+        for directory in (sysroot / "lib64", prefix / "lib")
+        for path in directory.glob("lib*.so.*")
     }
     found = {program.name: programs.in_prefix(prefix, program) for program in PROGRAMS}
     libraries = {"ld.so": next(sysroot.glob("lib*/ld-linux-*.so.*"))}
@@ -75,4 +71,4 @@ def _assemble(kit: Path, prefix: Path) -> None:
             if name in available and name not in libraries:
                 libraries[name] = available[name]
                 waiting.append(available[name])
-    toolkit.assemble(kit, found, libraries, sysroot / "usr/lib/locale/C.utf8")
+    toolkit.assemble(folder, found, libraries, sysroot / "usr/lib/locale/C.utf8")

@@ -1,4 +1,4 @@
-"""A port in a container that this process serves, through scripts/tunnel.pl.
+"""A tunnel lets this process serve a port in a container, through scripts/tunnel.pl.
 
 One stream carries every connection. A frame is its kind, a connection's number, a size, and that
 much data. Empty data ends one direction. Neither side has more than a few of a connection's pieces
@@ -30,6 +30,8 @@ _PIECES_UNDER_WAY = 8
 
 
 class _FrameKind(IntEnum):
+    """A frame is of one of these kinds."""
+
     LISTENING = 0
     """Its number is the port."""
     OPENED = 1
@@ -43,18 +45,22 @@ class _FrameKind(IntEnum):
 
 
 @dataclass
-class _Connection:
+class _Channel:
+    """A channel holds one connection's received pieces, and its room to send more."""
+
     received: asyncio.Queue[bytes] = field(default_factory=asyncio.Queue)
     room: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(_PIECES_UNDER_WAY))
 
 
 class Tunnel:
+    """This is our end of the tunnel, which gives each connection to an asyncio protocol."""
+
     def __init__(
         self, stream: Stream, accept: Callable[[bytes, Callable[[], None]], asyncio.Protocol]
     ) -> None:
         """`accept` gets the data of the frame that opens a connection, and a way to reset it."""
         self._stream, self._accept = stream, accept
-        self._connections: dict[int, tuple[_Connection, asyncio.Task[None]]] = {}
+        self._connections: dict[int, tuple[_Channel, asyncio.Task[None]]] = {}
         self._said = BoundedOutput(2000)
         self._reader: asyncio.Task[None] | None = None
 
@@ -97,7 +103,7 @@ class Tunnel:
                 if kind == _FrameKind.NETLINK:
                     self._netlink_received(data)
                 elif kind == _FrameKind.OPENED:
-                    connection = _Connection()
+                    connection = _Channel()
                     serving = asyncio.create_task(self._serve(number, connection, data))
                     self._connections[number] = (connection, serving)
                 elif number in self._connections:
@@ -113,8 +119,8 @@ class Tunnel:
             for _, serving in self._connections.values():
                 serving.cancel()
 
-    async def _serve(self, number: int, connection: _Connection, opening: bytes) -> None:
-        """Through a pair of sockets, so that the protocol has a transport with nothing missing."""
+    async def _serve(self, number: int, connection: _Channel, opening: bytes) -> None:
+        """Serve a connection through a socket pair, so that its protocol gets a real transport."""
         loop, is_reset = asyncio.get_running_loop(), asyncio.Event()
 
         def send(kind: _FrameKind, data: bytes = b"") -> None:
@@ -150,7 +156,7 @@ class Tunnel:
 
 
 class RouterTunnel(Tunnel):
-    """Carries a network namespace's queued packets and redirected connections to a `Router`."""
+    """This tunnel carries a namespace's queued packets and redirected connections to a router."""
 
     def __init__(self, stream: Stream, uplink: Uplink, policy: NetworkPolicy) -> None:
         from terminalbench.sandbox.network.router import Router
@@ -166,7 +172,7 @@ class RouterTunnel(Tunnel):
 
     @staticmethod
     def arguments(steps: Sequence[netlink.NetlinkStep]) -> list[str]:
-        """Those that make the script a router's."""
+        """The arguments that make the script serve a router."""
         return [
             str(netlink.PORT),
             *(

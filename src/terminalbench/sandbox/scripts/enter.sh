@@ -1,5 +1,5 @@
-# enter.sh SCRIPT [UID GID GROUPS]: from the privileged sidecar's container, which shares the sandbox's
-# processes and network, into the sandbox's files. seal.sh goes on from there.
+# enter.sh SCRIPT [UID GID GROUPS]: enter the sandbox's file system from the privileged sidecar,
+# which already shares its processes and network. seal.sh goes on from there.
 . "${0%/*}/tools.sh"
 
 exec 5</sys/fs/cgroup 6</proc/1/ns/mnt || exit
@@ -7,7 +7,7 @@ while read -r name value; do
     [[ $name == CapBnd: ]] && allowed=$((0x$value))
 done </proc/1/status
 # Checked last, as there is no way back from a user namespace. In one, the agent could have given
-# the first process any capabilities, and mounts with a kit of its own making.
+# the first process any capabilities, and mounts with a toolkit of its own making.
 if [[ ! /proc/1/ns/user -ef /proc/self/ns/user ]]; then
     echo "The sandbox's first process has left its namespaces." >&2
     exit 1

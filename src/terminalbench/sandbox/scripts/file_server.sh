@@ -1,6 +1,6 @@
-# file_server.sh: does our file work in a container, for less than one exec apiece.
+# file_server.sh: serve requests for a container's files and processes, with no exec for each.
 # A request is a count and that many words, each ended by a null: a function below and its
-# arguments. An archive may follow. A reply is its output, TBENCH_MARK and its exit code.
+# arguments. An archive may follow. A reply is its output, TBENCH_DELIMITER and its exit code.
 . "${0%/*}/tools.sh"
 
 # folder PATH OWNER: make what is missing of it, following links and replacing what is in the way.
@@ -56,9 +56,9 @@ download() {
 
 now() { echo "$EPOCHREALTIME"; }
 
-# survey SINCE SIZE SKIPPED...: at most SIZE bytes that give each path, after its type and whether
-# it changed since that time. Without a time, the first line is the time now.
-survey() {
+# list_paths SINCE SIZE SKIPPED...: at most SIZE bytes that give each path, after its type and
+# whether it changed since that time. Without a time, the first line is the time now.
+list_paths() {
     local path skipped=() changed=(-false)
     for path in "${@:3}"; do skipped+=(-path "$path" -prune -o); done
     if [[ $1 ]]; then changed=(-newerct "@$1"); else now; fi
@@ -78,9 +78,10 @@ read_mounts() {
     done </proc/$$/mountinfo
 }
 
-# skim BORN SINCE SIZE SKIPPED...: as survey, but quickly, and only on an overlay. A change there
-# copies each folder above it, so a folder from before BORN holds none: it gets a ~, and is passed.
-skim() {
+# list_overlay CREATED SINCE SIZE SKIPPED...: as list_paths, but quickly, and only on an overlay.
+# A change there copies each folder above it, so a folder from before CREATED holds none: it gets
+# a ~, and is not entered.
+list_overlay() {
     local path kind mounts skipped=() listed
     for path in "${@:4}"; do skipped+=(-path "$path" -prune -o); done
     read_mounts "${@:4}"
@@ -93,8 +94,8 @@ skim() {
     } | tool head -c "$3"
 }
 
-# stored BORN SINCE FORMAT SKIPPED...: a line in FORMAT for each file on disk that has changed since
-# that time, and for each deleted one that is still open.
+# stored CREATED SINCE FORMAT SKIPPED...: a line in FORMAT for each file on disk that has changed
+# since that time, and for each deleted one that is still open.
 stored() {
     local kind mounts passed=(-false) link inode blocks
     local -A seen
@@ -159,7 +160,8 @@ processes() {
 
 stop() { tool bash -p "$kit/scripts/stop.sh" session "$1"; }
 
-# oom_kills: those of the sandbox, and those of the privileged sidecar, whose control group enter.sh opened.
+# oom_kills: count them in the sandbox, and in the privileged sidecar, whose control group
+# enter.sh opened.
 oom_kills() {
     local file name count
     for file in {/sys/fs/cgroup,/proc/$$/fd/5}/{memory.events,memory/memory.oom_control}; do
@@ -174,8 +176,8 @@ for path in /proc/[0-9]*; do
 done 2>&-
 
 exec 4>&2 # Nobody reads it. Unlike /dev/null, the agent cannot replace it.
-printf '%s%d\n' "$TBENCH_MARK" $$
+printf '%s%d\n' "$TBENCH_DELIMITER" $$
 while IFS= read -rd '' count && mapfile -td '' -n "$count" request; do
     "${request[@]}"
-    printf '%s%d\n' "$TBENCH_MARK" $?
+    printf '%s%d\n' "$TBENCH_DELIMITER" $?
 done

@@ -5,7 +5,7 @@
 # A job is a tree of processes, known by its first. A process that has a terminal and a group apart
 # from its parent's begins a job of its own, as in an interactive shell or a pane of tmux.
 mode=$1 looks=10 idle_looks=2
-declare -A among idle job_of listening parent group terminal runnable doomed
+declare -A among idle job_of listening parent group terminal runnable targets
 for job in "${@:3}"; do among[$job]=1; done
 exec 3<> <(:) 2>&- # Never readable: with `read -t`, a pause that needs no program.
 
@@ -78,11 +78,11 @@ found=1
 while ((found)); do
     found=0
     for pid in "${!idle[@]}" "${!job_of[@]}"; do
-        [[ ${idle[${job_of[$pid]:-0}]} && ! ${doomed[$pid]} ]] || continue
-        doomed[$pid]=1 found=1
+        [[ ${idle[${job_of[$pid]:-0}]} && ! ${targets[$pid]} ]] || continue
+        targets[$pid]=1 found=1
         kill -STOP "$pid"
     done
     scan
 done
-kill -KILL "${!doomed[@]}"
+kill -KILL "${!targets[@]}"
 exit 0

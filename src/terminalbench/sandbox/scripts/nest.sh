@@ -56,6 +56,6 @@ for (( ; count; count--)); do fresh tmpfs "$1" "$2" && shift 2 || exit; done
 
 cd "$root"
 attach --move . /
-echo # It can now be visited.
+echo # It can now be entered.
 become nsenter --root=. --wd=. -- "${loader[@]}" "$kit/bin/setsid" \
     "${loader[@]}" "$kit/bin/bash" -p "$kit/scripts/seal.sh" "$@"

@@ -1,10 +1,10 @@
 # relay.sh: run a command for an exec that tells neither its pid nor when it ended.
-#   TBENCH_WORDS  what `env -S` makes the command and its variables from, so that no command line
-#                 shows them and this shell changes none
-#   TBENCH_MARK   put before our own lines: the pid, and then the exit code on each stream
-#   TBENCH_CWD    where to run it
-#   TBENCH_SPLIT  set to keep standard error apart
-#   TBENCH_TESTS  behind the seal: the size of the archive of tests that the input starts with
+#   TBENCH_WORDS      what `env -S` makes the command and its variables from, so that no command
+#                     line shows them and this shell changes none
+#   TBENCH_DELIMITER  put before our own lines: the pid, and then the exit code on each stream
+#   TBENCH_CWD        where to run it
+#   TBENCH_SPLIT      set to keep standard error apart
+#   TBENCH_TESTS      for a sealed command: the size of the archive of tests that starts the input
 # The output goes through `cat`, which lives for as long as any child holds it. Docker would close
 # it soon after the command's end, and a server left in the background would die of SIGPIPE.
 . "${0%/*}/tools.sh"
@@ -21,7 +21,7 @@ run() {
     else
         status=127
     fi
-    printf '%s%d\n' "$TBENCH_MARK" $status
+    printf '%s%d\n' "$TBENCH_DELIMITER" $status
 }
 
 run_sealed() {
@@ -34,15 +34,15 @@ run_sealed() {
         tool find . -type f -size +64k -size -16385k -print0
         tool find . -mindepth 1 ! -type f -print0
     } 2>&- | pack --hard-dereference >&9 2>&-
-    printf '%s0\n' "$TBENCH_MARK" >&9
+    printf '%s0\n' "$TBENCH_DELIMITER" >&9
 }
 
 run_split() {
     run
-    printf '%s0\n' "$TBENCH_MARK" >&2
+    printf '%s0\n' "$TBENCH_DELIMITER" >&2
 }
 
-printf '%s%d\n' "$TBENCH_MARK" $$
+printf '%s%d\n' "$TBENCH_DELIMITER" $$
 if [[ $TBENCH_TESTS ]]; then
     exec 9>&2
     run_sealed 2>&1 | become cat

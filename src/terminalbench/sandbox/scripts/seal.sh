@@ -1,8 +1,9 @@
 # seal.sh ROLE ALLOWED UID GID GROUPS SCRIPT [ARG...]: become that user, with only the capabilities
-# in the mask ALLOWED, and then SCRIPT. Any ROLE but `agent` also keeps the seal, and `tests` first
-# mounts a private /tests and /logs/verifier.
+# in the mask ALLOWED, and then SCRIPT. Any ROLE but `agent` is sealed: it also keeps a capability
+# that the agent lacks (see confinement.py). `tests` first mounts a private /tests and
+# /logs/verifier.
 #
-# The agent may have replaced any file outside the kit and /proc, /dev/null and /dev/fd included.
+# The agent may have replaced any file outside the toolkit and /proc, /dev/null and /dev/fd included.
 # So nothing here may open one, look up a name or start a mount helper.
 . "${0%/*}/tools.sh"
 exec 6<&-

@@ -7,7 +7,7 @@
 # Parents are stopped first, since a shell goes on to its next command when its job stops. They are
 # killed last, since the kernel wakes a stopped job that loses its shell.
 mode=$1 leader=$2
-declare -A parent group session ignored controls_jobs doomed
+declare -A parent group session ignored controls_jobs targets
 order=()
 
 scan() {
@@ -26,21 +26,22 @@ scan() {
     done 2>/dev/null
 }
 
-doom() {
-    [[ ${doomed[$1]} ]] && return
-    doomed[$1]=1 found=1
+# suspend_target PID: stop it, and list it to be killed.
+suspend_target() {
+    [[ ${targets[$1]} ]] && return
+    targets[$1]=1 found=1
     order+=("$1")
     kill -STOP "$1" 2>/dev/null
 }
 
-# doom_line PID [SPARED]: PID and its ancestors in the session, up to SPARED.
-doom_line() {
+# suspend_ancestry PID [SPARED]: PID and its ancestors in the session, up to SPARED.
+suspend_ancestry() {
     local pid=$1 line=() n
-    while [[ ${session[$pid]} == "$leader" && $pid != "$2" && ! ${doomed[$pid]} ]]; do
+    while [[ ${session[$pid]} == "$leader" && $pid != "$2" && ! ${targets[$pid]} ]]; do
         line+=("$pid")
         pid=${parent[$pid]:-0}
     done
-    for ((n = ${#line[@]} - 1; n >= 0; n--)); do doom "${line[n]}"; done
+    for ((n = ${#line[@]} - 1; n >= 0; n--)); do suspend_target "${line[n]}"; done
 }
 
 found=1
@@ -50,16 +51,17 @@ while ((found)); do
     for pid in "${!parent[@]}"; do
         above=${parent[$pid]}
         if [[ $mode == session ]]; then
-            doom_line "$pid"
-            [[ ${doomed[$above]} ]] && doom "$pid"
+            suspend_ancestry "$pid"
+            [[ ${targets[$above]} ]] && suspend_target "$pid"
         elif [[ $mode == agent ]]; then
-            [[ $pid == "$leader" ]] && doom "$pid"
-            [[ ${doomed[$above]} ]] && (((ignored[$pid] & 6) != 6 || ignored[$above] & 2)) && doom "$pid"
+            [[ $pid == "$leader" ]] && suspend_target "$pid"
+            [[ ${targets[$above]} ]] && (((ignored[$pid] & 6) != 6 || ignored[$above] & 2)) &&
+                suspend_target "$pid"
         elif [[ ${session[$pid]} == "$leader" && $pid != "$leader" ]]; then
             if [[ $above == "$leader" || ${group[$pid]} == "$foreground" ]]; then
-                doom_line "$pid" "$leader"
-            elif [[ ${doomed[$above]} && ${controls_jobs[$above]} != 1 ]]; then
-                doom "$pid"
+                suspend_ancestry "$pid" "$leader"
+            elif [[ ${targets[$above]} && ${controls_jobs[$above]} != 1 ]]; then
+                suspend_target "$pid"
             fi
         fi
     done

@@ -1,4 +1,4 @@
-# Read by the scripts that call the kit's programs. The image's own are never used.
+# Read by the scripts that call the toolkit's programs. The image's own are never used.
 kit=${0%/scripts/*}
 loader=("$kit/lib/ld.so" --library-path "$kit/lib")
 

@@ -1,7 +1,7 @@
 # tunnel.pl: listen on the loopback, and carry every connection over standard input and output.
 # tunnel.pl PORT STEP...: as a router, first send the netlink messages of each step, which is
 #   PROTOCOL,IS_OPTIONAL,HEX..., and then carry the packet queue and the connections to PORT.
-# sandbox/relayed/tunnel.py is the other end, and describes the frames. No module is at hand, so
+# sandbox/remote/tunnel.py is the other end, and describes the frames. No module is at hand, so
 # Linux's constants are written out.
 my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN, $NETLINK, $PACKET) = 0 .. 6;
 my ($AF_INET, $AF_INET6, $AF_NETLINK, $SOCK_STREAM, $SOCK_RAW) = (2, 10, 16, 1, 3);

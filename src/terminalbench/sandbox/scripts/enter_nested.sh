@@ -1,4 +1,4 @@
-# visit.sh ARG...: from the virtual machine into the container of nest.sh, by `seal.sh ARG...`.
+# enter_nested.sh ARG...: from the virtual machine, run `seal.sh ARG...` in nest.sh's container.
 # The namespaces are taken from a process that is outside it, which the agent cannot move.
 . "${0%/*}/tools.sh"
 
