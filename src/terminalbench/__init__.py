@@ -1,4 +1,4 @@
-"""Evaluate AI agents on terminal tasks. Only what this module exports is public."""
+"""terminalbench evaluates AI agents on terminal tasks. It exports its public names here."""
 
 # Each name is imported on first use, so that the commands start quickly.
 from typing import TYPE_CHECKING

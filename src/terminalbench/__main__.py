@@ -1,3 +1,5 @@
+"""`python -m terminalbench` runs `tbench`."""
+
 import sys
 
 from terminalbench.cli.main import main

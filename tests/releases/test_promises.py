@@ -12,7 +12,7 @@ from terminalbench.cli.completion import all_actions
 from terminalbench.cli.main import Parser, load
 from terminalbench.runs.run import write_outputs
 from terminalbench.runs.store import RunStore
-from terminalbench.viewer.catalogue import Watched
+from terminalbench.viewer.catalogue import WatchedRun
 
 RELEASES = sorted(flags.parent for flags in Path(__file__).parent.glob("*/flags.txt"))
 
@@ -44,7 +44,7 @@ def test_its_run_opens_whole(release, tmp_path):
         "hello-file": "pass",
     }
     assert "hello.txt" in json.loads(said("export", run))["messages"][1]["content"]
-    assert "+colour = red" in json.dumps(Watched(run).attempt_view(("edit-config", 1)))
+    assert "+colour = red" in json.dumps(WatchedRun(run).attempt_view(("edit-config", 1)))
 
     shutil.rmtree(run / "details")
     write_outputs(RunStore.open(run))

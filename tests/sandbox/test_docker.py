@@ -70,7 +70,7 @@ async def test_a_daemon_that_takes_no_more_requests_is_not_the_agents_fault(
 ):
     sandbox, command = await backend.start(Environment(BASE, network=NO_NETWORK)), Command(["true"])
     with monkeypatch.context() as outage:
-        outage.setattr("terminalbench.sandbox.remote.sandbox._DEATH_PATIENCE", 0.1)
+        outage.setattr("terminalbench.sandbox.remote.sandbox._EXIT_TIMEOUT", 0.1)
         outage.setattr(backend.daemon.engine, "endpoint", DaemonEndpoint(f"unix://{tmp_path}/none"))
         for starting in (
             sandbox.spawn(command, print),

@@ -4,6 +4,7 @@ import os
 import subprocess
 
 from support.programs import missing, require
+from terminalbench.sandbox.protocol import BackendContext
 
 _OTHER_DAEMONS = ("DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIFY", "DOCKER_CERT_PATH")
 
@@ -37,4 +38,4 @@ def made_by(pid):
     shape = '{{.Label "terminalbench.owner"}} {{.Label "terminalbench"}}'
     kinds = (("container", "ls", "--all"), ("network", "ls"), ("volume", "ls"))
     lines = (line for kind in kinds for line in docker(*kind, "--format", shape).splitlines())
-    return [line.split()[1] for line in lines if f"-{pid}-" in line and "shelved" not in line]
+    return [line.split()[1] for line in lines if f"-{pid}-" in line and "cached" not in line]

@@ -25,7 +25,7 @@ def load(write):
 
 
 def settings(task, feature):
-    return [need.setting for need in task.needs if need.feature == feature]
+    return [need.setting for need in task.requirements if need.feature == feature]
 
 
 def test_one_service_needs_no_compose(load, contents):
@@ -64,7 +64,7 @@ x-note: anything
     }
     task = load(service, "volumes: {named: }", files, FROM_HOST="host")
     env = task.environment
-    assert (task.needs, task.warnings, env.compose, env.healthcheck) == ((), (), None, None)
+    assert (task.requirements, task.warnings, env.compose, env.healthcheck) == ((), (), None, None)
     assert (env.image.args, env.image.target) == ({"A": "1", "FROM_HOST": "host"}, "run")
     assert set(contents(env.image.context)) == {".dockerignore", "My.Dockerfile"}
     assert (env.entrypoint, env.command) == (("/init", "--name", "a b"), ())
@@ -105,7 +105,7 @@ def test_several_services(load, contents):
 )
 def test_what_only_compose_can_apply(load, service, top, name):
     task = load(service, top)
-    (need,) = task.needs
+    (need,) = task.requirements
     assert (need.feature, task.warnings) == (Feature.COMPOSE, ())
     assert f"{name} = " in need.setting
     assert task.environment.compose
@@ -162,7 +162,7 @@ def test_host_values_are_in_no_message_or_digest(load, write, refusal):
     service = "environment: ['K=${K}']\nshm_size: ${K}"
     task = load(service, K=secret)
     assert task.digest == load(service, K="other").digest
-    assert secret not in repr(task.needs)
+    assert secret not in repr(task.requirements)
     for broken in ("mem_limit: ${K}", "build: ${K}", "env_file: ${K}"):
         message = refusal(write("tb1", {"docker-compose.yaml": compose(broken)}), K=secret)
         assert "${K}" in message
@@ -203,7 +203,7 @@ services:
 """,
     )
     env = task.environment
-    assert (task.needs, env.workdir, env.env) == ((), "/a", {"A": "toml", "B": "toml"})
+    assert (task.requirements, env.workdir, env.env) == ((), "/a", {"A": "toml", "B": "toml"})
     assert (env.command, env.image.dockerfile) == (("sh", "-c", "sleep infinity"), "FROM debian\n")
     assert (env.healthcheck.argv, env.healthcheck.interval) == (("test", "-e", "/up"), 90)
 

@@ -44,7 +44,7 @@ def test_they_need_nothing(demo):
     assert set(demo) == set(MISTAKES)
     for task in demo.values():
         assert (task.environment.image, task.environment.network) == ("host", NO_NETWORK)
-        assert (task.needs, task.warnings) == ((), ())
+        assert (task.requirements, task.warnings) == ((), ())
 
 
 @pytest.mark.parametrize("name", MISTAKES)

@@ -20,7 +20,7 @@ IMAGE = '[environment]\ndocker_image = "debian:12"\n'
 def test_defaults(write):
     task = load_task(write("harbor"))
     (step,) = task.steps
-    assert (task.id, task.needs, task.warnings) == ("task", (), ())
+    assert (task.id, task.requirements, task.warnings) == ("task", (), ())
     assert task.environment.image == "debian:12"
     assert task.environment.command == ("sh", "-c", "sleep infinity")
     assert task.environment.scratch == ("/logs/agent", "/logs/verifier", "/logs/artifacts")
@@ -67,7 +67,7 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
 """
     task = load_task(write("harbor", {"task.toml": config}), environ={"JUDGE_KEY": "made-up"})
     (step,) = task.steps
-    assert (task.id, task.name, task.needs, task.warnings) == ("task", "acme/sorter", (), ())
+    assert (task.id, task.name, task.requirements, task.warnings) == ("task", "acme/sorter", (), ())
     assert (task.category, task.difficulty, task.tags) == ("files", "hard", ("sort", "text"))
     assert (task.environment.workdir, task.environment.network) == ("/srv", NO_NETWORK)
     assert task.environment.resources == Resources(2, 1536, 100)
@@ -99,7 +99,7 @@ healthcheck = {command = "test -e /ready", interval_sec = 0, retries = 9}
 )
 def test_needs_are_named(write, line, feature, setting):
     task = load_task(write("harbor", {"task.toml": IMAGE + line, "tests/test.bat": "exit"}))
-    assert task.needs == (Requirement(feature, f"task.toml: environment.{setting}"),)
+    assert task.requirements == (Requirement(feature, f"task.toml: environment.{setting}"),)
 
 
 def test_host_values_stay_out_of_the_digest(write):

@@ -9,7 +9,7 @@ HEAD = "instruction: Do it.\ndifficulty: easy\n"
 def test_defaults(write, contents):
     task = load_task(write("tb1"), environ={})
     (step,) = task.steps
-    assert (task.needs, task.warnings, task.category) == ((), (), "software_engineering")
+    assert (task.requirements, task.warnings, task.category) == ((), (), "software_engineering")
     assert task.environment.env == {"TEST_DIR": "/tests"}
     assert task.environment.scratch == ("/agent-logs", "/logs")
     assert task.environment.command == ("sh", "-c", "sleep infinity")

@@ -3,8 +3,7 @@ from itertools import pairwise
 from hypothesis import given, seed
 from hypothesis import strategies as st
 
-from terminalbench.trial.terminal.control import MAX_LINE, MAX_REPLY, ControlParser
-from terminalbench.trial.terminal.keys import send_commands
+from terminalbench.trial.terminal.control import MAX_LINE, MAX_REPLY, ControlParser, send_commands
 
 lines = st.binary(max_size=30).filter(lambda line: b"\n" not in line) | st.sampled_from(
     [b"%end 1 1 1", b"%begin 5 5 1", b"%output %0 x", b"%error", b""]

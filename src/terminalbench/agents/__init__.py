@@ -1,1 +1,1 @@
-"""The agents that drive a trial."""
+"""These are the agents that drive a trial."""

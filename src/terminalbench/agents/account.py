@@ -1,4 +1,4 @@
-"""A trial's clock, budget and record, as the sender of model requests uses them."""
+"""The sender of model requests reaches a trial's clock, budget and record through this."""
 
 from contextlib import AbstractContextManager
 
@@ -13,6 +13,8 @@ MAX_LOST = 10
 
 
 class TrialAccount:
+    """This is one step of a trial, as the `Account` that a sender charges."""
+
     def __init__(self, trial: Trial) -> None:
         self._trial, self._trajectory = trial, trial.trajectory
         self._deadline = trial.deadline

@@ -1,4 +1,4 @@
-"""A trial's side of the gateway: its limits, and a trajectory made from what crosses the wire.
+"""This applies a trial's limits to the gateway, and makes a trajectory of what crosses it.
 
 A request continues the reply that its history ends with. So the requests of an agent form trees,
 and each path through one is a conversation: the main one, a sub-agent's or a side call.
@@ -26,7 +26,7 @@ MAX_RECORDED_MESSAGES = 20_000
 
 @dataclass(eq=False)
 class _Exchange:
-    """A request, and its reply once there is one."""
+    """This is a request, and its reply once there is one."""
 
     parent: "_Exchange | None"
     number: int
@@ -47,7 +47,7 @@ class _Exchange:
 
 
 class GatewayRecorder(TrialAccount):
-    """Use it as a context. Which conversation is the main one is known only at its end."""
+    """This records within a `with`, since only the end shows which conversation is the main one."""
 
     def __init__(self, trial: Trial, max_turns: int | None) -> None:
         super().__init__(trial)

@@ -1,4 +1,4 @@
-"""What a name on the command line stands for, before and after it has its parameters."""
+"""A harness is what a name on the command line stands for. Its parameters make it an agent."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +12,9 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Configured:
+class ConfiguredAgent:
+    """This is an agent with its parameters applied, and what it needs of the run."""
+
     agent: Agent
     trial_settings: Mapping[str, Any] = field(default_factory=dict)
     """The fields of `TrialSettings` that its parameters decide."""
@@ -24,8 +26,10 @@ class Configured:
 
 @dataclass(frozen=True)
 class Harness:
+    """This is a kind of agent, which may or may not take a model."""
+
     name: str
     model: Literal["required", "optional", "none"]
-    configure: Callable[[Mapping[str, Any], "Model | None"], Configured]
+    configure: Callable[[Mapping[str, Any], "Model | None"], ConfiguredAgent]
     protocol: "ApiProtocol | None" = None
     """The only one that it speaks."""

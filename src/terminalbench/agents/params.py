@@ -1,4 +1,4 @@
-"""Checking an agent's settings, with messages that name the key."""
+"""This checks an agent's settings, with messages that name the key."""
 
 from typing import TYPE_CHECKING, Any, TypeVar, get_args
 
@@ -11,6 +11,8 @@ if TYPE_CHECKING:
 
 
 class Strict(BaseModel):
+    """A model with this base refuses unknown keys."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 

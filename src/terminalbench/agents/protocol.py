@@ -1,4 +1,4 @@
-"""What an agent is, and the loop that lets one work on a trial."""
+"""This says what an agent is, and lets one work on a trial from start to end."""
 
 import traceback
 from collections.abc import Awaitable, Callable
@@ -12,7 +12,7 @@ from terminalbench.trial.trial import Trial
 
 
 class Agent(Protocol):
-    """One instance serves many trials at once."""
+    """An agent works on trials. One instance serves many of them at once."""
 
     @property
     def name(self) -> str: ...
@@ -26,6 +26,8 @@ class Agent(Protocol):
 
 @runtime_checkable
 class Installable(Protocol):
+    """Such an agent must be set up in each sandbox before it works."""
+
     async def set_up(self, trial: Trial) -> None:
         """Put the agent in the sandbox, before its clock starts."""
 

@@ -1,4 +1,4 @@
-"""The two agents that need no model, and that show whether a task is sound."""
+"""These two agents need no model, and show whether a task is sound."""
 
 import shlex
 
@@ -15,7 +15,7 @@ _MAX_SHOWN = 100_000
 
 
 class Nop:
-    """Does nothing, and so should fail."""
+    """This agent does nothing, and so should fail."""
 
     name = "nop"
     version = __version__
@@ -26,7 +26,7 @@ class Nop:
 
 
 class Oracle:
-    """Runs the task's own solution, and so should pass."""
+    """This agent runs the task's own solution, and so should pass."""
 
     name = "oracle"
     version = __version__

@@ -1,11 +1,11 @@
-"""Finding an agent by what was typed. Each is imported only when chosen."""
+"""This finds an agent by what was typed. Each is imported only when chosen."""
 
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.protocol import Agent
 from terminalbench.agents.reference import Nop, Oracle
 from terminalbench.core.errors import UsageError, suggest
@@ -55,13 +55,13 @@ def _definitions() -> dict[str, Path]:
     }
 
 
-def _reference(agent: Agent, params: Mapping[str, Any], _: "Model | None") -> Configured:
+def _reference(agent: Agent, params: Mapping[str, Any], _: "Model | None") -> ConfiguredAgent:
     if params:
         raise UsageError(f"--harness-params: {agent.name} takes none, but got {', '.join(params)}.")
-    return Configured(agent)
+    return ConfiguredAgent(agent)
 
 
-def _terminus2(given: Mapping[str, Any], model: "Model | None") -> Configured:
+def _terminus2(given: Mapping[str, Any], model: "Model | None") -> ConfiguredAgent:
     from terminalbench.agents.params import parse
     from terminalbench.agents.terminus2.agent import Terminus2
     from terminalbench.agents.terminus2.params import Terminus2Params
@@ -71,20 +71,20 @@ def _terminus2(given: Mapping[str, Any], model: "Model | None") -> Configured:
     agent = Terminus2(model, params)
     size = (params.tmux_pane_width, params.tmux_pane_height)
     settings = {"terminal_size": size, "agent_timeout": params.timeout}
-    return Configured(agent, settings, agent.prompt_digest, prepare=model.preload)
+    return ConfiguredAgent(agent, settings, agent.prompt_digest, prepare=model.preload)
 
 
-def _tools(given: Mapping[str, Any], model: "Model | None") -> Configured:
+def _tools(given: Mapping[str, Any], model: "Model | None") -> ConfiguredAgent:
     from terminalbench.agents.params import parse
     from terminalbench.agents.tools import DIGEST, ToolsAgent, ToolsParams
 
     assert model
     params = parse(ToolsParams, given, "tools")
     agent = ToolsAgent(model, params)
-    return Configured(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=model.preload)
+    return ConfiguredAgent(agent, {"agent_timeout": params.timeout}, DIGEST, prepare=model.preload)
 
 
-def _command(given: Mapping[str, Any], model: "Model | None") -> Configured:
+def _command(given: Mapping[str, Any], model: "Model | None") -> ConfiguredAgent:
     from terminalbench.agents.program.configure import configure_command
 
     return configure_command(given, model)

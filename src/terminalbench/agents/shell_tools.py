@@ -1,4 +1,4 @@
-"""Commands and files for an agent that does not work through the terminal.
+"""These functions run commands and move files for an agent that uses no terminal.
 
 All of it is done by processes of the agent's user, so the sandbox's permissions hold.
 """

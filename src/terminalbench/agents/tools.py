@@ -1,4 +1,4 @@
-"""An agent that works through the model's own tool calls: read, write and run a command."""
+"""This agent works through the model's own tool calls: read, write and run a command."""
 
 import hashlib
 from collections.abc import Mapping
@@ -57,6 +57,8 @@ DIGEST = hashlib.sha256(repr((_SYSTEM, _CUT_OFF, TOOLS)).encode()).hexdigest()
 
 
 class ToolsParams(Strict):
+    """These are the `--harness-params` of `tools`."""
+
     max_turns: int = Field(
         default=100, ge=1, validation_alias=AliasChoices("max_turns", "max_iterations")
     )
@@ -66,6 +68,8 @@ class ToolsParams(Strict):
 
 
 class ToolsAgent:
+    """This answers the model's calls until it replies without one."""
+
     name = "tools"
     version = "1.0"
 

@@ -1,4 +1,4 @@
-"""A whole run from Python, as `tbench eval` makes it."""
+"""This makes a whole run from Python, as `tbench eval` does."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ from terminalbench.runs.config import SETTINGS, RunConfig, make_config
 from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.rows import Row, Slot
-from terminalbench.runs.run import Ending
+from terminalbench.runs.run import RunEnding
 from terminalbench.runs.series import run_series
 from terminalbench.trial.outcome import flag_kinds
 
@@ -35,6 +35,8 @@ else:
 
 @dataclass(frozen=True)
 class TrialResult:
+    """This is the public view of one attempt's record."""
+
     task_id: str
     attempt: int
     reward: float | None
@@ -51,6 +53,8 @@ class TrialResult:
 
 @dataclass(frozen=True)
 class RunResult:
+    """This gives a run's folder, its score and its attempts."""
+
     run_dir: Path
     total: int
     evaluated: int
@@ -114,6 +118,8 @@ def harness_name(harness: str | type) -> str:
 
 
 class _Unwatched:
+    """This watcher shows no progress."""
+
     def started(self, slot: Slot) -> None:
         pass
 
@@ -134,7 +140,7 @@ def checked_options(given: Mapping[str, object]) -> dict[str, Any]:
     return settings
 
 
-def _result(ending: Ending) -> RunResult:
+def _result(ending: RunEnding) -> RunResult:
     store, rows, tally = ending.store, ending.store.rows.values(), ending.store.count()
     counts = (tally.total, tally.evaluated, tally.errors, tally.accuracy, tally.accuracy_all)
     return RunResult(store.directory.absolute(), *counts, ending.stopped, tuple(map(_trial, rows)))

@@ -1,4 +1,4 @@
-"""One agent on one TaskSpec workspace, and the acceptance of a workspace as it stands."""
+"""A session runs one agent on a TaskSpec's workspace. A workspace can also be judged alone."""
 
 import asyncio
 import os
@@ -26,7 +26,7 @@ _BLUEPRINT_TURNS = 20
 
 @dataclass(frozen=True)
 class Provider:
-    """A model. What is left out comes from the providers' usual variables."""
+    """This names a model. What is left out comes from the providers' usual variables."""
 
     model: str
     base_url: str | None = None
@@ -37,18 +37,24 @@ class Provider:
 
 @dataclass(frozen=True)
 class AgentSpec:
+    """This names an agent and its parameters."""
+
     harness: str | type = "tools"
     params: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """This says whether the acceptance command passed, and why."""
+
     kind: Literal["aligned", "failed"]
     reason: str
 
 
 @dataclass(frozen=True)
 class AcceptanceResult:
+    """This is what the acceptance command did."""
+
     verdict: Verdict
     exit_code: int
     """1 also if the command took too long or printed too much."""
@@ -58,12 +64,16 @@ class AcceptanceResult:
 
 @dataclass(frozen=True)
 class SessionResult(AcceptanceResult):
+    """This adds what the agent did before that."""
+
     stop_reason: str
     trajectory: Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Session:
+    """This is a TaskSpec with a workspace and a model, ready for an agent."""
+
     spec: TaskSpec
     workspace_root: Path
     provider: Provider | None
@@ -84,6 +94,8 @@ class Session:
 
 
 class Blueprint(NamedTuple):
+    """This pairs a session with the agent to run in it."""
+
     session: Session
     agent_spec: AgentSpec
 

@@ -1,4 +1,4 @@
-"""A TaskSpec as a value, and its workspace as a folder on this machine."""
+"""This gives a TaskSpec as a value, and its workspace as a folder on this machine."""
 
 import json
 import os
@@ -30,6 +30,8 @@ _KEYS = {
 
 @dataclass(frozen=True)
 class TaskSpec:
+    """This is a goal, the files to start from, and the command that accepts the work."""
+
     id: str
     title: str
     repo: Mapping[str, Any]
@@ -42,6 +44,8 @@ class TaskSpec:
 
 @dataclass(frozen=True)
 class LoadedTask:
+    """This is a TaskSpec whose files have been written to a temporary folder."""
+
     spec: TaskSpec
     workspace_root: Path
     """A temporary folder, which `cleanup` or the end of a `with` block removes."""

@@ -1,4 +1,4 @@
-"""Carrying a user's folder into a sandbox, and the agent's work back into it."""
+"""This carries a user's folder into a sandbox, and the agent's work back into it."""
 
 import logging
 import os

@@ -1,4 +1,4 @@
-"""Checking one task, by running it."""
+"""This checks one task by running it."""
 
 import tempfile
 from collections.abc import AsyncIterator
@@ -29,6 +29,8 @@ async def check_task(setup: TrialSetup, task: Task, repeats: int) -> list[Findin
 
 
 class _Check:
+    """This runs the solution and the probes on one task, and yields what they show."""
+
     def __init__(self, setup: TrialSetup, task: Task) -> None:
         self._setup, self._task = setup, task
 

@@ -1,4 +1,4 @@
-"""`tbench check`."""
+"""`tbench check` finds what is broken in tasks."""
 
 import argparse
 import json
@@ -37,8 +37,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
-    from terminalbench.runs.consent import agreed_variables, passed_variables
-    from terminalbench.runs.loading import task_query
+    from terminalbench.runs.loading import agreed_variables, passed_variables, task_query
     from terminalbench.runs.overrides import with_overrides
     from terminalbench.tasks.datasets.resolve import find_tasks
     from terminalbench.tasks.load import load_each, task_set

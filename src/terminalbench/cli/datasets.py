@@ -1,4 +1,4 @@
-"""`tbench datasets`."""
+"""`tbench datasets` lists the datasets that can be named."""
 
 import argparse
 import logging

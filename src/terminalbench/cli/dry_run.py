@@ -1,4 +1,4 @@
-"""`tbench eval --dry-run`."""
+"""`tbench eval --dry-run` checks everything, and says what would run."""
 
 import json
 

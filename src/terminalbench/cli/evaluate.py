@@ -1,4 +1,4 @@
-"""`tbench eval`."""
+"""`tbench eval` runs agents on tasks, and grades them."""
 
 import argparse
 import sys

@@ -1,4 +1,4 @@
-"""`tbench export`."""
+"""`tbench export` writes a run as CSV, JUnit XML or conversations."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""`tbench image`."""
+"""`tbench image` imports, lists, pulls and prunes images."""
 
 import argparse
 from pathlib import Path

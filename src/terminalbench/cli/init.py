@@ -1,4 +1,4 @@
-"""`tbench init`."""
+"""`tbench init` writes a small task to start from."""
 
 import argparse
 import shlex

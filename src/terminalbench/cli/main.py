@@ -1,4 +1,4 @@
-"""`tbench`: finds the command, and turns errors into exit codes. It imports only what is used."""
+"""This finds the command, and turns errors into exit codes. It imports only what is used."""
 
 import argparse
 import atexit
@@ -51,6 +51,8 @@ USAGE_ERROR, INTERRUPTED = 2, 130
 
 
 class Parser(argparse.ArgumentParser):
+    """This parser takes no abbreviations, and suggests the flag that was meant."""
+
     def __init__(self, **options: object) -> None:
         # An abbreviation that works today would break when another flag is added.
         super().__init__(allow_abbrev=False, **options)  # type: ignore[arg-type]

@@ -1,4 +1,4 @@
-"""Writing the file that `--output` names."""
+"""This writes the file that `--output` names."""
 
 import re
 import sys

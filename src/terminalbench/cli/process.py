@@ -1,4 +1,4 @@
-"""This process, while it runs sandboxes: its signals, its limits and its command line."""
+"""This handles our own process while it runs sandboxes: its signals and its command line."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Showing trials as they run: a live display on a terminal, and plain lines anywhere else."""
+"""This shows trials as they run: live on a terminal, and as plain lines anywhere else."""
 
 import sys
 import time
@@ -27,6 +27,8 @@ def watcher(mode: str, *, as_json: bool) -> Watch:
 
 
 class _Lines:
+    """This prints a line for each trial that ends."""
+
     def __init__(self, total: int, shown: bool, to_stderr: bool) -> None:
         self._total, self._shown, self._to_stderr = total, shown, to_stderr
         self._done = 0
@@ -53,6 +55,8 @@ def _plain(total: int, *, shown: bool, to_stderr: bool) -> Iterator[_Lines]:
 
 
 class _Display:
+    """This draws the counts so far, and the trials under way."""
+
     def __init__(self, total: int) -> None:
         self._total = total
         self._began = time.monotonic()

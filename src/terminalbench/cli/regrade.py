@@ -1,4 +1,4 @@
-"""`tbench regrade`."""
+"""`tbench regrade` applies corrected tests to a run."""
 
 import argparse
 import sys
@@ -24,13 +24,12 @@ def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.results import conclude
     from terminalbench.runs.loading import reload_tasks
     from terminalbench.runs.regrade import regrade
-    from terminalbench.runs.run import Ending
+    from terminalbench.runs.run import RunEnding
     from terminalbench.runs.store import RunStore
 
     with RunStore.open(args.run, to_write=True) as store:
         config = changed_config(store, args)
-        ids = [task.id for task in store.plan.tasks]
-        tasks = reload_tasks(config, ids, asker(), has_agent=False)
+        tasks = reload_tasks(store.plan, config, asker(), has_agent=False)
         results = run_interruptibly(regrade(store, config, tasks))
     lines = sys.stderr if args.json else sys.stdout
     for result in results:
@@ -42,5 +41,5 @@ def main(args: argparse.Namespace) -> int:
         print(one_line(f"{before.task_id} #{before.attempt}: {change}", 600), file=lines)
     if not results:
         print("Nothing to regrade: no task has changed, and no verifier failed.", file=lines)
-    code = conclude(Ending(store), as_json=args.json)
+    code = conclude(RunEnding(store), as_json=args.json)
     return code or int(any(result.obstacle for result in results))

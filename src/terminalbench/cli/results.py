@@ -1,4 +1,4 @@
-"""How a run ended, for a person or a script, and its exit code."""
+"""This says how a run ended, to a person or a script, and gives its exit code."""
 
 import json
 import shlex
@@ -10,7 +10,7 @@ from terminalbench.cli.main import INTERRUPTED
 from terminalbench.core import console
 from terminalbench.reports.agent.figures import Counts
 from terminalbench.runs.rows import Row
-from terminalbench.runs.run import Ending
+from terminalbench.runs.run import RunEnding
 from terminalbench.runs.scheduler import pending_slots
 from terminalbench.runs.store import RunStore
 
@@ -23,14 +23,14 @@ def why(row: Row) -> str:
     return "; ".join(map(console.one_line, row.explanations))
 
 
-def figures(ending: Ending) -> dict[str, object]:
+def figures(ending: RunEnding) -> dict[str, object]:
     """What `--json` prints."""
     store = ending.store
     counts = {name: value for name, value in store.count().to_json().items() if name != "passed"}
     return {"run_dir": str(store.directory.absolute())} | counts
 
 
-def conclude(ending: Ending, *, as_json: bool, quiet: bool = False) -> int:
+def conclude(ending: RunEnding, *, as_json: bool, quiet: bool = False) -> int:
     """With `quiet`, the caller prints the figures."""
     store = ending.store
     rows = store.rows.values()

@@ -1,4 +1,4 @@
-"""`tbench resume`."""
+"""`tbench resume` goes on with a run that was interrupted."""
 
 import argparse
 from pathlib import Path
@@ -46,7 +46,7 @@ def main(args: argparse.Namespace) -> int:
     with RunStore.open(args.run, to_write=True) as store:
         config = changed_config(store, args)
         watch = watcher(config.progress, as_json=args.json)
-        tasks = reload_tasks(config, ids := {task.id for task in store.plan.tasks}, asker())
-        warn_of_added_tasks(config, ids)
+        tasks = reload_tasks(store.plan, config, asker(), has_agent=True)
+        warn_of_added_tasks(store.plan, config)
         ending = run_interruptibly(resume_run(store, config, tasks, watch))
     return conclude(ending, as_json=args.json)

@@ -1,4 +1,4 @@
-"""`tbench schema`."""
+"""`tbench schema` prints the JSON Schema of a task format."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""How several runs of one command ended, and their comparison."""
+"""This says how several runs of one command ended, and compares them."""
 
 import json
 import sys
@@ -9,11 +9,13 @@ from terminalbench.core import console
 from terminalbench.reports.comparison.compare import NotComparable, compare
 from terminalbench.reports.comparison.render import render
 from terminalbench.runs.config import RunConfig
-from terminalbench.runs.run import Ending
+from terminalbench.runs.run import RunEnding
 from terminalbench.runs.series import subject
 
 
-def conclude_series(endings: Sequence[Ending], unrun: Sequence[RunConfig], *, as_json: bool) -> int:
+def conclude_series(
+    endings: Sequence[RunEnding], unrun: Sequence[RunConfig], *, as_json: bool
+) -> int:
     codes = []
     for ending in endings:
         if not as_json:

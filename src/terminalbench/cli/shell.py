@@ -1,4 +1,4 @@
-"""`tbench shell`."""
+"""`tbench shell` opens a task's sandbox, or an attempt's files as the agent left them."""
 
 import argparse
 import logging
@@ -65,8 +65,8 @@ def main(args: argparse.Namespace) -> int:
 
 
 def _of_attempt(args: argparse.Namespace) -> tuple[RunConfig, "TaskSet", Path]:
-    from terminalbench.cli.attempts import choose_attempt
     from terminalbench.cli.resume import changed_config
+    from terminalbench.cli.show_run import choose_attempt
     from terminalbench.runs.loading import reload_tasks
     from terminalbench.runs.plan import plan_task
     from terminalbench.runs.records import last_finished
@@ -84,7 +84,7 @@ def _of_attempt(args: argparse.Namespace) -> tuple[RunConfig, "TaskSet", Path]:
             "its tests, or changed more than --keep-changes-mb."
         )
     config = changed_config(store, args)
-    tasks = reload_tasks(config, [slot[0]], asker(), has_agent=False)
+    tasks = reload_tasks(store.plan, config, asker(), has_agent=False, only=slot[0])
     if plan_task(tasks.tasks[0]).setup_digest != planned[slot[0]].setup_digest:
         log.warning("The task has changed since, so its other files may differ.")
     log.info("The files of attempt %d, without its processes.", slot[1])
@@ -99,8 +99,7 @@ def _step(task: "Task", name: str | None, *, is_last: bool) -> "Step":
 
 
 async def _open(config: RunConfig, tasks: "TaskSet", left: Path | None) -> None:
-    from terminalbench.authoring.screen import Screen
-    from terminalbench.authoring.shell import Shell
+    from terminalbench.authoring.shell import Screen, Shell
     from terminalbench.runs.setup import set_up_trials
     from terminalbench.trial.snapshot import ChangedFiles
     from terminalbench.trial.trial import AgentInfo

@@ -1,4 +1,4 @@
-"""`tbench show`: finds out what it was given, and passes it on."""
+"""`tbench show` finds out what it was given, and passes it on."""
 
 import argparse
 from pathlib import Path
@@ -26,8 +26,7 @@ def main(args: argparse.Namespace) -> int:
     run = _run_named(args.path, bool(args.task)) if args.path else _newest_run()
     if run is None:
         return _show_emulator_report(args)
-    from terminalbench.cli.attempts import choose_attempt
-    from terminalbench.cli.show_run import describe_attempt, describe_run
+    from terminalbench.cli.show_run import choose_attempt, describe_attempt, describe_run
     from terminalbench.core.console import harmless
     from terminalbench.runs.store import RunStore
 
@@ -67,9 +66,8 @@ def _newest_run() -> Path | None:
 
 @command
 def _show_emulator_report(args: argparse.Namespace) -> int:
-    from terminalbench.emulator.files import load_all
-    from terminalbench.emulator.history import made_at
-    from terminalbench.emulator.recap import recap
+    from terminalbench.emulator.files import load_all, made_at
+    from terminalbench.emulator.text_summary import recap
     from terminalbench.reports.values import printable
 
     reports = load_all([args.path] if args.path else [])

@@ -1,4 +1,4 @@
-"""A run, or one of its attempts, as text."""
+"""This chooses one attempt of a run, and gives that or the whole run as text."""
 
 import shlex
 import textwrap
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from terminalbench.cli.results import why
 from terminalbench.core.console import harmless, one_line
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, suggest
 from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import overview
 from terminalbench.runs.records import Json
@@ -104,3 +104,19 @@ def _block(text: str, last: int | None = None, margin: str = "  ") -> str:
 
 def _dollars(cost: float | None) -> str:
     return "unknown" if cost is None else f"${cost:.4f}"
+
+
+def choose_attempt(store: RunStore, task_id: str, number: int | None) -> Slot:
+    """Without a number: the first that did not pass, else the first."""
+    task_id = task_id.removesuffix("/")  # A shell completes the task's folder with one.
+    known = [task.id for task in store.plan.tasks]
+    if task_id not in known:
+        hint = suggest(task_id, known) or f" `tbench show {store.directory}` lists some."
+        raise UsageError(f"{store.directory}: has no task {task_id!r}.{hint}")
+    slots = [(task_id, n) for n in range(1, store.plan.k + 1)]
+    if number is None:
+        failed = (slot for slot in slots if slot in store.rows and not store.rows[slot].correct)
+        return next(failed, slots[0])
+    if (task_id, number) not in slots:
+        raise UsageError(f"--attempt {number}: must be from 1 to {store.plan.k} in this run.")
+    return task_id, number

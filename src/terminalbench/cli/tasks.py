@@ -1,4 +1,4 @@
-"""`tbench tasks`."""
+"""`tbench tasks` lists a dataset's tasks."""
 
 import argparse
 

@@ -1,4 +1,4 @@
-"""`tbench view`."""
+"""`tbench view` serves runs to a browser, or writes them as one page."""
 
 import argparse
 import errno

@@ -1,4 +1,4 @@
-"""What asyncio lacks: cleanup that outlasts cancellation, shared work and file locks."""
+"""These helpers add to asyncio: uninterrupted clean-up, shared work, workers and file locks."""
 
 import asyncio
 import fcntl
@@ -36,7 +36,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
 
 
 class Once(Generic[T]):
-    """Does each piece of work once, however many ask for it. A failure is not remembered."""
+    """This does each piece of work once, however many ask for it. A failure is not remembered."""
 
     def __init__(self) -> None:
         self._tasks: dict[Hashable, asyncio.Task[T]] = {}

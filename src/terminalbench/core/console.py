@@ -1,4 +1,4 @@
-"""Text for a person. What tasks and agents wrote must not be able to drive their terminal."""
+"""This prints for a person. What tasks and agents wrote cannot drive their terminal."""
 
 import io
 import logging
@@ -12,6 +12,8 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]"
 
 
 class _Messages(logging.Handler):
+    """This handler prints our log as plain lines on standard error."""
+
     def emit(self, record: logging.LogRecord) -> None:
         label = "warning: " if record.levelno >= logging.WARNING else ""
         # Looked up each time, since a live display replaces it.

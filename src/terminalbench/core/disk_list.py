@@ -1,4 +1,4 @@
-"""A list that lives on disk once it is large, so that memory does not grow with a run."""
+"""This list lives on disk once it is large, so that memory does not grow with a run."""
 
 import os
 import pickle
@@ -15,7 +15,7 @@ _HELD_BYTES = 2**18
 
 
 class DiskList(Generic[T]):
-    """What it gives back are copies."""
+    """This is an append-only list, which gives back copies."""
 
     def __init__(self, items: Iterable[T] = ()) -> None:
         self._ends = array("Q", [0])

@@ -1,4 +1,4 @@
-"""The two kinds of error: the user must change something, or a party to a trial failed."""
+"""There are two kinds of error: the user must change something, or a party to a trial failed."""
 
 import errno
 from collections.abc import Iterable, Iterator
@@ -7,10 +7,12 @@ from enum import StrEnum
 
 
 class UsageError(Exception):
-    """Bad input. The message names the file or flag, the cause and the fix. Exit code 2."""
+    """The input is bad. The message names the file or flag, the cause and the fix. Exit code 2."""
 
 
 class Party(StrEnum):
+    """Each fault is blamed on one of these."""
+
     TASK = "task"
     SANDBOX = "sandbox"
     MODEL = "model"
@@ -20,7 +22,7 @@ class Party(StrEnum):
 
 
 class Fault(Exception):
-    """A failure, blamed on the party behind the boundary where it was seen."""
+    """This is a failure, blamed on the party behind the boundary where it was seen."""
 
     def __init__(self, party: Party, message: str, *, stops_run: bool = False) -> None:
         super().__init__(message)

@@ -1,4 +1,4 @@
-"""Readers of a flag's value, for argparse's `type`."""
+"""These functions read a flag's value, for argparse's `type`."""
 
 import argparse
 import math

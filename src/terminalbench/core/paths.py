@@ -1,4 +1,4 @@
-"""Where we keep files on this machine."""
+"""These are the folders where we keep files on this machine."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Outside programs: the machine's own when recent enough, else a pinned build, fetched once."""
+"""This finds outside programs: the machine's own if recent enough, else a pinned build."""
 
 import asyncio
 import hashlib
@@ -21,6 +21,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Program:
+    """This describes a program that we need, and where a build of it can be fetched."""
+
     name: str
     packages: tuple[str, ...]
     """On conda-forge."""

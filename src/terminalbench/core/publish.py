@@ -1,4 +1,4 @@
-"""Writing a file so that a reader, or a crash, sees all of the old one or all of the new."""
+"""This writes a file so that a reader, or a crash, sees all of the old one or all of the new."""
 
 import os
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Keeping keys out of what we store. Known values are matched, so a key's shape does not matter."""
+"""This keeps keys out of what we store. Known values are matched, whatever their shape."""
 
 import json
 import re
@@ -23,6 +23,8 @@ def is_secret_name(name: str) -> bool:
 
 
 class Redactor:
+    """This masks a set of secrets in text, in JSON data and in bytes."""
+
     def __init__(
         self, secrets: Iterable[str] = (), passed: Mapping[str, str] | None = None
     ) -> None:

@@ -1,4 +1,4 @@
-"""Time limits that leave out any time for which this process was suspended, as by Ctrl-Z."""
+"""These time limits leave out any time for which this process was suspended, as by Ctrl-Z."""
 
 import asyncio
 import os
@@ -14,7 +14,7 @@ _SHORTEST_SUSPENSION = 0.5
 
 
 class Suspension(NamedTuple):
-    """A stretch of time in which this process did not run."""
+    """This is a stretch of time in which this process did not run."""
 
     at: float
     """When it began, by `running_time`."""
@@ -73,7 +73,7 @@ def suspensions_since(start: float) -> list[Suspension]:
 
 
 class Timer:
-    """Calls `ring` once `left` gives no more seconds. It asks again each time that it is due."""
+    """This calls `ring` once `left` gives no more seconds. It asks again whenever it is due."""
 
     def __init__(self, left: Callable[[], float], ring: Callable[[], object]) -> None:
         self._left, self._ring = left, ring

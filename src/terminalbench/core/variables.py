@@ -1,4 +1,4 @@
-"""Settings that take their value from this machine's environment."""
+"""This fills in settings that take their value from this machine's environment."""
 
 import os
 import re

@@ -3,8 +3,10 @@
 import json
 import logging
 import os
+import re
 import time
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from itertools import count
 from pathlib import Path
 
@@ -85,3 +87,9 @@ def load_all(paths: Sequence[Path]) -> dict[Path, Json]:
     if not found:
         raise UsageError(f"{RESULTS}/ holds no emulator report. Name one, or start `tbench run`.")
     return found
+
+
+def made_at(report: Json) -> datetime:
+    # The protocol also allows a leap second and the year 0, which `datetime` does not.
+    text = re.sub(r"(?<=T\d\d:\d\d:)60", "59", report["meta"]["timestamp"].upper())
+    return datetime.fromisoformat(max(text, "0002-01-01T00:00:00Z"))

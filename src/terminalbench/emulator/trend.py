@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
-from terminalbench.emulator.history import made_at
+from terminalbench.emulator.files import made_at
 from terminalbench.reports.decision import Decision, Reason
 from terminalbench.reports.document import Block, Bullets, Cell, Heading, Paragraph, Table
 from terminalbench.reports.emulator.regression import MIN_POINTS

@@ -1,1 +1,1 @@
-"""One `Model` protocol over the providers' wire protocols."""
+"""This package reaches a model's server, for our agents and, through the gateway, for programs."""

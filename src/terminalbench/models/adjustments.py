@@ -1,4 +1,4 @@
-"""Changes to a request that a server has asked for in refusing it. None touches the user's keys."""
+"""These are changes that a server asks for in refusing a request. None touches the user's keys."""
 
 import re
 from collections.abc import Callable, Collection, Iterator
@@ -22,6 +22,8 @@ _ABOUT_OUTPUT = re.compile(r"max_(new_|completion_|output_)?tokens|output tokens
 
 @dataclass(frozen=True)
 class Adjustment:
+    """This is one such change, which is applied to the request's body."""
+
     apply: Callable[[Json], Json]
     description: str
     lasts: bool = True

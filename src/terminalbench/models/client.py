@@ -1,12 +1,12 @@
-"""A run's model. What it takes to reach one is slow to import, so that waits for its first use."""
+"""This opens a run's model. The client is slow to import, so that waits for its first use."""
 
 import asyncio
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from terminalbench.core.aio import Once
-from terminalbench.models.meter import Meter
 from terminalbench.models.settings import ModelParams, ModelSettings
+from terminalbench.models.usage import Meter
 
 if TYPE_CHECKING:
     from terminalbench.models.endpoint import ModelEndpoint
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 class Model:
-    """One instance serves all the trials of a run at once."""
+    """This is a run's model. One instance serves all its trials at once."""
 
     def __init__(self, settings: ModelSettings, meter: Meter | None = None) -> None:
         self.settings = settings

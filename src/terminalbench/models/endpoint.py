@@ -1,4 +1,4 @@
-"""A run's model server: the one address, the real key, and what has been learnt of it."""
+"""This talks to a run's model server, and alone holds the real key."""
 
 import ssl
 import urllib.request
@@ -11,10 +11,10 @@ import aiohttp
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
 from terminalbench.models.failures import Cause, Failure, diagnose, quote, retry_after
-from terminalbench.models.meter import Meter
 from terminalbench.models.pricing import PriceList
 from terminalbench.models.providers import ANTHROPIC, OPENAI, ApiProtocol, provider_at
 from terminalbench.models.settings import ModelParams, ModelSettings
+from terminalbench.models.usage import Meter
 from terminalbench.models.wire.dialect import load
 
 MAX_REPLY_BYTES = 8 * 2**20
@@ -26,7 +26,7 @@ _MAX_REDIRECTS = 3
 
 
 class ModelEndpoint:
-    """Serves all the trials of a run. Make it in the event loop."""
+    """This is the server, with what a run has learnt of it. Make it in the event loop."""
 
     def __init__(self, settings: ModelSettings, prices: PriceList, meter: Meter) -> None:
         self.settings, self.prices, self.meter = settings, prices, meter

@@ -1,4 +1,4 @@
-"""What a server's response means. Every protocol and every agent is judged by these rules.
+"""This decides what a server's response means, for every protocol and every agent.
 
 A response is a reply, a refusal, a full context, a passing failure, or a mistake in the settings.
 The provider's codes decide first, then its status, and its words only where those say too little.
@@ -18,7 +18,7 @@ _READ_CHARACTERS = 10_000
 
 
 class Cause(Enum):
-    """Why a try gave no ordinary reply."""
+    """This says why a try gave no ordinary reply."""
 
     # The model's own doing.
     REFUSAL = auto()

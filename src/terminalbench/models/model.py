@@ -1,4 +1,4 @@
-"""What an agent knows of a model, whichever wire protocol lies behind it."""
+"""These types are what an agent knows of a model, whichever protocol lies behind it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class Tool:
+    """This declares a function that the model may call."""
+
     name: str
     description: str
     parameters: Mapping[str, Any]
@@ -26,6 +28,8 @@ class Tool:
 
 @dataclass(frozen=True)
 class ToolCall:
+    """This is the model's call of a tool."""
+
     id: str
     name: str
     arguments: Json
@@ -36,7 +40,7 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Media:
-    """An image or a document in a message."""
+    """This is an image or a document in a message."""
 
     url: str
     """A `data:` URL holds the content itself."""
@@ -46,6 +50,8 @@ class Media:
 
 @dataclass(frozen=True)
 class Message:
+    """This is one turn of a conversation."""
+
     role: Literal["system", "user", "assistant", "tool"]
     text: str
     verbatim: tuple[Json, ...] = ()
@@ -63,7 +69,7 @@ class Message:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A request in no particular protocol."""
+    """This is a request in no particular protocol."""
 
     messages: Sequence[Message]
     tools: Sequence[Tool] = ()
@@ -77,7 +83,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class Sampled:
-    """As the server gave them. Tokenising the text again could give other ids."""
+    """These are a reply's tokens as the server gave them. Tokenising again could give others."""
 
     prompt_token_ids: list[int] | None
     completion_token_ids: list[int] | None
@@ -86,6 +92,8 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Reply:
+    """This is what the model answered, and what that cost."""
+
     text: str
     usage: Usage
     reasoning: str = ""

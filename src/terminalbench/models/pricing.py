@@ -1,4 +1,4 @@
-"""A model's prices and context size, from the user or from genai-prices' bundled data."""
+"""This finds a model's prices and context size, from the user or in genai-prices' data."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,6 +12,8 @@ from terminalbench.models.usage import Tokens, Usage
 
 
 class PriceList:
+    """This turns counts of tokens into dollars, for one model."""
+
     def __init__(self, name: str, base_url: str, own: Prices | None) -> None:
         self._listed = _look_up(name, base_url)
         rates = {f"{kind}_mtok": Decimal(str(usd)) for kind, usd in own or () if usd is not None}

@@ -1,4 +1,4 @@
-"""The providers that a model's name can pick, and the variables that hold their keys."""
+"""These are the providers that a model's name can pick, and the variables with their keys."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ PROTOCOLS: tuple[ApiProtocol, ...] = get_args(ApiProtocol)
 
 @dataclass(frozen=True)
 class KnownProvider:
-    """A hosted service, or a kind of server. The names are those of LiteLLM, which Harbor uses."""
+    """This is a hosted service or a kind of server, under the name that Harbor gives it."""
 
     name: str
     url: str | None = None

@@ -1,4 +1,4 @@
-"""One try at one request: reading the reply, judging it, and counting its cost while it comes."""
+"""This reads the reply to one try, judges it, and counts its cost while it comes."""
 
 import asyncio
 import json
@@ -31,6 +31,8 @@ _WAIT_FOR_END, _WAIT_AFTER_HANG_UP = 10, 2
 
 
 class Reception:
+    """This is one try at one request."""
+
     def __init__(
         self,
         endpoint: ModelEndpoint,

@@ -1,4 +1,4 @@
-"""One request to the model, whether one of our agents makes it or a program through the gateway."""
+"""This describes one request to the model, whether our agent makes it or a program."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -21,7 +21,7 @@ _SAME_SETTING = (
 
 @dataclass(frozen=True)
 class Original:
-    """A program's request as it wrote it, less what it may not ask for."""
+    """This is a program's request as it wrote it, less what it may not ask for."""
 
     protocol: ApiProtocol
     path: str
@@ -32,7 +32,7 @@ class Original:
 
 
 class Listener(Protocol):
-    """Passes a reply on while it comes."""
+    """A listener passes a reply on while it comes."""
 
     @property
     def has_begun(self) -> bool:
@@ -56,6 +56,8 @@ class Listener(Protocol):
 
 @dataclass(frozen=True)
 class Request:
+    """This is a request that can be written in any protocol, or passed through in its own."""
+
     prompt: Prompt
     original: Original | None = None
     listener: Listener | None = field(default=None, repr=False)

@@ -1,4 +1,4 @@
-"""The one way to the model, for our agents and for programs: limits, retries, blame and cost."""
+"""Every request to a model goes through here, for its limits, retries, blame and cost."""
 
 import asyncio
 import logging
@@ -37,7 +37,7 @@ _THE_MODELS_OWN = (Cause.REFUSAL, Cause.GARBLED, Cause.CRASH, Cause.OVERFLOW)
 
 
 class Account(Protocol):
-    """A trial's clock, budget and record."""
+    """This is what a sender needs of a trial: its clock, its budget and its record."""
 
     @property
     def has_cost_limit(self) -> bool: ...
@@ -67,7 +67,7 @@ class Account(Protocol):
 
 
 class Sender:
-    """Serves one agent in one trial. What it learns of the server's ways stays with that trial."""
+    """This serves one agent in one trial, and remembers the changes that the server asked for."""
 
     def __init__(self, endpoint: ModelEndpoint, account: Account) -> None:
         self.endpoint, self._account = endpoint, account

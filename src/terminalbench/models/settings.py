@@ -1,4 +1,4 @@
-"""Which model, where, over which protocol and with which key."""
+"""This works out which model is meant, where it is, and with which protocol and key."""
 
 import json
 import os
@@ -46,7 +46,7 @@ _Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Prices(BaseModel):
-    """US dollars for a million tokens. Cached tokens cost what input does unless given."""
+    """These are US dollars per million tokens. Cached tokens cost what input does unless given."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -57,7 +57,7 @@ class Prices(BaseModel):
 
 
 class ModelParams(BaseModel):
-    """`--model-params`. The keys named here are ours; every other goes into the request's body."""
+    """These are `--model-params`. Any key that is not named here goes into the request's body."""
 
     model_config = ConfigDict(frozen=True, extra="allow")
 
@@ -82,7 +82,7 @@ class ModelParams(BaseModel):
 
 
 class ModelSettings(BaseModel):
-    """Made by `resolve_model`. The key and the headers are in no repr and no dump."""
+    """`resolve_model` makes these. The key and the headers are in no repr and no dump."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 

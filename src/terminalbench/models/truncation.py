@@ -1,4 +1,4 @@
-"""Noticing that a server cut a prompt to fit its context, as Ollama does without a word."""
+"""This notices that a server cut a prompt to fit its context, as Ollama does without a word."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -15,6 +15,8 @@ _USUAL_CONTEXTS = [2**power for power in range(10, 19)]
 
 @dataclass(frozen=True)
 class _Counted:
+    """This is an earlier prompt, with the server's count of it."""
+
     messages: Sequence[Message]
     tools: Sequence[Tool]
     tokens: int

@@ -1,11 +1,13 @@
-"""What model calls consumed."""
+"""This counts what model calls consume, and holds a run to its cost limit."""
 
 from dataclasses import dataclass, field
+
+from terminalbench.core.errors import Fault, Party
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """One call's counts. Reads and writes of the cache are part of `prompt`."""
+    """These are one call's counts. Reads and writes of the cache are part of `prompt`."""
 
     prompt: int
     completion: int
@@ -15,7 +17,7 @@ class Tokens:
 
 @dataclass(frozen=True)
 class Usage:
-    """`Usage()` is no call at all, and the start of a sum."""
+    """This sums tokens and cost over calls. `Usage()` is no call at all."""
 
     prompt_tokens: int = 0
     """Cached tokens included."""
@@ -38,3 +40,33 @@ class Usage:
             self.calls + other.calls,
             self.estimated_cost_usd + other.estimated_cost_usd,
         )
+
+
+class Meter:
+    """This holds a whole run to its cost limit.
+
+    A trial that it cuts off gets no verdict: grading it would blame the agent for our budget.
+    """
+
+    def __init__(self, limit: float | None = None) -> None:
+        self.limit = limit
+        self.spent = 0.0
+        self.under_way: dict[object, float] = {}
+        """What each reply that is still streaming has cost."""
+
+    @property
+    def exhausted(self) -> str | None:
+        """A message, once the limit is reached."""
+        return self._complaint(self.spent)
+
+    def check(self) -> None:
+        if message := self._complaint(self.spent + sum(self.under_way.values())):
+            raise Fault(Party.HARNESS, message, stops_run=True)
+
+    def charge(self, cost: float) -> None:
+        self.spent += cost
+
+    def _complaint(self, spent: float) -> str | None:
+        if self.limit is None or spent < self.limit:
+            return None
+        return f"The run has cost ${spent:.4g}, and --max-cost is {self.limit:g}."

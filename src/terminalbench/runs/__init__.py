@@ -1,1 +1,1 @@
-"""Planning, scheduling, storing and summarising many trials."""
+"""This package plans, schedules, stores and summarises many trials."""

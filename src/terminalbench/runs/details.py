@@ -1,4 +1,4 @@
-"""`details/<task id>.json`: all that is known of a task's attempts."""
+"""This writes `details/<task id>.json`, which has all that is known of a task's attempts."""
 
 import json
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""Where a run's trials happen: here, or on a cluster."""
+"""An executor decides where a run's trials happen: here, or on a cluster."""
 
 import os
 from collections.abc import AsyncIterator
@@ -15,6 +15,8 @@ from terminalbench.trial.record import TrialRecord
 
 
 class Executor(Protocol):
+    """An executor carries out the trials that the scheduler asks for."""
+
     @property
     def concurrency(self) -> int: ...
 
@@ -26,6 +28,8 @@ class Executor(Protocol):
 
 
 class LocalExecutor:
+    """This runs trials in this process."""
+
     def __init__(self, setup: RunSetup) -> None:
         self._setup = setup
 

@@ -1,4 +1,4 @@
-"""Holding a run to one version of each named image, across resumes too."""
+"""This holds a run to one version of each named image, across resumes too."""
 
 import json
 from collections.abc import Iterator

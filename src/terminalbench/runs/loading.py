@@ -1,22 +1,29 @@
-"""This loads the tasks that a config names, as its settings change them. All of it blocks."""
+"""This loads the tasks that a config names, with only the variables that the user passes."""
 
 import glob
 import logging
-from collections.abc import Collection
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import UsageError
 from terminalbench.runs.config import RunConfig
-from terminalbench.runs.consent import Ask, NoConsent, agreed_variables, passed_variables
 from terminalbench.runs.overrides import with_overrides
+from terminalbench.runs.plan import Plan
 from terminalbench.tasks.datasets.resolve import find_tasks, resolve_tasks
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.selection import Selection
+from terminalbench.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
+Ask = Callable[[str], bool]
+"""Puts a question to the user."""
+
+_TASKS_NAMED = 3
 _MAX_LISTED = 20
 
 
@@ -51,12 +58,13 @@ def load_tasks(
 
 
 def reload_tasks(
-    config: RunConfig, ids: Collection[str], ask: Ask | None, *, has_agent: bool = True
+    plan: Plan, config: RunConfig, ask: Ask | None, *, has_agent: bool, only: str | None = None
 ) -> TaskSet:
-    """Exactly these tasks of a stored run, whatever the dataset has gained since."""
-    exact = Selection(tuple(map(glob.escape, ids)))
+    """Exactly the tasks of a stored run, or `only` one, whatever the dataset has gained since."""
+    ids = [only] if only else [task.id for task in plan.tasks]
+    exact = {"selection": Selection(tuple(map(glob.escape, ids)))} | _source(plan, config)
     try:
-        return load_tasks(config, ask, has_agent=has_agent, selection=exact)
+        return load_tasks(config, ask, has_agent=has_agent, **exact)
     except NoConsent:
         raise
     except UsageError as error:
@@ -65,14 +73,67 @@ def reload_tasks(
         ) from None
 
 
-def warn_of_added_tasks(config: RunConfig, ids: Collection[str]) -> None:
-    # The user's selection may name a task that has gone since. That is reported elsewhere.
-    with suppress(UsageError):
-        found = find_tasks(config.tasks, **task_query(config)).candidates
-        if added := [task.id for task in found if task.id not in ids]:
-            log.warning(
-                "These tasks were added after the run began, and are not part of it: %s%s. "
-                "A new run would have them.",
-                ", ".join(added[:_MAX_LISTED]),
-                " and more" * (len(added) > _MAX_LISTED),
-            )
+def warn_of_added_tasks(plan: Plan, config: RunConfig) -> None:
+    planned = {task.id for task in plan.tasks}
+    with suppress(UsageError):  # A task that was edited may no longer fit the selection.
+        found = find_tasks(config.tasks, **task_query(config), **_source(plan, config)).candidates
+        if added := [task.id for task in found if task.id not in planned]:
+            listed = ", ".join(added[:_MAX_LISTED]) + " and more" * (len(added) > _MAX_LISTED)
+            log.warning("These tasks came after the run began, and are not part of it: %s.", listed)
+
+
+def _source(plan: Plan, config: RunConfig) -> dict[str, Any]:
+    """A plan stores every path whole, so anything else there names a dataset."""
+    return {"is_dataset": config.tasks == plan.options["tasks"] and not os.path.isabs(config.tasks)}
+
+
+class NoConsent(UsageError):
+    """Tasks need variables that the user has not passed."""
+
+
+def passed_variables(names: Iterable[str]) -> dict[str, str]:
+    return {name: os.environ[name] for name in names if name in os.environ}
+
+
+def agreed_variables(tasks: Sequence[Task], ask: Ask | None, *, solves: bool) -> tuple[str, ...]:
+    """The further variables that the user now agrees to pass. `solves` is for the oracle.
+
+    Raises `NoConsent` if a task would lack one that this machine has.
+    """
+    wanted: dict[str, list[str]] = defaultdict(list)
+    needed: dict[str, list[str]] = defaultdict(list)
+    for task in tasks:
+        for name, lack in task.unpassed_variables.items():
+            if solves or lack != "solution":
+                wanted[name].append(task.id)
+                if lack != "default":
+                    needed[name].append(task.id)
+    withheld = {name: users for name, users in wanted.items() if name in os.environ}
+    opening = (
+        "Tasks ask for variables of this machine, which their scripts and the agent could read"
+    )
+    if withheld and ask and ask(f"{opening}:\n{_listing(withheld)}\nPass them?"):
+        return tuple(withheld)
+    if refused := {name: users for name, users in needed.items() if name in withheld}:
+        raise NoConsent(
+            f"{opening}:\n{_listing(refused)}\nNothing was run. If you trust the tasks, add "
+            f"{_flags(refused)}. Otherwise leave them out with --exclude."
+        )
+    if defaulted := [name for name in wanted if name not in needed]:
+        names = ", ".join(defaulted)
+        log.warning(
+            "Tasks take their own defaults for %s. To pass yours: %s", names, _flags(defaulted)
+        )
+    return ()
+
+
+def _listing(users: Mapping[str, Sequence[str]]) -> str:
+    def some(ids: Sequence[str]) -> str:
+        more = f" and {len(ids) - _TASKS_NAMED} more" if len(ids) > _TASKS_NAMED else ""
+        return ", ".join(ids[:_TASKS_NAMED]) + more
+
+    return "\n".join(f"  {name}: {some(ids)}" for name, ids in sorted(users.items()))
+
+
+def _flags(names: Iterable[str]) -> str:
+    return " ".join(f"--pass-env {name}" for name in sorted(names))

@@ -1,4 +1,4 @@
-"""Applying corrected tests to the files that agents left, with no model call."""
+"""This applies corrected tests to the files that agents left, with no model call."""
 
 from dataclasses import dataclass, replace
 
@@ -24,6 +24,8 @@ from terminalbench.trial.trial import AgentInfo, Trial
 
 @dataclass(frozen=True)
 class Regraded:
+    """This is one attempt before and after it was graded again."""
+
     before: Row
     after: Row | None
     obstacle: str | None = None
@@ -32,7 +34,7 @@ class Regraded:
 
 @dataclass(frozen=True)
 class _Replay:
-    """Stands in for the agent, and does at once all that it did to the files."""
+    """This stands in for the agent, and does at once all that it did to the files."""
 
     original: Try
     name = "replay"

@@ -1,4 +1,4 @@
-"""A whole run: started, or taken up again."""
+"""This starts a whole run, or takes one up again."""
 
 import asyncio
 import logging
@@ -33,14 +33,16 @@ Watch = Callable[[int], AbstractContextManager[Watcher]]
 
 
 @dataclass(frozen=True)
-class Ending:
+class RunEnding:
+    """This says how a run ended, and where it is stored."""
+
     store: RunStore
     stopped: str | None = None
     """Why it ended early, unless it was interrupted."""
     interrupted: bool = False
 
 
-async def begin_run(setup: RunSetup, executor: Executor, watch: Watch) -> Ending:
+async def begin_run(setup: RunSetup, executor: Executor, watch: Watch) -> RunEnding:
     config, tasks = setup.config, setup.tasks
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     digest = {"prompt_digest": setup.configured.prompt_digest}
@@ -53,7 +55,7 @@ async def begin_run(setup: RunSetup, executor: Executor, watch: Watch) -> Ending
         return await _execute(setup, executor, store, watch)
 
 
-async def resume_run(store: RunStore, config: RunConfig, tasks: TaskSet, watch: Watch) -> Ending:
+async def resume_run(store: RunStore, config: RunConfig, tasks: TaskSet, watch: Watch) -> RunEnding:
     plan = store.plan
     refuse_changed_tasks(plan, tasks.tasks, store.directory)
     async with (
@@ -92,7 +94,7 @@ def _refuse_changed_agent(plan: Plan, setup: RunSetup) -> None:
         )
 
 
-async def _execute(setup: RunSetup, executor: Executor, store: RunStore, watch: Watch) -> Ending:
+async def _execute(setup: RunSetup, executor: Executor, store: RunStore, watch: Watch) -> RunEnding:
     log.info("Sandbox: %s", setup.explanation)
     interrupted = False
     scheduler = Scheduler(setup, executor, store)
@@ -109,4 +111,4 @@ async def _execute(setup: RunSetup, executor: Executor, store: RunStore, watch: 
         store.log("ended", interrupted=interrupted, stopped=stopped)
     except OSError as error:
         stopped = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error).message
-    return Ending(store, stopped, interrupted)
+    return RunEnding(store, stopped, interrupted)

@@ -1,4 +1,4 @@
-"""Running a store's unfinished trials, a fixed number at a time."""
+"""This runs a store's unfinished trials, a fixed number at a time."""
 
 import asyncio
 import logging
@@ -31,6 +31,8 @@ _MAX_BACKOFF = 60
 
 
 class Watcher(Protocol):
+    """A watcher is told of each attempt as it starts and ends."""
+
     def started(self, slot: Slot) -> None: ...
 
     def finished(self, row: Row) -> None: ...
@@ -44,6 +46,8 @@ def pending_slots(store: RunStore) -> Iterator[Slot]:
 
 
 class Scheduler:
+    """This decides what runs next, what is tried again, and when the run must stop."""
+
     def __init__(self, setup: RunSetup, executor: Executor, store: RunStore) -> None:
         self._setup, self._executor, self._store = setup, executor, store
         self._tasks = {task.id: task for task in setup.tasks.tasks}

@@ -1,4 +1,4 @@
-"""Several agents or models on the same tasks: one run each, in turn."""
+"""A series runs several agents or models on the same tasks, one run each, in turn."""
 
 import logging
 import os
@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from terminalbench.agents.registry import find_harness
 from terminalbench.core.errors import UsageError
-from terminalbench.models.meter import Meter
+from terminalbench.models.usage import Meter
 from terminalbench.reports.reading import MAX_REPORTS
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.executors import open_executor
 from terminalbench.runs.plan import folder_label
-from terminalbench.runs.run import Ending, Watch, begin_run
+from terminalbench.runs.run import RunEnding, Watch, begin_run
 from terminalbench.runs.setup import set_up_run
 from terminalbench.tasks.load import TaskSet
 
@@ -46,7 +46,7 @@ def told_apart(series: Sequence[RunConfig]) -> list[RunConfig]:
     return adjusted
 
 
-async def run_series(series: Sequence[RunConfig], tasks: TaskSet, watch: Watch) -> list[Ending]:
+async def run_series(series: Sequence[RunConfig], tasks: TaskSet, watch: Watch) -> list[RunEnding]:
     """Every run is checked before the first begins. Ctrl-C or the cost limit ends them all."""
     if len(series) > MAX_REPORTS:
         raise UsageError(
@@ -54,7 +54,7 @@ async def run_series(series: Sequence[RunConfig], tasks: TaskSet, watch: Watch) 
             "Name fewer agents or models."
         )
     meter = Meter(series[0].max_cost)
-    endings: list[Ending] = []
+    endings: list[RunEnding] = []
     async with AsyncExitStack() as stack:
         setups = [
             await stack.enter_async_context(set_up_run(each, tasks, meter)) for each in series

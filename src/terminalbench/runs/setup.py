@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.protocol import Agent
 from terminalbench.agents.registry import find_harness
 from terminalbench.core.errors import UsageError
 from terminalbench.core.redaction import Redactor
 from terminalbench.core.settings import settings_of
 from terminalbench.core.variables import expand_variable
-from terminalbench.models.meter import Meter
+from terminalbench.models.usage import Meter
 from terminalbench.runs.config import RunConfig
-from terminalbench.runs.consent import passed_variables
+from terminalbench.runs.loading import passed_variables
 from terminalbench.sandbox.protocol import Backend
 from terminalbench.sandbox.registry import choose_backends
 from terminalbench.tasks.load import TaskSet
@@ -52,7 +52,7 @@ class TrialSetup:
 class RunSetup(TrialSetup):
     """This also has the agent that drives the trials, and its model."""
 
-    configured: Configured
+    configured: ConfiguredAgent
     meter: Meter
     model: "Model | None"
 

@@ -1,1 +1,1 @@
-"""Where a task runs: one small protocol and its back ends."""
+"""A task runs in a sandbox. This package has one small protocol, and its back ends."""

@@ -3,13 +3,13 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from terminalbench.core import timers
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.clock import Clock
-from terminalbench.sandbox.protocol import Command, Process, Sandbox
+from terminalbench.sandbox.protocol import Command, Process, Sandbox, Sink
 
 MAX_OUTPUT = 16 * 2**20
 _STOP_TIMEOUT = 20
@@ -116,3 +116,51 @@ async def busy_jobs(
     if result.exit_code:
         raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
     return [int(word) for word in result.output.split() if word.isascii() and word.isdigit()]
+
+
+_LONGEST_PID = 10
+
+
+class SparingProcess:
+    """This wrapper learns the process's pid, so that `kill` can spare its background jobs."""
+
+    def __init__(self, sandbox: Sandbox, output: Sink) -> None:
+        self._sandbox, self._output = sandbox, output
+        self._first_line: bytes | None = b""
+        self._pid: int | None = None
+        self._process: Process
+
+    @classmethod
+    async def spawn(cls, sandbox: Sandbox, command: Command, output: Sink) -> "SparingProcess":
+        self = cls(sandbox, output)
+        argv = sandbox.facts.tools.script("announce", *command.argv)
+        self._process = await sandbox.spawn(replace(command, argv=argv), self._receive)
+        return self
+
+    def write(self, data: bytes) -> None:
+        self._process.write(data)
+
+    def close_input(self) -> None:
+        self._process.close_input()
+
+    async def wait(self) -> int:
+        code = await self._process.wait()
+        self._pid = None
+        if self._first_line:
+            self._receive(b"\n")
+        return code
+
+    async def kill(self) -> None:
+        if not (self._pid and await stop_processes(self._sandbox, "agent", self._pid)):
+            await self._process.kill()
+
+    def _receive(self, data: bytes) -> None:
+        if self._first_line is not None:
+            line, ended, rest = (data := self._first_line + data).partition(b"\n")
+            if not ended and len(line) <= _LONGEST_PID:
+                self._first_line = line
+                return
+            self._first_line = None
+            if line.isdigit():  # Otherwise this says why the command could not start.
+                self._pid, data = int(line), rest
+        self._output(data)

@@ -1,4 +1,4 @@
-"""Managing the images of a back end that keeps any."""
+"""A back end that keeps images lets them be managed through this protocol."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,8 @@ _RUNS = {"x86_64": ("amd64", "386"), "aarch64": ("arm64", "arm")}
 
 @dataclass(frozen=True)
 class Listing:
+    """This is one line of `tbench image list`."""
+
     name: str
     identity: str
     size: str
@@ -20,6 +22,8 @@ class Listing:
 
 
 class Images(Protocol):
+    """This is a back end's store of images."""
+
     async def import_archive(self, archive: Path, name: str) -> None:
         """`archive` is a root file system, or an image saved by Docker or in OCI's layout."""
 
@@ -40,6 +44,8 @@ class Images(Protocol):
 
 @runtime_checkable
 class KeepsImages(Protocol):
+    """Such a back end has a store of images."""
+
     @property
     def images(self) -> Images: ...
 

@@ -31,6 +31,8 @@ CANNOT_START = 127
 
 @dataclass(frozen=True)
 class Command:
+    """This is a program to start in a sandbox."""
+
     argv: Sequence[str]
     cwd: str | None = None
     """None, here and for `user`, means the sandbox's own."""
@@ -43,7 +45,7 @@ class Command:
 
 @dataclass(frozen=True)
 class Tools:
-    """Our own programs and scripts, as the sandbox sees them."""
+    """This says where the sandbox sees our own programs and scripts."""
 
     root: str
     loader: tuple[str, ...]
@@ -68,7 +70,7 @@ class Tools:
 
 @dataclass(frozen=True)
 class Limits:
-    """What is really enforced. None is no limit."""
+    """These are the limits that are really enforced. None is no limit."""
 
     cpus: float | None = None
     memory_mb: int | None = None
@@ -78,6 +80,8 @@ class Limits:
 
 @dataclass(frozen=True)
 class Facts:
+    """This is what is known of a sandbox once it has started."""
+
     image: str
     """The identity of the image's content."""
     workdir: str
@@ -94,7 +98,7 @@ class Facts:
 
 @dataclass(frozen=True)
 class Load:
-    """A sandbox's use of the CPUs at one moment. The seconds are totals so far."""
+    """This is a sandbox's use of the CPUs at one moment. The seconds are totals so far."""
 
     cpu_seconds: float = 0
     runnable: int = 0
@@ -106,7 +110,7 @@ class Load:
 
 
 class Stamp(NamedTuple):
-    """A path's mode with its type, and when it was last read and changed, in nanoseconds."""
+    """This is a path's mode and type, and when it was last read and changed, in nanoseconds."""
 
     mode: int
     accessed: int
@@ -114,7 +118,7 @@ class Stamp(NamedTuple):
 
 
 class RefusedConnection(NamedTuple):
-    """A host that the network policy kept a sandbox from."""
+    """This is a host that the network policy kept a sandbox from."""
 
     host: str
     port: int | None
@@ -132,12 +136,16 @@ class RefusedConnection(NamedTuple):
 
 @dataclass(frozen=True)
 class Change:
+    """This is one path that was added, modified or deleted."""
+
     path: str
     kind: Literal["added", "modified", "deleted"]
 
 
 @dataclass(frozen=True)
 class Changes:
+    """These are all the paths that changed since `mark`."""
+
     files: tuple[Change, ...]
     """Sorted by path. A folder is listed only when it was added or deleted."""
     complete: bool
@@ -153,6 +161,8 @@ MAX_COMMAND_LINE = 200
 
 @dataclass(frozen=True)
 class Download:
+    """This is a file or a folder that was copied out of a sandbox."""
+
     files: Tree
     """Held in memory. A folder's entries are relative to it; a file is one entry, by its name."""
     is_folder: bool
@@ -170,6 +180,8 @@ class Download:
 
 
 class Process(Protocol):
+    """This is a command that was started in a sandbox."""
+
     def write(self, data: bytes) -> None:
         """Queue `data` for standard input. It is dropped if the process has ended."""
 
@@ -186,11 +198,15 @@ class Process(Protocol):
 
 
 class SealedProcess(Process, Protocol):
+    """This is a run of the tests, whose folders no other process can reach."""
+
     async def rewards(self, limit: int) -> Tree:
         """After `wait`: the files in its `REWARD_DIR`, smallest first up to `limit` bytes."""
 
 
 class Sandbox(Protocol):
+    """This is one running environment, with its files, processes and network."""
+
     @property
     def facts(self) -> Facts: ...
 
@@ -332,7 +348,9 @@ class Backend(ABC):
 
     async def refusals(self, task: Task) -> list[Unsupported]:
         """Each setting of `task` that cannot be honoured here. By default, all unusual ones."""
-        return [Unsupported(one.setting, f"{self.name} has no such thing") for one in task.needs]
+        return [
+            Unsupported(one.setting, f"{self.name} has no such thing") for one in task.requirements
+        ]
 
     def free_memory_mb(self) -> int | None:
         """For all of its sandboxes together. None if each brings its own."""

@@ -1,4 +1,4 @@
-"""Questions that back ends ask of a task, to decide whether they can run it."""
+"""Back ends ask these questions of a task, to decide whether they can run it."""
 
 import platform
 from collections.abc import Iterable

@@ -84,7 +84,7 @@ class Reading:
             environment=environment,
             steps=tuple(steps),
             reward_strategy=reward_strategy,
-            needs=tuple(dict.fromkeys(self._needs)),
+            requirements=tuple(dict.fromkeys(self._needs)),
             category=category,
             difficulty=difficulty,
             tags=tuple(dict.fromkeys(tags)),

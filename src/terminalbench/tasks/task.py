@@ -258,7 +258,7 @@ class Task:
     environment: Environment
     steps: tuple[Step, ...]
     reward_strategy: Literal["mean", "final"] = "mean"
-    needs: tuple[Requirement, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
     category: str | None = None
     difficulty: str | None = None
     tags: tuple[str, ...] = ()

@@ -1,1 +1,1 @@
-"""One attempt at one task, driven by its caller."""
+"""A trial is one attempt at one task, driven by its caller."""

@@ -1,4 +1,4 @@
-"""Files that a task wants kept from its sandbox."""
+"""This collects the files that a task wants kept from its sandbox."""
 
 import posixpath
 from collections.abc import Iterable
@@ -20,6 +20,8 @@ MAX_ARTIFACTS = 256 * 2**20
 
 @dataclass(frozen=True)
 class Collected:
+    """This is one artifact as it was copied out."""
+
     artifact: Artifact
     files: Tree
     is_folder: bool

@@ -1,4 +1,4 @@
-"""The agent's time for one step. When it ends, the agent's work stops and its services stay.
+"""This ends the agent's time for one step. Its work then stops, and its services stay.
 
 Time that went on a provider's failure is given back, but a silent request shows only later whether
 it failed. If the time ends during one, the sandbox is paused until the provider answers or fails.
@@ -20,7 +20,7 @@ _BEFORE_PAUSING = 0.05
 
 
 class Deadline:
-    """It holds whether or not anyone is looking, and also while the tests run."""
+    """A deadline holds whether or not anyone is looking, and also while the tests run."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Following a sandbox's symbolic links without touching any file."""
+"""This follows a sandbox's symbolic links without touching any file."""
 
 import re
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""An append-only file of JSON lines that can be read after being cut off at any byte."""
+"""An event log is an append-only file of JSON lines, readable even if it was cut off."""
 
 import json
 import os
@@ -17,6 +17,8 @@ def now() -> str:
 
 
 class EventLog:
+    """This appends redacted events to one file."""
+
     def __init__(self, path: Path, redactor: Redactor) -> None:
         self._path, self._redactor = path, redactor
         self._clean = False

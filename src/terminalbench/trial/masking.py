@@ -1,4 +1,4 @@
-"""Masking keys and passed variables in an archive of changed files, and putting the variables back.
+"""This masks keys and passed variables in an archive of changes, and puts variables back.
 
 A passed variable leaves its name where its value was, so that a regrade which is given the same
 value has the exact files. A model's key cannot be put back.
@@ -22,6 +22,8 @@ _ROUNDS = 100_000
 
 
 class Masker:
+    """This masks one archive, and notes where each passed value stood."""
+
     def __init__(self, redactor: Redactor) -> None:
         self._redactor = redactor
         self._longest_first = sorted(redactor.passed.items(), key=lambda item: -len(item[1]))

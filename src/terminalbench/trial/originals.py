@@ -1,4 +1,4 @@
-"""What the files that an agent edited or deleted held before, so that changes can be diffs."""
+"""This keeps what edited or deleted files held before, so that changes can be diffs."""
 
 import posixpath
 import re

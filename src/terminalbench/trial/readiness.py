@@ -1,4 +1,4 @@
-"""Starting a sandbox and waiting until it is fit to work in."""
+"""This starts a sandbox, and waits until it is fit to work in."""
 
 import asyncio
 from collections.abc import Sequence

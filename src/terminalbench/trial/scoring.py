@@ -1,4 +1,4 @@
-"""One reward for an attempt, from its steps'."""
+"""This makes one reward for an attempt from those of its steps."""
 
 import math
 from collections.abc import Mapping, Sequence

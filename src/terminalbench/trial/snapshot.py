@@ -1,4 +1,4 @@
-"""Keeping the files that an agent changed, and putting them back exactly or not at all."""
+"""This keeps the files that an agent changed, and puts them back exactly or not at all."""
 
 import asyncio
 import gzip
@@ -36,7 +36,7 @@ class NotRestored(Fault):
 
 @dataclass(frozen=True)
 class ChangedFiles:
-    """What turns a new sandbox into a copy of the agent's."""
+    """These changes turn a new sandbox into a copy of the agent's."""
 
     deleted: tuple[str, ...]
     archive: bytes

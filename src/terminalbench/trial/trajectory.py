@@ -1,4 +1,4 @@
-"""The record of what an agent was told and did, in ATIF (Agent Trajectory Interchange Format)."""
+"""This records what an agent was told and did, in ATIF (Agent Trajectory Interchange Format)."""
 
 import math
 import uuid
@@ -20,6 +20,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class RecordedCall:
+    """This is a tool call, or typing, as a trajectory keeps it."""
+
     name: str
     arguments: Mapping[str, object] = field(default_factory=dict)
     id: str | None = None
@@ -33,13 +35,15 @@ def bash_command(keystrokes: str, duration: float = 0) -> RecordedCall:
 
 @dataclass(frozen=True)
 class _SideConversation:
+    """These steps belong to a conversation other than the main one."""
+
     step_ids: Sequence[int]
     tools: Sequence[Tool]
     follows: int | None
 
 
 class Trajectory:
-    """Steps in order, and the usage of every model call, whether or not it made a step.
+    """This holds the steps in order, and the usage of every model call, with or without a step.
 
     `on_step` gets each step as it is added, and again, with the same `step_id`, when it gains an
     observation. So a reply is on record before its commands run. `on_charge` gets the dollars that

@@ -1,4 +1,4 @@
-"""One attempt at one task. Its caller drives it:
+"""A trial is one attempt at one task. Its caller drives it:
 
     async with Trial(task, backend, directory, agent) as trial:
         await trial.reset()
@@ -21,10 +21,9 @@ from typing import Self
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.clock import Clock
-from terminalbench.sandbox.commands import BoundedOutput, Result, complete
+from terminalbench.sandbox.commands import BoundedOutput, Result, SparingProcess, complete
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
 from terminalbench.sandbox.requirements import environments
-from terminalbench.sandbox.sparing import SparingProcess
 from terminalbench.tasks.edits import refuse_edited_step, refuse_edited_task
 from terminalbench.tasks.task import Keys, ShellLine, Step, Task
 from terminalbench.trial import scoring
@@ -49,12 +48,16 @@ EVENTS = "events.jsonl"
 
 @dataclass(frozen=True)
 class AgentInfo:
+    """This names the agent and its model, for the record."""
+
     name: str
     version: str
     model: str | None = None
 
 
 class Trial:
+    """This owns the sandbox, the clock and the grading of one attempt, and never calls an agent."""
+
     def __init__(
         self,
         task: Task,

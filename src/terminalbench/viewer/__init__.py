@@ -1,1 +1,1 @@
-"""A page on which to read runs."""
+"""The viewer is a page on which to read runs."""

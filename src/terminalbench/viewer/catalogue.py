@@ -1,4 +1,4 @@
-"""The runs that a page shows, kept up to date, and the documents that it asks for."""
+"""This keeps the runs that a page shows up to date, and gives the documents that it asks for."""
 
 import json
 import logging
@@ -18,8 +18,8 @@ log = logging.getLogger(__name__)
 _MAX_REASON = 200
 
 
-class Watched:
-    """One run. Its log says which trials to read again, so a look costs only what is new."""
+class WatchedRun:
+    """This follows one run. Its log says which trials to read again, so a look costs little."""
 
     def __init__(self, directory: Path) -> None:
         self._events, self._read = directory / RUN_EVENTS, 0
@@ -94,6 +94,8 @@ class Watched:
 
 
 class Catalogue:
+    """This holds every run below the given folders."""
+
     def __init__(self, paths: Sequence[Path]) -> None:
         """Each is a run, or a folder with runs below it."""
         for path in paths:
@@ -101,7 +103,7 @@ class Catalogue:
                 raise UsageError(f"{path}: is no folder. Name a run, or a folder that has runs.")
         self._paths = paths
         self._stamps: dict[Path, tuple[int, int]] = {}
-        self.runs: dict[str, Watched] = {}
+        self.runs: dict[str, WatchedRun] = {}
         """By a key that stays the same when the results are moved, so that links do."""
         self._discover()
 
@@ -140,7 +142,7 @@ class Catalogue:
             while key in self.runs:
                 key += "+"
             try:
-                self.runs[key] = Watched(directory)
+                self.runs[key] = WatchedRun(directory)
             except UsageError as error:
                 log.warning("%s It is left out.", error)
         self._stamps = stamps

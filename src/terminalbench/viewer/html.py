@@ -1,4 +1,4 @@
-"""The page as one file: on its own for the server, or with the runs in it."""
+"""This writes the page as one file: on its own for the server, or with the runs in it."""
 
 import base64
 import gzip

@@ -1,4 +1,4 @@
-"""Serving the page and its documents on loopback. No request ever names a file."""
+"""This serves the page and its documents on loopback. No request ever names a file."""
 
 import json
 import threading
@@ -15,6 +15,8 @@ _NAMES = ("127.0.0.1", "localhost")
 
 
 class Viewer(ThreadingHTTPServer):
+    """This is the HTTP server of `tbench view`."""
+
     def __init__(self, catalogue: Catalogue, port: int) -> None:
         super().__init__((_NAMES[0], port), _Handler)
         self.catalogue, self.page, self.reading = catalogue, page(), threading.Lock()
@@ -22,6 +24,8 @@ class Viewer(ThreadingHTTPServer):
 
 
 class _Handler(BaseHTTPRequestHandler):
+    """This answers one request of the page."""
+
     server: Viewer
 
     def do_GET(self) -> None:

@@ -1,1 +1,1 @@
-"""Agents that are programs inside the sandbox, and reach the model through the gateway."""
+"""These agents are programs inside the sandbox, which reach the model through the gateway."""

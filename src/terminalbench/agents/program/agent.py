@@ -1,4 +1,4 @@
-"""Running a program in the sandbox as the agent."""
+"""This runs a program in the sandbox as the agent."""
 
 import re
 import tempfile
@@ -25,6 +25,8 @@ _VERSION_TIMEOUT = 60
 
 
 class ProgramAgent:
+    """This agent is a shell command, given the instruction and the gateway's address."""
+
     def __init__(
         self, name: str, definition: Definition, params: ProgramParams, model: Model | None
     ) -> None:

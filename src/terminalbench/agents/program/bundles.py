@@ -1,4 +1,4 @@
-"""Installing an agent once, into a folder that any Linux sandbox can mount.
+"""This installs an agent once, into a folder that any Linux sandbox can mount.
 
 No code of the agent runs on this machine: install scripts are off, and only wheels are taken.
 

@@ -1,11 +1,11 @@
-"""From a definition and a run's parameters to an agent."""
+"""This makes an agent of a program's definition and a run's parameters."""
 
 import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.params import parse
 from terminalbench.agents.program.agent import ProgramAgent
 from terminalbench.agents.program.bundles import bundle_path, ensure_bundle
@@ -23,14 +23,14 @@ def defined_harness(path: Path) -> Harness:
         raise UsageError(f"{path}: must hold keys and values, with at least `command`.")
     definition = parse(Definition, document, "an agent's file", str(path))
 
-    def configure(given: Mapping[str, Any], model: Model | None) -> Configured:
+    def configure(given: Mapping[str, Any], model: Model | None) -> ConfiguredAgent:
         return _configure(path.stem, definition, parse(ProgramParams, given, path.stem), model)
 
     needs_model, protocol = definition.needs_model, definition.protocol
     return Harness(path.stem, "required" if needs_model else "optional", configure, protocol)
 
 
-def configure_command(given: Mapping[str, Any], model: Model | None) -> Configured:
+def configure_command(given: Mapping[str, Any], model: Model | None) -> ConfiguredAgent:
     if "command" not in given:
         example = """--harness-params '{"command": "my-agent --yes"}'"""
         raise UsageError(f"The harness `command` needs a program to run: {example}")
@@ -40,7 +40,7 @@ def configure_command(given: Mapping[str, Any], model: Model | None) -> Configur
 
 def _configure(
     name: str, definition: Definition, params: ProgramParams, model: Model | None
-) -> Configured:
+) -> ConfiguredAgent:
     digest = hashlib.sha256(definition.model_dump_json(exclude_defaults=True).encode()).hexdigest()
     install, command = definition.install, params.install_command or definition.install_command
     if params.install_command or params.install_strategy == "preinstalled":
@@ -68,7 +68,7 @@ def _configure(
         if model:
             await model.endpoint()
 
-    return Configured(
+    return ConfiguredAgent(
         agent,
         {"agent_timeout": params.timeout, "bundle": install and bundle_path(install)},
         digest,

@@ -1,4 +1,4 @@
-"""The file that describes a program as an agent, and the parameters that a run may give it."""
+"""These models check a program's definition file, and the parameters that a run gives it."""
 
 import re
 from typing import Annotated, Literal, Self
@@ -22,6 +22,8 @@ def _exact(version: object) -> object:
 
 
 class Install(Strict):
+    """This names the package that holds the program, at one version."""
+
     npm: Annotated[str, Field(pattern=r"^(@[\w.-]+/)?\w[\w.-]*$")] | None = None
     pypi: Annotated[str, Field(pattern=r"^\w[\w.-]*(\[[\w,-]+\])?$")] | None = None
     version: str
@@ -40,6 +42,8 @@ class Install(Strict):
 
 
 class Definition(Strict):
+    """This is the content of a file that describes a program as an agent."""
+
     command: _Text
     protocol: ApiProtocol | None = None
     install: Install | None = None
@@ -50,6 +54,8 @@ class Definition(Strict):
 
 
 class ProgramParams(Strict):
+    """These are the `--harness-params` of any program."""
+
     max_turns: int | None = Field(default=None, ge=1)
     timeout: float | None = Field(default=None, gt=0)
     setup_timeout: float = Field(
@@ -67,4 +73,6 @@ class ProgramParams(Strict):
 
 
 class CommandParams(ProgramParams):
+    """These are the `--harness-params` of `command`, which has no definition file."""
+
     command: _Text

@@ -1,1 +1,1 @@
-"""Agents that are a user's Python class."""
+"""These agents are users' Python classes."""

@@ -1,4 +1,4 @@
-"""Running a user's class as the agent."""
+"""This runs a user's class as the agent."""
 
 import asyncio
 import functools
@@ -29,6 +29,8 @@ def _agents_loop() -> asyncio.AbstractEventLoop:
 
 
 class PythonAgent:
+    """This makes a new instance of the user's class for each step, on a separate event loop."""
+
     def __init__(
         self,
         kind: type,

@@ -1,4 +1,4 @@
-"""Finding a user's class, and checking it before any trial."""
+"""This finds a user's class, and checks it before any trial."""
 
 import builtins
 import hashlib
@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import Field
 
-from terminalbench.agents.harness import Configured, Harness
+from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.params import Strict, parse
 from terminalbench.agents.python.agent import PythonAgent, agent_name
 from terminalbench.agents.python.undefined_names import undefined_names
@@ -28,6 +28,8 @@ _given: dict[str, type] = {}
 
 
 class _Limits(Strict):
+    """We apply these parameters ourselves, whether or not the class takes them."""
+
     max_turns: int | None = Field(default=None, ge=1)
     timeout: float | None = Field(default=None, gt=0)
 
@@ -48,7 +50,7 @@ def imported_harness(path: str) -> Harness:
             fix = suggest(word, [*vars(module), *dir(builtins)]) or " Define or import it."
             raise UsageError(f"{module.__file__}:{line}: {word!r} is not defined.{fix}")
 
-    def configure(given: Mapping[str, Any], model: "Model | None") -> Configured:
+    def configure(given: Mapping[str, Any], model: "Model | None") -> ConfiguredAgent:
         ours = {key: value for key, value in given.items() if key in _Limits.model_fields}
         limits, signature = parse(_Limits, ours, name), inspect.signature(kind)
         arguments = {k: v for k, v in given.items() if k not in ours or k in signature.parameters}
@@ -58,7 +60,9 @@ def imported_harness(path: str) -> Harness:
             raise UsageError(f"--harness-params: {name}{signature}: {error}.") from None
         agent = PythonAgent(kind, arguments, limits.max_turns, model)
         prepare = model.endpoint if model else None
-        return Configured(agent, {"agent_timeout": limits.timeout}, _digest(kind), prepare=prepare)
+        return ConfiguredAgent(
+            agent, {"agent_timeout": limits.timeout}, _digest(kind), prepare=prepare
+        )
 
     return Harness(name, "optional", configure)
 

@@ -1,4 +1,4 @@
-"""What a user's agent is given."""
+"""A user's agent acts on its trial through the context that is defined here."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 
 class AgentContext:
-    """One step of one task. With no model named, `model`, `base_url` and `api_key` are empty."""
+    """This is one step of one task. With no model, `model`, `base_url` and `api_key` are empty."""
 
     def __init__(
         self, trial: Trial, model: str = "", base_url: str = "", api_key: str = ""

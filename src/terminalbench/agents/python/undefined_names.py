@@ -1,4 +1,4 @@
-"""Finding the misspelt names in an agent's module, which Python would find only when it ran."""
+"""This finds misspelt names in an agent's module, which Python would find only when it ran."""
 
 import builtins
 import dis

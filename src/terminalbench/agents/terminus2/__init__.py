@@ -1,1 +1,1 @@
-"""Terminus 2: a model that types into a terminal and reads the screen."""
+"""In Terminus 2, a model types into a terminal and reads the screen."""

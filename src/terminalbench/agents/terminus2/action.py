@@ -1,4 +1,4 @@
-"""What a reply asks for, in either format."""
+"""An action is what a reply asks for, in either format."""
 
 import math
 import re
@@ -21,6 +21,8 @@ class BadReply(Exception):
 
 @dataclass(frozen=True)
 class Action:
+    """This holds the keys to type, and whether the model says that it is done."""
+
     keys: tuple[Keys, ...] = ()
     complete: bool = False
     warnings: tuple[str, ...] = ()

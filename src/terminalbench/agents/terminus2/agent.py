@@ -1,4 +1,4 @@
-"""The loop: ask the model, type what it says, show it the terminal."""
+"""This loop asks the model, types what it says, and shows it the terminal."""
 
 from terminalbench.agents.account import TrialAccount
 from terminalbench.agents.terminus2 import prompts
@@ -12,7 +12,7 @@ from terminalbench.trial.trial import Trial
 
 
 class Terminus2:
-    """Holds nothing of any trial, so one instance serves many at once."""
+    """This agent holds nothing of any trial, so one instance serves many at once."""
 
     name = "terminus2"
     version = "1.0"

@@ -1,4 +1,4 @@
-"""The messages of one step of a trial, kept within the model's context by summarising."""
+"""This keeps the messages of one step within the model's context, by summarising."""
 
 from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
@@ -22,6 +22,8 @@ _Remedy = Callable[[], Awaitable[list[Message]]]
 
 
 class Conversation:
+    """This is the history of one step, as the model is sent it."""
+
     def __init__(
         self, sender: "Sender", params: Terminus2Params, template: str, trial: Trial
     ) -> None:

@@ -1,4 +1,4 @@
-"""Reads a reply in the JSON format, in time linear in its length."""
+"""This reads a reply in the JSON format, in time linear in its length."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""`--harness-params` of `terminus2`. The names are the ones that Harbor and AgentCompass use."""
+"""The parameters of `terminus2` have the names that Harbor and AgentCompass use."""
 
 from pathlib import Path
 from typing import Any, Literal
@@ -9,6 +9,8 @@ _MODEL_PARAMS = ("temperature", "top_p", "max_tokens", "reasoning_effort")
 
 
 class Terminus2Params(BaseModel):
+    """These are the `--harness-params` of `terminus2`."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_turns: int = Field(

@@ -1,4 +1,4 @@
-"""Everything that the agent says to the model."""
+"""This is everything that the agent says to the model."""
 
 import hashlib
 import re

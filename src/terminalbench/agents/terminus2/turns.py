@@ -1,4 +1,4 @@
-"""From a reply to keystrokes, and from the terminal to the next prompt, whoever asks the model."""
+"""This turns a reply into keystrokes, and the terminal into the next prompt."""
 
 from contextlib import suppress
 from dataclasses import replace
@@ -18,6 +18,8 @@ _PARSERS = {"json": parse_json, "xml": parse_xml}
 
 
 class Turns:
+    """This plays the turns of one trial, whoever asks the model."""
+
     def __init__(self, trial: Trial, params: Terminus2Params, template: str) -> None:
         self._trial, self._params, self._template = trial, params, template
         self._claimed = False

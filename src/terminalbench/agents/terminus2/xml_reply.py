@@ -1,4 +1,4 @@
-"""Reads a reply in the XML format, in time linear in its length.
+"""This reads a reply in the XML format, in time linear in its length.
 
 It only looks like XML: keystrokes are taken raw, and may hold `<`, `&` and other tags. So the reply
 is read from left to right, and an element's text is never searched for tags.

@@ -1,4 +1,4 @@
-"""A trial as a trainer drives it."""
+"""An episode is a trial as a trainer drives it."""
 
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -21,7 +21,7 @@ MAX_SNAPSHOT_BYTES = 2**30
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The files that an episode had changed. It is held in memory, and can be pickled."""
+    """This holds the files that an episode had changed, in memory. It can be pickled."""
 
     task_id: str
     task_digest: str = field(repr=False)
@@ -32,6 +32,8 @@ class Snapshot:
 
 @dataclass(frozen=True)
 class EpisodeResult:
+    """This is the public view of an episode's record."""
+
     reward: float
     """0 also if the agent wrecked its sandbox."""
     correct: bool
@@ -46,7 +48,10 @@ class EpisodeResult:
 
 
 class Episode:
-    """Any method raises `Fault`, and ends the episode, if a party other than the agent fails."""
+    """This is one live sandbox with a terminal, which a trainer types into and then grades.
+
+    Any method raises `Fault`, and ends the episode, if a party other than the agent fails.
+    """
 
     def __init__(
         self, rollout: Rollout, resume: Callable[[Snapshot], Awaitable["Episode"]]

@@ -1,4 +1,4 @@
-"""Episodes for a trainer, singly or in batches."""
+"""A pool gives a trainer episodes, singly or in batches."""
 
 import asyncio
 import os
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class Pool:
-    """Use it in `async with`, whose end closes every episode that is still open."""
+    """This starts episodes. Use it in `async with`, whose end closes those that are still open."""
 
     def __init__(self, tasks: str | os.PathLike[str], *, ready: int = 0, **options: Any) -> None:
         """`ready` sandboxes are kept started, for the tasks that were reset last."""
@@ -55,7 +55,7 @@ class Pool:
 
 
 class Batch:
-    """Episodes in lockstep. One that meets a `Fault` gives that from then on, in its place."""
+    """These episodes move in lockstep. One that meets a `Fault` gives that from then on."""
 
     def __init__(self, episodes: Sequence[Episode]) -> None:
         self.episodes = tuple(episodes)

@@ -1,4 +1,4 @@
-"""A trial that a trainer drives, and what has befallen it so far."""
+"""Episodes and the verifiers environment both drive their trial through a rollout."""
 
 import asyncio
 import shutil
@@ -16,7 +16,10 @@ T = TypeVar("T")
 
 
 class Rollout:
-    """Any method raises `Fault`, and closes it, if a party other than the agent fails."""
+    """This is a trial that a trainer drives, with how its agent has fared so far.
+
+    Any method raises `Fault`, and closes it, if a party other than the agent fails.
+    """
 
     def __init__(self, trial: Trial, *, keeps_logs: bool) -> None:
         self.trial = trial

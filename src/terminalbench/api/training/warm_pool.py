@@ -1,4 +1,4 @@
-"""Rollouts on demand, from sandboxes that were started ahead."""
+"""This starts sandboxes ahead of time, so that a rollout is there when it is asked for."""
 
 import asyncio
 import os
@@ -30,6 +30,8 @@ _FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "e
 
 
 class WarmPool:
+    """This holds a dataset's back ends, and the sandboxes that wait for a trainer."""
+
     def __init__(self, tasks: str | os.PathLike[str], ready: int, options: EvalOptions) -> None:
         """`ready` sandboxes are kept started, for the tasks that were taken last."""
         given = checked_options(options)

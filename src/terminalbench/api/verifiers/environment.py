@@ -1,4 +1,4 @@
-"""What verifiers calls: its arguments become a supply of rollouts."""
+"""verifiers calls this, and its arguments become a pool of rollouts."""
 
 import os
 import re

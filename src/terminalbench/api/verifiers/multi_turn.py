@@ -1,4 +1,4 @@
-"""The environment itself. verifiers asks the model, and each reply is a turn of terminus2."""
+"""In this environment verifiers asks the model, and each reply is a turn of terminus2."""
 
 import asyncio
 import logging
@@ -44,6 +44,8 @@ _DEBUG_TAIL = 2000
 
 @dataclass
 class _Dialogue:
+    """This is one rollout, with the prompt that its model is to get next."""
+
     rollout: Rollout
     turns: Turns
     prompt: str = ""
@@ -54,6 +56,8 @@ def tests_passed(state: Any) -> float:
 
 
 class TerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
+    """This is a dataset of terminal tasks as verifiers' `MultiTurnEnv`."""
+
     def __init__(self, warm_pool: WarmPool, max_turns: int, *, removes_images: bool) -> None:
         rows = [
             {"question": task.steps[0].instruction, "answer": "", "info": {"task_id": task.id}}

@@ -49,8 +49,8 @@ def is_for_eval(
 @command
 def main(args: argparse.Namespace) -> int:
     from terminalbench.emulator import files
-    from terminalbench.emulator.recap import recap
     from terminalbench.emulator.suite import run_lock, run_suite
+    from terminalbench.emulator.text_summary import recap
 
     settings = replace(given_settings(args), app=args.app)
     output = args.output and files.prepare(args.output)

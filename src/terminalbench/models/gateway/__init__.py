@@ -1,1 +1,1 @@
-"""The endpoint through which an agent program reaches the model, without holding its key."""
+"""Through the gateway, an agent's program reaches the model without holding its key."""

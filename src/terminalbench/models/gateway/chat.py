@@ -1,4 +1,4 @@
-"""Chat Completions, towards a program."""
+"""This serves Chat Completions to a program."""
 
 import json
 import time
@@ -22,6 +22,8 @@ _PLAIN = """
 
 
 class ChatReader(RequestReader):
+    """This reads a request in Chat Completions."""
+
     options = {name: name for name in _PLAIN} | {"max_completion_tokens": "max_tokens"}
     other_keys = (
         *("messages", "tools", "n", "response_format", "stream_options", "store", "metadata"),
@@ -76,6 +78,8 @@ class ChatReader(RequestReader):
 
 
 class ChatWriter(ReplyWriter):
+    """This writes a reply as chunks of Chat Completions."""
+
     def begin(self) -> Iterator[Json]:
         yield self._chunk({"role": "assistant", "content": ""})
 

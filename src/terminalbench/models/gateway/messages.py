@@ -1,4 +1,4 @@
-"""Anthropic's Messages, towards a program."""
+"""This serves Anthropic's Messages to a program."""
 
 from collections.abc import Iterator
 
@@ -18,6 +18,8 @@ _ATTRIBUTION = "x-anthropic-billing-header:"
 
 
 class MessagesReader(RequestReader):
+    """This reads a request in Messages."""
+
     options = {name: name for name in ("max_tokens", "temperature", "top_p", "top_k")} | {
         "stop_sequences": "stop"
     }
@@ -116,6 +118,8 @@ class MessagesReader(RequestReader):
 
 
 class MessagesWriter(ReplyWriter):
+    """This writes a reply as events of Messages."""
+
     def begin(self) -> Iterator[Json]:
         self._blocks: list[Json] = []
         self._open: list[str] | None = None

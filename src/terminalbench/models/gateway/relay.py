@@ -1,4 +1,4 @@
-"""Passing one reply on to a program while it comes, as it is or translated."""
+"""This passes one reply on to a program while it comes, as it is or translated."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -30,8 +30,11 @@ _HEADERS = ("content-type", "request-id", "x-request-id", "openai-model", "x-rea
 
 
 class Relay:
-    """It holds a stream back until the model has written something, so that an early failure can be
-    tried again unseen. It holds the end back too, until the reply is on record."""
+    """This is the response to one request of a program.
+
+    It holds a stream back until the model has written something, so that an early failure can be
+    tried again unseen. It holds the end back too, until the reply is on record.
+    """
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What an agent may ask for. Nothing in a request can be trusted."""
+"""This decides what an agent may ask for. Nothing in a request can be trusted."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from terminalbench.models.providers import ApiProtocol
 
 @dataclass(frozen=True)
 class ApiRoute:
+    """This says what a request to one path is, and how it is counted."""
+
     protocol: ApiProtocol
     is_turn: bool = True
     is_billed: bool = True

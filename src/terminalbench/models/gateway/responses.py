@@ -1,4 +1,4 @@
-"""OpenAI's Responses, towards a program.
+"""This serves OpenAI's Responses to a program.
 
 Other protocols have only plain functions. A tool in a namespace gets a joined name, and one that
 takes free text gets a single argument. Each call is turned back into what the program declared.
@@ -31,12 +31,16 @@ _SUMMARISE = (
 
 
 class _Declared(NamedTuple):
+    """This is a tool as the program declared it."""
+
     kind: str
     name: str
     namespace: str = ""
 
 
 class ResponsesReader(RequestReader):
+    """This reads a request in Responses."""
+
     options = {name: name for name in ("temperature", "top_p", "parallel_tool_calls")} | {
         "max_output_tokens": "max_tokens"
     }
@@ -170,6 +174,8 @@ def _text_in(blocks: object) -> str:
 
 
 class ResponsesWriter(ReplyWriter):
+    """This writes a reply as events of Responses."""
+
     def begin(self) -> Iterator[Json]:
         self._items: list[Json] = []
         self._open: list[str] | None = None

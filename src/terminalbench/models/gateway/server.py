@@ -1,4 +1,4 @@
-"""One agent's endpoint: who may ask, what is passed on, and when the agent must stop."""
+"""This is one agent's endpoint. It decides who may ask, and when the agent must stop."""
 
 import asyncio
 import logging
@@ -41,12 +41,14 @@ _SILENT = logging.Logger("gateway", logging.CRITICAL + 1)
 
 
 class Recorder(Protocol):
+    """This records the reply to one request."""
+
     def __call__(self, reply: Reply | None, *, cut_off: bool = False) -> None:
         """None if the request failed."""
 
 
 class TrialRecorder(Account, Protocol):
-    """The record and the limits of a trial whose agent makes its own requests."""
+    """This is the record and the limits of a trial whose agent makes its own requests."""
 
     def admit(self, turns_under_way: int) -> None:
         """Raise if no further request may be made."""
@@ -59,7 +61,7 @@ class TrialRecorder(Account, Protocol):
 
 
 class Gateway:
-    """Serves until `supervise` ends, and from then on refuses its own token too."""
+    """This serves until `supervise` ends, and from then on refuses its own token too."""
 
     def __init__(self, endpoint: ModelEndpoint, recorder: TrialRecorder, *, online: bool) -> None:
         """Unless `online`, the provider's tools that reach the network are withheld."""
@@ -243,6 +245,8 @@ class Gateway:
 
 
 class _HangUp(asyncio.Protocol):
+    """This closes a connection for which there is no room."""
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         transport.close()
 

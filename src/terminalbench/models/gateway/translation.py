@@ -1,4 +1,4 @@
-"""The server's side of a protocol: reading a program's request, and writing it a reply.
+"""These base classes read a program's request in one protocol, and write it a reply.
 
 Every request is read, for the record. The writing is used only where the model's server speaks
 another protocol. Nothing in a request can be trusted to have the documented shape.
@@ -20,7 +20,7 @@ _CHARACTERS_A_TOKEN = 4
 
 
 class RequestReader:
-    """Makes a `Prompt` of one request, and names whatever does not fit into that."""
+    """This makes a `Prompt` of one request, and names whatever does not fit into that."""
 
     options: ClassVar[Mapping[str, str]]
     """The keys that are plain options, each with its name in Chat Completions."""
@@ -98,7 +98,7 @@ class RequestReader:
 
 
 class ReplyWriter:
-    """Gives one reply as events. After `end`, `body` is the same reply whole."""
+    """This gives one reply as events. After `end`, `body` is the same reply whole."""
 
     def __init__(self, reader: Any, model: str) -> None:
         self._reader, self._model = reader, model

@@ -1,4 +1,4 @@
-"""The client's side of each protocol: writing a request, and reading a reply or a stream.
+"""This is the client's side of each protocol: it writes a request, and reads the reply.
 
 The SDKs take most of a short run's CPU to import, walk every message on every call, and accept a
 reply of any shape. So bodies are built and checked here.

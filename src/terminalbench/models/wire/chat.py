@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions, as the many servers of it speak it."""
+"""This speaks OpenAI's Chat Completions, as its many servers do."""
 
 import json
 import secrets
@@ -126,12 +126,16 @@ def _either(*paths: AliasPath) -> Any:
 
 
 class _Call(BaseModel):
+    """This is a tool call in a reply."""
+
     id: str | None = None
     name: str | None = _either(AliasPath("function", "name"), AliasPath("custom", "name"))
     arguments: Any = _either(AliasPath("function", "arguments"), AliasPath("custom", "input"))
 
 
 class _ChatMessage(BaseModel):
+    """This is the message of a choice."""
+
     tool_calls: list[_Call] | None = None
     content: str | list[Block] | None = None
     refusal: str | None = None
@@ -140,6 +144,8 @@ class _ChatMessage(BaseModel):
 
 
 class _Logprob(BaseModel):
+    """This is one sampled token's entry."""
+
     logprob: float
 
 
@@ -154,6 +160,8 @@ _Ids = Annotated[list[int] | None, WrapValidator(_or_none)]
 
 
 class _Choice(BaseModel):
+    """This is one of a reply's answers."""
+
     token_ids: _Ids = None
     prompt_token_ids: _Ids = None
     logprobs: Annotated[list[_Logprob] | None, WrapValidator(_or_none)] = at("logprobs", "content")
@@ -163,6 +171,8 @@ class _Choice(BaseModel):
 
 
 class _Completion(BaseModel):
+    """This is the body of a reply."""
+
     choices: list[_Choice] = Field(min_length=1)
     prompt_token_ids: _Ids = None
     prompt: Count | None = at("usage", "prompt_tokens")
@@ -244,6 +254,8 @@ def _mentions_tag(before: str, after: str, text: str) -> bool:
 
 
 class _ChatAssembly(Assembly):
+    """This puts chunks of Chat Completions together."""
+
     def __init__(self) -> None:
         super().__init__()
         self._texts: dict[str, list[str]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""What the three protocols have in common."""
+"""The three protocols have these parts in common."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _END_OF_EVENT = re.compile(rb"\n\r?\n")
 
 @dataclass(frozen=True)
 class Answer:
-    """A reply as it was read, before it is judged and priced."""
+    """This is a reply as it was read, before it is judged and priced."""
 
     text: str = ""
     reasoning: str = ""
@@ -35,7 +35,7 @@ class Answer:
 
 
 class Assembly:
-    """Puts a streamed reply together, into the body that it would have had if sent whole."""
+    """This puts a streamed reply together, into the body that it would have had if sent whole."""
 
     def __init__(self) -> None:
         self.complete = False
@@ -89,6 +89,8 @@ class Assembly:
 
 @dataclass(frozen=True)
 class Dialect:
+    """This gathers the functions that speak one protocol."""
+
     path: str
     spell: Callable[[Json, str], Json]
     """Gives options under this protocol's names, for the named model."""
@@ -102,6 +104,8 @@ class Dialect:
 
 
 class Block(BaseModel):
+    """This is one part of a reply's content."""
+
     type: str = "text"
     text: str | None = None
     refusal: str | None = None

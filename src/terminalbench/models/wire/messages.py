@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""This speaks Anthropic's Messages."""
 
 import re
 from collections import defaultdict
@@ -125,6 +125,8 @@ def _block(part: str | Media) -> Json:
 
 
 class _Usage(BaseModel):
+    """These are a reply's counts of tokens."""
+
     type: str | None = None
     input_tokens: Count | None = None
     output_tokens: Count | None = None
@@ -133,6 +135,8 @@ class _Usage(BaseModel):
 
 
 class _Message(BaseModel):
+    """This is the body of a reply."""
+
     id: str | None = None
     content: list[Block]
     stop_reason: str | None = None
@@ -173,6 +177,8 @@ def _read(body: Json) -> Answer:
 
 
 class _MessagesAssembly(Assembly):
+    """This puts events of Messages together."""
+
     def __init__(self) -> None:
         super().__init__()
         self._blocks: dict[object, tuple[Json, dict[str, list[str]]]] = {}

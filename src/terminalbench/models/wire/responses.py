@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""This speaks OpenAI's Responses."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -74,6 +74,8 @@ def _part(part: str | Media) -> Json:
 
 
 class _Item(BaseModel):
+    """This is one item of a reply's output."""
+
     type: str
     content: list[Block] | None = None
     summary: list[Block] | None = None
@@ -92,6 +94,8 @@ class _Item(BaseModel):
 
 
 class _Response(BaseModel):
+    """This is the body of a reply."""
+
     id: str | None = None
     output: list[_Item]
     status: str | None = None
@@ -138,6 +142,8 @@ def _read(body: Json) -> Answer:
 
 
 class _ResponsesAssembly(Assembly):
+    """This puts events of Responses together."""
+
     def __init__(self) -> None:
         super().__init__()
         self._response: Json = {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from terminalbench.reports.agent.build import CONTROLS, IMPORTED
+from terminalbench.reports.agent.build import CONTROLS, IMPORTED, OBSERVED
 from terminalbench.reports.decision import Reason, mismatch, one_sided, quote, some, why_unknown
 from terminalbench.reports.diagnostics import child
 from terminalbench.reports.values import Json
@@ -17,11 +17,18 @@ _FIXES = {
     "verifier_mode": "Grade both in the same verifier mode.",
     "counting": "Run both with the same harness, and the same treatment of flagged trials.",
 }
-_RUN_CONTROLS = {
-    "harness_params.wait": ("duration", "Run both with the same wait."),
-    "translation": ("none", "Run both on servers that speak the same protocol."),
+_SHOWN_IN_CONTROLS = {
+    *("agent_timeout", "verifier_timeout", "harness_params.timeout", "timeout_multiplier"),
+    *("execute_timeout_multiplier", "verifier_timeout_multiplier", "image", "recipe", "cpus"),
+    *(
+        "allow_host",
+        "allow_environment_host",
+        "allow_agent_host",
+        "allow_verifier_host",
+        "memory_mb",
+    ),
 }
-"""The overrides that show in no control of a task, each with its usual value and a fix."""
+"""These overrides are compared by what came of them. Any other must itself be the same."""
 _RECORD = (
     "Finish the run with `tbench resume`, leave out its unmeasured tasks with --common-tasks, "
     "or state what another harness did not record with `tbench import --declare`."
@@ -57,9 +64,10 @@ def reasons_against(first: Json, second: Json) -> Iterator[Reason]:
         if a == b == IMPORTED and ours != theirs:
             finding, fix = mismatch("overrides", ours, theirs), "Run both with the same overrides."
             yield Reason("TBC-CONTROL-MISMATCH", "/run/overrides", finding, fix)
-        for name, (usual, fix) in _RUN_CONTROLS.items():
-            if (one := ours.get(name, usual)) != (other := theirs.get(name, usual)):
-                pointer = child("/run/overrides", name)
+        others = (ours.keys() | theirs.keys()) - _SHOWN_IN_CONTROLS
+        for name in sorted(others) if a == b == OBSERVED else ():
+            if (one := ours.get(name, "the default")) != (other := theirs.get(name, "the default")):
+                pointer, fix = child("/run/overrides", name), f"Run both with the same {name}."
                 yield Reason("TBC-CONTROL-MISMATCH", pointer, mismatch(name, one, other), fix)
 
     shared = sorted(tasks_a.keys() & tasks_b.keys())

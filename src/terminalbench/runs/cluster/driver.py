@@ -1,4 +1,4 @@
-"""Handing each trial to Ray, and bringing its files back."""
+"""The driver hands each trial to Ray, and brings its files back."""
 
 import asyncio
 import logging
@@ -69,6 +69,8 @@ async def connected(setup: RunSetup) -> AsyncIterator["RayExecutor"]:
 
 
 class RayExecutor:
+    """This runs each trial as a task of Ray."""
+
     def __init__(self, setup: RunSetup) -> None:
         self._setup, self._run = setup, os.urandom(8).hex()
         self._worker_setup = ray.put(WorkerSetup.of(setup))

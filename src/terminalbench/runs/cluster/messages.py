@@ -1,4 +1,4 @@
-"""What travels between the driver and its workers."""
+"""The Ray driver and its workers exchange these messages."""
 
 import io
 import pickle
@@ -22,7 +22,7 @@ Reference = Any
 
 @dataclass(frozen=True)
 class WorkerSetup:
-    """All that a worker needs to set the run's agent up."""
+    """This is all that a worker needs to set the run's agent up."""
 
     config: RunConfig
     files: Mapping[str, bytes]
@@ -59,7 +59,7 @@ class WorkerSetup:
 
 @dataclass(frozen=True)
 class TrialRequest:
-    """One trial."""
+    """This asks a worker for one trial."""
 
     run: str
     worker_setup: Reference
@@ -74,16 +74,22 @@ class TrialRequest:
 
 @dataclass(frozen=True)
 class TrialResponse:
+    """This brings a trial's record and files back."""
+
     attempt: TrialRecord
     files: Tree
 
 
 @dataclass(frozen=True)
 class MissingImage:
+    """A worker sends this to ask for an image's archive."""
+
     identity: str
 
 
 class _Inliner(pickle.Pickler):
+    """This pickles a task's files by their content, and not by their paths."""
+
     def reducer_override(self, value: object) -> Any:
         if isinstance(value, Entry) and isinstance(value.content, Path):
             return Entry, (value.path, value.content.read_bytes(), value.mode)

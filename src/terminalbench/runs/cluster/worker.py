@@ -1,4 +1,4 @@
-"""A trial in one of Ray's worker processes, which keeps its agent and back end for the next."""
+"""A worker of Ray's runs one trial, and keeps its agent and back end for the next."""
 
 import asyncio
 import hashlib
@@ -67,6 +67,8 @@ def _resident() -> tuple[asyncio.AbstractEventLoop, "_Worker"]:
 
 
 class _Worker:
+    """This is what one worker process keeps between trials."""
+
     _setup: RunSetup
 
     def __init__(self) -> None:

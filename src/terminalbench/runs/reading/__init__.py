@@ -1,1 +1,1 @@
-"""A stored run as a person reads it: for the viewer, `tbench show` and the exports."""
+"""These modules present a stored run, for the viewer, `tbench show` and the exports."""

@@ -1,4 +1,4 @@
-"""All that is known of one attempt, finished or not."""
+"""This gathers all that is known of one attempt, finished or not."""
 
 import heapq
 import json

@@ -1,4 +1,4 @@
-"""Attempts as chat conversations, from their trajectories."""
+"""This turns attempts' trajectories into chat conversations."""
 
 import json
 from collections.abc import Iterator

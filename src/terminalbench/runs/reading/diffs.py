@@ -1,4 +1,4 @@
-"""The files that an attempt changed, as diffs."""
+"""This shows the files that an attempt changed, as diffs."""
 
 import difflib
 import tarfile

@@ -1,4 +1,4 @@
-"""A row for each trial, as CSV and as JUnit XML."""
+"""This writes a row for each trial, as CSV and as JUnit XML."""
 
 import csv
 import io

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Self
 
 from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.core.errors import UsageError
-from terminalbench.sandbox.docker.builds import Builder
+from terminalbench.sandbox.docker.builds import ImageBuilder
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import find_endpoint, proxy_variables
@@ -62,7 +62,7 @@ class DockerBackend(Backend):
         cli = Cli(engine.endpoint, environ, owner)
         uplink = Uplink.here({**proxy_variables(engine.endpoint, environ), **environ})
         routing = Routing(engine, owner, volume_cache := VolumeCache(engine, owner), uplink)
-        self.images = DockerImages(engine, cli, Builder(cli, routing, allow_host_access))
+        self.images = DockerImages(engine, cli, ImageBuilder(cli, routing, allow_host_access))
         self.daemon = Daemon(
             engine, owner, cli, self.images, networks, volume_cache, routing, allow_host_access
         )
@@ -84,11 +84,11 @@ class DockerBackend(Backend):
                 f"The Docker daemon at {engine.endpoint} runs {engine.info['OSType']} "
                 "containers. Switch it to Linux containers."
             )
-        networks, owner = Networks(engine, environ), await Owner.claim(engine)
+        networks, owner = Networks(engine, environ), await Owner.open(engine)
         return cls(context, engine, networks, owner, environ)
 
     async def refusals(self, task: Task) -> list[Unsupported]:
-        reasons = [(need.setting, await self._obstacle(need, task)) for need in task.needs]
+        reasons = [(need.setting, await self._obstacle(need, task)) for need in task.requirements]
         return [Unsupported(setting, reason) for setting, reason in reasons if reason]
 
     def free_memory_mb(self) -> int | None:

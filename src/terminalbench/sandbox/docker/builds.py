@@ -48,7 +48,7 @@ async def written(files: Tree, owner: Owner) -> AsyncIterator[Path]:
         await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
 
 
-class Builder:
+class ImageBuilder:
     """This class chooses how to build an image, and gives the build its network."""
 
     def __init__(self, cli: Cli, routing: Routing, allow_host_access: bool) -> None:

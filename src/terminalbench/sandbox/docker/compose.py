@@ -11,7 +11,7 @@ from typing import Any
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.docker.cli import CliError
-from terminalbench.sandbox.docker.compose_model import TRIAL, Rewrite
+from terminalbench.sandbox.docker.compose_model import TRIAL, TrialProject
 from terminalbench.sandbox.docker.compose_plan import ComposePlan, run_compose
 from terminalbench.sandbox.docker.connection import DaemonStream
 from terminalbench.sandbox.docker.container import DockerContainer, attach
@@ -56,7 +56,7 @@ class ComposeProject:
 
     async def open(self, bundle: Path | None) -> OpenedContainer:
         daemon, plan, environment = self._daemon, self._plan, self._environment
-        rewrite = Rewrite(
+        rewrite = TrialProject(
             daemon, plan, self._name, await daemon.volume_cache.volumes(plan.identity, bundle)
         )
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
@@ -143,7 +143,7 @@ class ComposeProject:
             PUBLIC.opening(policy.opened) if self._is_agent_apart and not policy.listed else policy
         )
 
-    async def _start_router(self, networks: list[dict[str, Any]], rewrite: Rewrite) -> None:
+    async def _start_router(self, networks: list[dict[str, Any]], rewrite: TrialProject) -> None:
         """The router answers at each network's gateway address. Its own is the last free one."""
         places = (
             p for s in rewrite.model["services"].values() for p in s.get("networks", {}).values()
@@ -162,7 +162,7 @@ class ComposeProject:
             host = {"NetworkMode": next(iter(endpoints))}
             await self._router.start(policy, netlink.gateway_of_others(gateways), host, endpoints)
 
-    async def _compose(self, rewrite: Rewrite, *words: str) -> None:
+    async def _compose(self, rewrite: TrialProject, *words: str) -> None:
         try:
             await run_compose(self._daemon, self._name, rewrite.model, *words)
         except CliError as error:
@@ -178,11 +178,11 @@ class ComposeProject:
             said = re.sub(rf"{self._name}-(\S+)-1\b", r"\1", said).strip()
             raise Fault(party, f"The task's services did not start:\n{said}") from None
 
-    async def _populate(self, rewrite: Rewrite) -> None:
-        if rewrite.fillings:
+    async def _populate(self, rewrite: TrialProject) -> None:
+        if rewrite.volume_contents:
             async with AsyncExitStack() as stack:
                 packed = {}
-                for volume, (files, mode) in rewrite.fillings.items():
+                for volume, (files, mode) in rewrite.volume_contents.items():
                     inside = (*archives.folders_of(files), *archives.leaves_of(files))
                     entries = [Entry(volume, None, mode)]
                     entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)

@@ -28,7 +28,7 @@ _POOL_KEYS = {
 }
 
 
-class Rewrite:
+class TrialProject:
     """A rewrite holds one trial's Compose model, and the networks and files that it needs."""
 
     def __init__(
@@ -40,7 +40,7 @@ class Rewrite:
         self.model: ComposeModel = copy.deepcopy(plan.model) | {"name": project}
         self.networks: list[dict[str, Any]] = []
         """To make before Compose runs, as the Engine API takes them."""
-        self.fillings: dict[str, tuple[Tree, int]] = {}
+        self.volume_contents: dict[str, tuple[Tree, int]] = {}
         """The content and mode of each volume that stands in for a folder of the host."""
         self.copies: dict[str, list[Entry]] = defaultdict(list)
         """By service: the files that stand in for mounted ones, relative to the root."""
@@ -128,7 +128,7 @@ class Rewrite:
         """One for each source, so that services which mount the same folder still share it."""
         name = self._sources.setdefault(mount["source"], f"tbench-folder{len(self._sources)}")
         self._own(self.model["volumes"].setdefault(name, {}), name)
-        self.fillings[self.model["volumes"][name]["name"]] = (files, mode)
+        self.volume_contents[self.model["volumes"][name]["name"]] = (files, mode)
         return _volume_mount(name, mount["target"], read_only=mount.get("read_only", False))
 
     def _task_files(self, source: str) -> Tree | Entry | None:

@@ -16,7 +16,7 @@ from terminalbench.sandbox.docker.builds import BUILD_LABELS, platform_args, wri
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import config_folder
-from terminalbench.sandbox.docker.store import Image
+from terminalbench.sandbox.docker.store import ImageInfo
 from terminalbench.sandbox.image_names import BUILT
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Compose, Environment
@@ -47,7 +47,7 @@ class ComposePlan:
     compose: Compose
     origin: Path
     model: ComposeModel
-    images: Mapping[str, Image]
+    images: Mapping[str, ImageInfo]
     """By service."""
 
     @property
@@ -71,7 +71,7 @@ async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
         service.get("image"): name for name, service in services.items() if "build" in service
     }
 
-    async def image_of(name: str) -> Image:
+    async def image_of(name: str) -> ImageInfo:
         service = services[name]
         if "build" in service:
             return await _build(daemon, compose, model, name, environment.network)
@@ -159,7 +159,7 @@ def _escaped(value: str) -> str:
 
 async def _build(
     daemon: Daemon, compose: Compose, model: ComposeModel, name: str, policy: NetworkPolicy
-) -> Image:
+) -> ImageInfo:
     service = model["services"][name]
     build = {key: value for key, value in service["build"].items() if key != "tags"}
     build["labels"] = {**build.get("labels", {}), **BUILD_LABELS}

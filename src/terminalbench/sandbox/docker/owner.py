@@ -27,7 +27,7 @@ class Owner:
         self._count = 0
 
     @classmethod
-    async def claim(cls, engine: Engine) -> "Owner":
+    async def open(cls, engine: Engine) -> "Owner":
         # Podman makes up a new ID for each request.
         daemon = engine.endpoint.url if engine.is_podman else engine.info["ID"]
         return cls(engine, await Lease.take("docker", daemon))

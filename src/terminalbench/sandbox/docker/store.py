@@ -18,7 +18,7 @@ from typing import Any
 from terminalbench.core.aio import Once, locked
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
-from terminalbench.sandbox.docker.builds import Builder
+from terminalbench.sandbox.docker.builds import ImageBuilder
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
@@ -30,7 +30,7 @@ from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
-Image = dict[str, Any]
+ImageInfo = dict[str, Any]
 """An image, as the daemon describes it."""
 
 _FETCHED = "localhost/terminalbench-fetched"
@@ -41,20 +41,20 @@ _RATE_LIMITED = re.compile(r"too ?many ?requests|(?:status|code|HTTP)\D{0,12}429
 class DockerImages:
     """This store manages our images on the daemon."""
 
-    def __init__(self, engine: Engine, cli: Cli, builder: Builder) -> None:
+    def __init__(self, engine: Engine, cli: Cli, builder: ImageBuilder) -> None:
         self._engine, self._cli, self.builder = engine, cli, builder
-        self._ready: Once[Image] = Once()
+        self._ready: Once[ImageInfo] = Once()
 
     async def get(
         self, source: str | Build, platform: str | None = None, policy: NetworkPolicy = PUBLIC
-    ) -> Image:
+    ) -> ImageInfo:
         name = name_from_task(source)
         if isinstance(source, str):
             return await self._obtain(name, platform, lambda: self._pull(name, platform))
         name += "-" + re.sub(r"\W", "-", platform) if platform else ""
         return await self.built(name, lambda: self.builder.build(name, source, platform, policy))
 
-    async def built(self, name: str, build: Callable[[], Awaitable[object]]) -> Image:
+    async def built(self, name: str, build: Callable[[], Awaitable[object]]) -> ImageInfo:
         """`build` makes the image `name`, or raises CliError."""
 
         async def make() -> None:
@@ -161,8 +161,8 @@ class DockerImages:
 
     async def _obtain(
         self, name: str, platform: str | None, make: Callable[[], Awaitable[None]]
-    ) -> Image:
-        async def find_or_make() -> Image:
+    ) -> ImageInfo:
+        async def find_or_make() -> ImageInfo:
             if image := await self._inspect(name, platform):
                 return image
             key = hashlib.sha256(name.encode()).hexdigest()[:32]
@@ -174,7 +174,7 @@ class DockerImages:
                 raise Fault(Party.SANDBOX, f"The daemon does not have the image {name}.")
             return image
 
-        async def obtain() -> Image:
+        async def obtain() -> ImageInfo:
             image, machine = await find_or_make(), self._engine.machine
             if not runs_on(theirs := image["Architecture"] or machine, machine):
                 # The daemon does not say whether it emulates, and our own shell starts either way.
@@ -184,8 +184,8 @@ class DockerImages:
 
         return await self._ready.get((name, platform), obtain)
 
-    async def _inspect(self, name: str, platform: str | None = None) -> Image | None:
-        image: Image | None = await self._engine.find(f"images/{name}/json")
+    async def _inspect(self, name: str, platform: str | None = None) -> ImageInfo | None:
+        image: ImageInfo | None = await self._engine.find(f"images/{name}/json")
         wanted = (platform or "").removeprefix("linux/").partition("/")[0]
         wanted = {"x86_64": "amd64", "aarch64": "arm64"}.get(wanted, wanted)
         return image if image and wanted in ("", "linux", image["Architecture"]) else None
@@ -226,7 +226,7 @@ class DockerImages:
         repository, _, tag = name.rpartition(":")
         await self._engine.call("POST", f"images/{image}/tag", repo=repository, tag=tag)
 
-    async def _forget_builds_on(self, base: Image) -> None:
+    async def _forget_builds_on(self, base: ImageInfo) -> None:
         layers = base["RootFS"].get("Layers") or []
         for listed in await self.listing():
             image = await self._inspect(listed.name) if listed.name.startswith(BUILT) else None

@@ -14,9 +14,8 @@ from terminalbench.sandbox import toolkit
 from terminalbench.sandbox.limits import free_memory_here_mb, grant_limits
 from terminalbench.sandbox.native import network, workspace
 from terminalbench.sandbox.native.cgroups import Cgroups
-from terminalbench.sandbox.native.host_image import host_image
 from terminalbench.sandbox.native.identity import ONE_USER_FIX, Identity
-from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.image import Image, host_image
 from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.sandbox import NativeSandbox
 from terminalbench.sandbox.native.store import NativeImages
@@ -87,7 +86,7 @@ class NativeBackend(Backend):
     async def refusals(self, task: Task) -> list[Unsupported]:
         refused = [
             Unsupported(need.setting, _NOT_HERE.get(need.feature, _NO_SUCH_THING))
-            for need in task.needs
+            for need in task.requirements
         ]
         refused += foreign_platforms(task)
         if self.machine.identity.one_user:

@@ -65,7 +65,7 @@ class PrimeBackend(Backend):
 
     async def refusals(self, task: Task) -> list[Unsupported]:
         reason = "a sandbox of Prime's is one Linux machine, with a network or none"
-        refused = [Unsupported(need.setting, reason) for need in task.needs]
+        refused = [Unsupported(need.setting, reason) for need in task.requirements]
         refused += allowlists(task, self.name)
         for environment in environments(task):
             if environment.platform not in _PLATFORMS:

@@ -58,7 +58,7 @@ _IMAGE = "/proc/self/fd/7"
 """The root that the file server had before it entered the sandbox, which is the image untouched."""
 _MAX_IMAGE_TESTS = 2**30
 _START_TIMEOUT = 120
-_DEATH_PATIENCE = 5
+_EXIT_TIMEOUT = 5
 _SETTLE_SECONDS, _LISTEN_SECONDS = 5, 60
 
 
@@ -382,7 +382,7 @@ class RemoteSandbox:
         """Why nothing can be done in the agent's container."""
         container = self._agent_container()
         assert self._watcher
-        await asyncio.wait([self._watcher], timeout=_DEATH_PATIENCE)
+        await asyncio.wait([self._watcher], timeout=_EXIT_TIMEOUT)
         self._agent_container()
         if not self._watcher.done():
             party = Party.SANDBOX if is_outage else Party.AGENT

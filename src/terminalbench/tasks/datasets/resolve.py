@@ -42,12 +42,14 @@ def find_tasks(
     registry_url: str | None = None,
     repo_url: str | None = None,
     progress: Callable[[str], None] = _silent,
+    is_dataset: bool = False,
 ) -> FoundTasks:
     """Fetch `source` unless it is here already, and select among its tasks. This blocks.
 
-    `repo_url` replaces the git address of a named dataset, as for a mirror.
+    `repo_url` replaces the git address of a named dataset, as for a mirror. With `is_dataset`, a
+    folder of that name is not looked at.
     """
-    found = _find(source, data_dir, registry_url, repo_url, progress)
+    found = _find(source, data_dir, registry_url, repo_url, progress, is_dataset)
     chosen, warnings = select(found.candidates, selection, found.selector or source)
     return replace(found, candidates=tuple(chosen), warnings=(*found.warnings, *warnings))
 
@@ -94,13 +96,14 @@ def _find(
     registry_url: str | None,
     repo_url: str | None,
     progress: Callable[[str], None],
+    is_dataset: bool,
 ) -> FoundTasks:
     if not source.strip():
         raise UsageError("No tasks were named. Give a path, a git URL or a dataset, such as demo.")
     path = Path(os.path.expanduser(source))
     # A bare word may be a folder that merely shares a dataset's name, such as one of results.
     local: NoTasksError | None = None
-    if os.path.lexists(path):
+    if os.path.lexists(path) and not is_dataset:
         try:
             return discover(path)
         except NoTasksError as error:

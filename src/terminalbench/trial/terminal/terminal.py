@@ -15,8 +15,13 @@ from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
 from terminalbench.trial.terminal.cast import Cast
-from terminalbench.trial.terminal.control import Channel, ChannelClosed, CommandReply
-from terminalbench.trial.terminal.keys import byte_commands, send_commands
+from terminalbench.trial.terminal.control import (
+    Channel,
+    ChannelClosed,
+    CommandReply,
+    byte_commands,
+    send_commands,
+)
 
 CUT_MARKER = "[... earlier output left out ...]"
 
