@@ -45,3 +45,8 @@ def test_every_link_leads_to_a_file_and_a_heading():
             if not target.exists() or (anchor and anchor not in anchors):
                 broken.append(f"{page.name}: {path}#{anchor}")
     assert broken == []
+
+
+def test_every_source_file_that_the_architecture_names_exists():
+    named = re.findall(r"`((?!tests/)[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
+    assert named and [n for n in named if not (ROOT / "src/terminalbench" / n).exists()] == []
