@@ -5,10 +5,8 @@ import stat
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.tasks.document_limits import MAX_CONFIG_BYTES, MAX_DEPTH
 
-MAX_CONFIG_BYTES = 8 << 20
-MAX_DEPTH = 64
-MAX_VALUES = 50_000
 BOM = b"\xef\xbb\xbf"
 
 _KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""

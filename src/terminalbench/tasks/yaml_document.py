@@ -8,7 +8,7 @@ from ruamel.yaml.composer import Composer
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 from ruamel.yaml.nodes import MappingNode, Node, ScalarNode
 
-from terminalbench.tasks.documents import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES
+from terminalbench.tasks.document_limits import MAX_CONFIG_BYTES, MAX_DEPTH, MAX_VALUES
 
 _CORE = "tag:yaml.org,2002:"
 _TYPED = {_CORE + name for name in ("null", "bool", "int", "float")}

@@ -7,10 +7,10 @@ import os
 import socket
 import threading
 from contextlib import ExitStack, suppress
-from typing import NamedTuple
 
 from terminalbench.sandbox.native import linux
 from terminalbench.sandbox.network import netlink
+from terminalbench.sandbox.network.netlink import Sockets
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.tasks.network import NetworkPolicy
@@ -18,16 +18,6 @@ from terminalbench.tasks.network import NetworkPolicy
 NEEDS = "nf_tables with its NAT, redirect and reject modules, nfnetlink_queue and veth"
 
 _BUFFER = 2**22
-
-
-class Sockets(NamedTuple):
-    """The router uses these sockets, which stay in the namespace where they were made."""
-
-    queue: socket.socket
-    injector: socket.socket
-    listener: socket.socket
-    routing: socket.socket
-
 
 _opened: dict[str, Sockets] = {}
 _lock = threading.Lock()

@@ -11,7 +11,7 @@ from contextlib import suppress
 from ipaddress import ip_address
 from typing import TypeVar
 
-from terminalbench.sandbox.native.network import Sockets
+from terminalbench.sandbox.network.netlink import Sockets
 from terminalbench.sandbox.network.router import Router
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.protocol import RefusedConnection

@@ -4,6 +4,7 @@ They are built here since `ip` and `nft` would each take longer than a sandbox's
 numbers are from Linux's rtnetlink.h, nf_tables.h and nfnetlink_queue.h.
 """
 
+import socket
 import struct
 from collections.abc import Iterator, Sequence
 from enum import Enum
@@ -40,6 +41,15 @@ class NetlinkStep(NamedTuple):
     alternatives: tuple[bytes, ...]
     """The first that the kernel accepts will do."""
     is_optional: bool = False
+
+
+class Sockets(NamedTuple):
+    """The router serves a namespace through these sockets, which were made inside it."""
+
+    queue: socket.socket
+    injector: socket.socket
+    listener: socket.socket
+    routing: socket.socket
 
 
 class PacketVerdict(Enum):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Literal
 
-from terminalbench.tasks.documents import MAX_CONFIG_BYTES
+from terminalbench.tasks.document_limits import MAX_CONFIG_BYTES
 
 Lookup = Callable[[str], str | None]
 
