@@ -30,7 +30,7 @@ def test_tab_completes_commands_flags_values_and_files(tmp_path, tmux, shell, ba
     (tmp_path / "script").write_text(script + 'tbench() { echo "$*" >> typed; }; unset HISTFILE')
     home = ("-c", tmp_path, "-e", f"HOME={tmp_path}", "-e", f"ZDOTDIR={tmp_path}")
     tmux("new-session", "-d", "-y", "100", *home, require(shell), bare)
-    tmux("send-keys", ". ./script; echo; echo ready", "Enter")
+    tmux("send-keys", 'eval "$(cat script)"; echo; echo ready', "Enter")
     until("ready")
     for line in COMPLETED:
         tmux("send-keys", f"tbench {line}", "Tab", "Enter")

@@ -102,15 +102,18 @@ def test_a_taskspec_file_exits_with_its_verdict(tmp_path, value, code):
 
 def test_a_task_saved_on_windows_beside_stray_files_gives_the_same_verdicts(tmp_path):
     task = shutil.copytree(DEMO / "join-orders", tmp_path / "my tasks" / "tâche un")
-    for path in filter(os.path.isfile, task.rglob("*")):
-        mark = b"\xef\xbb\xbf" if path.suffix in (".toml", ".md", ".sh") else b""
-        path.write_bytes(mark + path.read_bytes().replace(b"\n", b"\r\n"))
+    for path in (path for path in task.rglob("*") if path.suffix in (".toml", ".md", ".sh")):
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n"))
         path.chmod(0o644)
     (task.parent / "__MACOSX").mkdir()
     (task.parent / "Thumbs.db").write_bytes(b"\0")
     result = evaluate("my tasks", cwd=tmp_path)
     assert details(result["run_dir"], "tâche un")["correct"] is True
     assert evaluate("my tasks", "nop", cwd=tmp_path)["accuracy"] == 0
+    data = next(task.rglob("*.csv"))
+    data.write_bytes(data.read_bytes().replace(b"\n", b"\r\n"))
+    said = tbench("eval", "my tasks", cwd=tmp_path).stderr
+    assert data.name in said and "dos2unix" in said
 
 
 def test_a_broken_or_refused_task_stops_everything_before_any_model_call(tmp_path):

@@ -90,6 +90,7 @@ def test_a_folder_with_the_datasets_name_does_not_mislead_a_resume(tmp_path):
 
 def test_a_resume_names_the_tasks_that_were_added_and_leaves_them_out(tmp_path):
     harbor_task(tmp_path / "tasks/first")
+    harbor_task(tmp_path / "tasks/first-old")
     run = evaluate("tasks", "--exclude=*-old", cwd=tmp_path)["run_dir"]
     for name in ("second", "third-old"):
         harbor_task(tmp_path / "tasks" / name)

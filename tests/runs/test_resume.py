@@ -79,7 +79,7 @@ def test_only_the_fault_runs_again_in_a_moved_folder(tmp_path, env):
         if "one faults" in task and outage:
             return Status(504)
         if "one overruns" in task and len(messages) > 1:
-            return HANG
+            return json_reply("sleep 60\n", duration=60)
         return json_reply(done=True) if "one fails" in task else solves(messages)
 
     with ModelServer(script) as model:

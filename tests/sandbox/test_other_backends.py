@@ -53,7 +53,7 @@ def test_it_uses_only_documented_names():
     tree = ast.parse((PACKAGE / "tbench_bubblewrap.py").read_text())
     modules = {node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)}
     assert {name for name in modules if "terminalbench" in name} == {"terminalbench.backend"}
-    assert [name for name in public.__all__ if not re.search(rf"`{name}[`(]", PAGE)] == []
+    assert [name for name in public.__all__ if not re.search(rf"`(await )?{name}[`(]", PAGE)] == []
 
 
 def test_it_runs_the_demo_with_the_right_verdicts(installed):

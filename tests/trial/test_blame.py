@@ -180,6 +180,6 @@ async def test_a_disk_filler_fails_at_its_own_limit(backend, tmp_path, filling):
 async def test_a_sandbox_that_declares_no_limits_gets_the_defaults(backend, tmp_path):
     result = await attempt_task(backend, harbor_task(tmp_path / "task"), Oracle())
     enforced = result.conditions.enforced
-    assert enforced["storage_mb"] == DEFAULT_STORAGE_MB
+    assert enforced.storage_mb == DEFAULT_STORAGE_MB
     if backend.name == "docker" or "memory" in backend.machine.cgroups.parents:
-        assert enforced["memory_mb"] == DEFAULT_MEMORY_MB
+        assert enforced.memory_mb == DEFAULT_MEMORY_MB

@@ -1,9 +1,21 @@
 """`tbench completion` prints a script that holds every word, so that Tab never starts Python."""
 
 import argparse
+import re
 from collections.abc import Iterator
 
 from terminalbench.cli.main import COMMANDS, Parser, load
+
+# shtab completes `--flag value`. These two make it complete `--flag=value` as well.
+_BASH_WITHOUT_EQUALS = """
+_tbench() {
+  local word kept=()
+  for word in "${COMP_WORDS[@]:0:COMP_CWORD}"; do [[ $word = = ]] || kept+=("$word"); done
+  local COMP_WORDS=("${kept[@]}" "${COMP_WORDS[COMP_CWORD]#=}") COMP_CWORD=${#kept[@]}
+  _shtab_tbench
+}
+complete -o bashdefault -F _tbench tbench"""
+_ZSH_FLAG_WITH_VALUE = re.compile(r'(--[\w-]+(?:}")?)(?=\[.*\]:)')
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -32,9 +44,12 @@ def main(args: argparse.Namespace) -> int:
             if not action.choices and action.nargs != 0:
                 words = " ".join(filter(str.isidentifier, names.get(action.dest, ())))
                 vars(action)["complete"] = _file_or(action.dest, words) if words else shtab.FILE
+    script = shtab.complete(root, args.shell)
     if args.shell == "zsh":
         print("(( $+functions[compdef] )) || { autoload -Uz compinit && compinit; }")
-    print(shtab.complete(root, args.shell))
+        print(_ZSH_FLAG_WITH_VALUE.sub(r"\1=", script))
+    else:
+        print(script + _BASH_WITHOUT_EQUALS)
     return 0
 
 
