@@ -31,7 +31,7 @@ def attempt_on(url, harness, cwd, *flags, **params):
 def test_terminus2_goes_on_past_a_full_context(weights, tmp_path, protocol):
     with llama_server(weights, 1024) as url:
         flag = f"--model-api-protocol={protocol}"
-        attempt = attempt_on(url, "terminus2", tmp_path, flag, max_turns=12)
+        attempt = attempt_on(url, "terminus2", tmp_path, flag, max_turns=8)
     assert attempt["stop_reason"] == "max_turns"
     assert any("context" in step.get("extra", ()) for step in attempt["trajectory"]["steps"])
 

@@ -160,6 +160,12 @@ async def test_passing_troubles_are_retried(protocol):
     assert (reply.text, reply.usage.calls) == ("at last", 1)
 
 
+async def test_a_connection_that_the_server_did_not_keep_is_no_failure():
+    async with served(["one", DROP, "two", DROP, DROP], max_retries=0) as (model, _):
+        assert [(await model.complete(HELLO)).text for _ in range(2)] == ["one", "two"]
+        assert "broke off" in (await fault_of(model)).message
+
+
 async def test_a_hung_request_is_retried_and_then_a_fault(protocol):
     async with served(lambda _: HANG, protocol, request_timeout=0.05, max_retries=1) as (model, _):
         fault = await fault_of(model)

@@ -10,6 +10,7 @@ import aiohttp
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
+from terminalbench.core.timers import running_time
 from terminalbench.models.failures import Cause, Failure, diagnose, quote, retry_after
 from terminalbench.models.pricing import PriceList
 from terminalbench.models.providers import ANTHROPIC, OPENAI, ApiProtocol, provider_at
@@ -23,6 +24,8 @@ _ANTHROPIC_VERSION = "2023-06-01"
 _CONNECT_TIMEOUT = 30
 _LISTING_TIMEOUT = 10
 _MAX_REDIRECTS = 3
+_ALREADY_CLOSED = 1
+"""A connection that breaks within these seconds, with no response, is taken for a stale one."""
 
 
 class ModelEndpoint:
@@ -63,10 +66,7 @@ class ModelEndpoint:
         url, headers = self.settings.root + path, self._headers(headers, path)
         try:
             for redirects in range(_MAX_REDIRECTS + 1):
-                data = aiohttp.BytesPayload(body, content_type="application/json")
-                response = await self._session.post(
-                    url, data=data, headers=headers, allow_redirects=False
-                )
+                response = await self._post(url, headers, body)
                 self.was_reached = True
                 if response.status == 200:
                     return response
@@ -81,6 +81,23 @@ class ModelEndpoint:
             # These errors carry the request, key included, so none is kept as a cause.
             raise self.breakage(error) from None
         raise self.failure(response.status, content, response.headers)
+
+    async def _post(
+        self, url: str, headers: Mapping[str, str], body: bytes
+    ) -> aiohttp.ClientResponse:
+        """A server may close a connection unannounced, as llama.cpp does after each stream."""
+
+        async def send() -> aiohttp.ClientResponse:
+            data = aiohttp.BytesPayload(body, content_type="application/json")
+            return await self._session.post(url, data=data, headers=headers, allow_redirects=False)
+
+        began = running_time()
+        try:
+            return await send()
+        except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError, ConnectionResetError):
+            if not self.was_reached or running_time() - began > _ALREADY_CLOSED:
+                raise
+        return await send()
 
     async def read(self, response: aiohttp.ClientResponse) -> bytes:
         async with response:
