@@ -3,12 +3,14 @@
 import json
 import shlex
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from itertools import islice
 
 from terminalbench.cli.main import INTERRUPTED
 from terminalbench.core import console
 from terminalbench.reports.agent.figures import Counts
+from terminalbench.reports.numbers import count
+from terminalbench.runs.report import run_breakdown
 from terminalbench.runs.rows import Row
 from terminalbench.runs.run import RunEnding
 from terminalbench.runs.scheduler import pending_slots
@@ -16,11 +18,31 @@ from terminalbench.runs.store import RunStore
 
 _ALL_ROWS_UP_TO = 40
 _MAX_ROWS = 200
+_MAX_CAUSES = 8
 _STYLES = {"pass": "green", "fail": "red", "error": "yellow"}
 
 
 def why(row: Row) -> str:
     return "; ".join(map(console.one_line, row.explanations))
+
+
+def score_lines(store: RunStore, *, in_full: bool = False) -> Iterator[str]:
+    """The accuracy, the rewards and the failures by cause."""
+    tally, parts = store.count(), run_breakdown(store)
+    yield f"Accuracy: {tally}"
+    if parts.above_zero != tally.passed:
+        above = f"{parts.above_zero / tally.total:.1%} of all ({parts.above_zero}/{tally.total})"
+        yield f"Reward above 0, as leaderboards count: {above}"
+    if parts.reward:
+        named = (f"{console.one_line(name, 60)} {m.value:.4g}" for name, m in parts.named.items())
+        yield "; ".join([f"Mean reward: {parts.reward.value:.4g}", *named])
+    shown = parts.failures if in_full else parts.failures[:_MAX_CAUSES]
+    if shown:
+        yield "Failures by cause:"
+    for group in shown:
+        yield f"{group.trials:>5}  " + console.one_line(f"{group.cause}  ({group.places})")
+    if rest := parts.failures[len(shown) :]:
+        yield f"{sum(group.trials for group in rest):>5}  with {count(len(rest), 'other cause')}"
 
 
 def figures(ending: RunEnding) -> dict[str, object]:
@@ -63,7 +85,7 @@ def conclude(ending: RunEnding, *, as_json: bool, quiet: bool = False) -> int:
 
 
 def _print_totals(store: RunStore, tally: Counts, rows: Collection[Row]) -> None:
-    print(f"Accuracy: {tally}")
+    print(*score_lines(store), sep="\n")
     if tally.errors:
         unfinished = tally.total - len(rows)
         note = f", of which {unfinished} did not finish" if unfinished else ""

@@ -4,7 +4,7 @@ import shlex
 import textwrap
 from collections.abc import Iterator
 
-from terminalbench.cli.results import why
+from terminalbench.cli.results import score_lines, why
 from terminalbench.core.console import harmless, one_line
 from terminalbench.core.errors import UsageError, suggest
 from terminalbench.runs.reading.attempt_view import attempt_view
@@ -24,7 +24,7 @@ def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
     facts, rows = overview(store), store.rows.values()
     subject = " ".join(filter(None, (facts["agent"], facts["model"])))
     yield f"{subject} on {facts['dataset']}: {len(rows)} of {store.total} trials finished"
-    yield f"Accuracy: {store.count()}"
+    yield from score_lines(store, in_full=in_full)
     if facts["interval"]:
         yield "95% interval across tasks: {:.1%} to {:.1%}".format(*facts["interval"])
     yield f"Cost: {_dollars(facts['cost_usd'])}. Time of all trials: {facts['seconds']:.1f} s"

@@ -1,15 +1,17 @@
 """This writes a run's `report.json` and `summary.md`."""
 
 from collections.abc import Iterator
+from itertools import groupby, islice
 
 from terminalbench import __version__
 from terminalbench.core.disk_list import DiskList
 from terminalbench.core.publish import publish
 from terminalbench.core.settings import Effect
 from terminalbench.reports.agent import build
+from terminalbench.reports.agent.breakdown import MAX_NAMED_REWARDS, Breakdown, breakdown
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
-from terminalbench.reports.values import Json, known
+from terminalbench.reports.values import Json, known, shorten
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
@@ -34,6 +36,12 @@ def write_report(store: RunStore) -> None:
     report = build.agent_report(build.OBSERVED, run, _subject(store), tasks)
     publish(store.directory / REPORT_NAME, build.serialise(report))
     publish(store.directory / "summary.md", summary(report))
+
+
+def run_breakdown(store: RunStore) -> Breakdown:
+    """The same as in its summary, also for a run that is under way."""
+    by_task = groupby(store.rows.values(), lambda row: row.task_id)
+    return breakdown({"id": name, "trials": map(reported_trial, rows)} for name, rows in by_task)
 
 
 def _counting(store: RunStore) -> str:
@@ -79,7 +87,7 @@ def _task(store: RunStore, task: PlannedTask) -> Json:
     conditions: list[Json] = []
     for attempt in range(1, store.plan.k + 1):
         if row := store.rows.get((task.id, attempt)):
-            trials.append(_trial(row))
+            trials.append(reported_trial(row))
             if (seen := _controls(row)) not in conditions[-1:]:
                 conditions.append(seen)
         else:
@@ -89,9 +97,12 @@ def _task(store: RunStore, task: PlannedTask) -> Json:
     return build.task_entry(task.id, task.category, trials, conditions or planned)
 
 
-def _trial(row: Row) -> Json:
+def reported_trial(row: Row) -> Json:
+    named = ((name, value) for name, value in row.rewards.items() if name != "reward")
     notes = {
         "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
+        "rewards": dict(islice(named, MAX_NAMED_REWARDS)),
+        "failed_test": shorten(row.failed_test or "", 300),
         "provider_failures": row.metrics.provider_failures,
         "provider_seconds": row.metrics.provider_seconds,
         "limits_hit": row.limits_hit,

@@ -26,6 +26,8 @@ class Row(TrialRecord):
     """Over all its tries, in dollars. None if unknown."""
     discarded: tuple[Blame, ...]
     """Why each earlier try was given up."""
+    failed_test: str | None = None
+    """The first of them, where the tests have names."""
 
 
 class Rows(Mapping[Slot, Row]):

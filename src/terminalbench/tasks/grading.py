@@ -88,14 +88,20 @@ def without_escapes(output: str) -> str:
 
 
 def _pytest_results(text: str) -> dict[str, TestOutcome] | None:
+    words = pytest_summary(text)
+    return None if words is None else {name: _OUTCOMES[word] for name, word in words.items()}
+
+
+def pytest_summary(text: str) -> dict[str, str] | None:
+    """Pytest's own word for each test, such as SKIPPED, which the formats count as a pass."""
     if not (summary := _SUMMARY.search(text)):
         return None
-    results: dict[str, TestOutcome] = {}
+    results: dict[str, str] = {}
     for line in _RESULT.finditer(text, summary.end()):
         # A failure's line ends with its message, which is no part of the test's name.
         words = (line[0].rsplit(" - ", 1)[0] if line[0][0] == "F" else line[0]).split(maxsplit=1)
         if len(words) == 2 and (name := words[1].strip().split("::", 1)[-1]):
-            results[name] = _OUTCOMES[line[1]]
+            results[name] = line[1]
     return results
 
 

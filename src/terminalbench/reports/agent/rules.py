@@ -68,6 +68,11 @@ _TRIAL = {
 }
 _TRIAL_NOTES = {
     "raw_reward": Constraint(is_number, "a number"),
+    "rewards": Constraint(
+        lambda value: isinstance(value, dict) and all(map(is_number, value.values())),
+        "an object of numbers",
+    ),
+    "failed_test": TEXT,
     "provider_failures": _SPENT,
     "provider_seconds": _SPENT,
     "limits_hit": _array(is_text, "an array of non-empty strings"),

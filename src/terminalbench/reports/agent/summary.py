@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from terminalbench.reports.agent.breakdown import Breakdown, breakdown
 from terminalbench.reports.agent.build import NOT_RUN
 from terminalbench.reports.agent.figures import Counts, Totals, count_task, share
 from terminalbench.reports.document import Block, Bullets, Heading, Paragraph, Table, markdown
 from terminalbench.reports.numbers import NOTHING, count, dollars, duration, percent, percent_range
-from terminalbench.reports.values import Json
+from terminalbench.reports.values import Json, shorten
 
 _MAX_LISTED = 1000
+_MAX_CAUSES = 50
 
 
 def summary(report: Json) -> str:
@@ -31,8 +33,9 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(
         f"These count trials, of {count(len(tasks), 'task')}. An error is a trial with no verdict."
     )
-    yield from _metrics(figures, Counts.joined(map(count_task, tasks)).raw_passed)
-    yield from _findings(tasks)
+    parts = breakdown(tasks)
+    yield from _metrics(figures, Counts.joined(map(count_task, tasks)).raw_passed, parts)
+    yield from _findings(tasks, parts)
     if any(entry["category"] for entry in figures["categories"]):
         yield Heading("Categories")
         columns = ("Category", "Tasks", "Passed", "Evaluated", "Total", "Of evaluated", "Of all")
@@ -54,7 +57,7 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(" ".join(result["measurement"]["limitations"]))
 
 
-def _metrics(figures: Json, raw_passed: int) -> Iterator[Block]:
+def _metrics(figures: Json, raw_passed: int, parts: Breakdown) -> Iterator[Block]:
     passed, evaluated, total = (figures[name] for name in ("passed", "evaluated", "total"))
     accuracy, accuracy_all = figures["accuracy"], figures["accuracy_all"]
     raw = share(raw_passed, evaluated)
@@ -74,6 +77,7 @@ def _metrics(figures: Json, raw_passed: int) -> Iterator[Block]:
                 f"{percent(accuracy_all)} of all ({passed}/{total}); errors count as failures",
             ),
             *([("raw accuracy", _fraction(raw), meaning)] if raw_passed != passed else []),
+            *_rewards(parts, passed, total),
             (
                 "95% interval across tasks",
                 percent_range(figures["across_tasks"]),
@@ -108,6 +112,29 @@ def _metrics(figures: Json, raw_passed: int) -> Iterator[Block]:
         )
 
 
+def _rewards(parts: Breakdown, passed: int, total: int) -> Iterator[tuple[str, str, str]]:
+    if parts.above_zero != passed:
+        above = share(parts.above_zero, total)
+        meaning = f"{percent(above)} of all ({parts.above_zero}/{total}), as leaderboards count"
+        yield "reward above 0", _fraction(above), meaning
+    if mean := parts.reward:
+        yield "mean reward", f"{mean.value:.4g}", f"Of {count(mean.trials, 'evaluated trial')}"
+    for name, mean in parts.named.items():
+        over = f"Of {count(mean.trials, 'evaluated trial')}, at the tasks that report it"
+        yield f"mean of {shorten(name)}", f"{mean.value:.4g}", over
+
+
+def _causes(parts: Breakdown) -> Iterator[Block]:
+    if parts.failures:
+        yield Heading("Failures by cause")
+        shown = parts.failures[:_MAX_CAUSES]
+        rows = [(group.cause, group.places, str(group.trials)) for group in shown]
+        yield Table(("Cause", "Tasks", "Failures"), rows, text_columns=2)
+    if rest := parts.failures[_MAX_CAUSES:]:
+        trials = sum(group.trials for group in rest)
+        yield Paragraph(f"And {count(trials, 'failure')} with {count(len(rest), 'other cause')}.")
+
+
 def _over(name: str, show: Callable[[float], str], total: float | None) -> str:
     if total is None:
         return f"The {name} of some trials is unknown"
@@ -136,7 +163,7 @@ class _Listing:
             yield Paragraph(f"And {self._left_out} more, which report.json lists.")
 
 
-def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
+def _findings(tasks: Iterable[Json], parts: Breakdown) -> Iterator[Block]:
     faults = _Listing("Faults", "Party", "Counted as", "Message")
     flags, failures = _Listing("Flags", "Flag"), _Listing("Failures", "Agent stopped", "Reason")
     discarded, limits = (
@@ -183,6 +210,7 @@ def _findings(tasks: Iterable[Json]) -> Iterator[Block]:
     if unenforced:
         named = (f"{name} ({count(n, 'trial')})" for name, n in unenforced.items())
         yield Paragraph(", ".join(named), "Limits not enforced:")
+    yield from _causes(parts)
     for listing in (faults, discarded, limits, refused, flags, failures):
         yield from listing.blocks()
 
