@@ -99,6 +99,11 @@ class Sender:
 
         None if the listener hung up.
         """
+        if refresh := self.endpoint.meter.refresh:
+            with self._account.awaiting_provider():
+                began = running_time()
+                await refresh()
+                self._account.excuse(began)
         self.endpoint.meter.check()
         self._account.check_budget()
         if self._truncation.extends_cut(request.prompt):

@@ -1,5 +1,6 @@
 """This counts what model calls consume, and holds a run to its cost limit."""
 
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from terminalbench.core.errors import Fault, Party
@@ -53,6 +54,8 @@ class Meter:
         self.spent = 0.0
         self.under_way: dict[object, float] = {}
         """What each reply that is still streaming has cost."""
+        self.refresh: Callable[[], Awaitable[None]] | None = None
+        """Where other processes share the limit, this waits to hear what they have spent."""
 
     @property
     def exhausted(self) -> str | None:

@@ -133,6 +133,9 @@ class RunConfig(TrialConfig):
     executor: str = setting("local", text, "limits --executor NAME",
         "local, or ray for the cluster that RAY_ADDRESS names", Effect.NONE,
         choices=("local", "ray"))
+    overcommit: float = setting(1.0, number("a number, 1 or more", lambda n: n >= 1),
+        "limits --overcommit X",
+        "on Ray, reserve only 1/X of the CPUs and memory that a task declares", Effect.NONE)
     max_cost: float | None = setting(None, positive, "limits --max-cost USD",
         "stop the run at this cost; it can be resumed with a higher one", Effect.NONE)
     max_retries: int = setting(2, whole, "limits --max-retries N",

@@ -19,19 +19,29 @@ RESULT = "result.json"
 
 _TRAJECTORY = "trajectory.json"
 _OUTPUT = "verifier.txt"
+RESULT_FILES = (_TRAJECTORY, _OUTPUT, RESULT)
+"""In the order in which they are published."""
 
 Json = dict[str, Any]
 
 
 def write_result(folder: Path, record: TrialRecord, redactor: Redactor) -> None:
+    folder.mkdir(parents=True, exist_ok=True)
+    for name, text in result_files(record, redactor).items():
+        publish(folder / name, text)
+
+
+def result_files(record: TrialRecord, redactor: Redactor) -> dict[str, str]:
+    """The text of each of `RESULT_FILES`."""
     outputs = (
         f"=== step {step.name} ===\n{step.verdict.output}" if step.name else step.verdict.output
         for step in record.steps
     )
-    folder.mkdir(parents=True, exist_ok=True)
-    publish(folder / _TRAJECTORY, redactor.json(record.trajectory))
-    publish(folder / _OUTPUT, redactor.text("\n".join(outputs)))
-    publish(folder / RESULT, redactor.json({"format": FORMAT, **record.to_json()}))
+    return {
+        _TRAJECTORY: redactor.json(record.trajectory),
+        _OUTPUT: redactor.text("\n".join(outputs)),
+        RESULT: redactor.json({"format": FORMAT, **record.to_json()}),
+    }
 
 
 def read_json(path: Path, expected_format: str) -> Json | None:
