@@ -171,12 +171,14 @@ class RunStore:
                 self.spent_unfinished[slot] = spent
             return None
         earlier = (one.record for one in tries if one is not last)
+        tests = (test for step in record.steps for test in step.verdict.tests.items())
         row = Row(
             **vars(replace(record, steps=(), changes=None)),
             task_id=slot[0],
             attempt=slot[1],
             spent=spent,
             discarded=tuple(one.fault for one in earlier if one and one.fault),
+            failed_test=next((name for name, outcome in tests if outcome == "failed"), None),
         )
         self.rows.put(row)
         return row
