@@ -135,3 +135,37 @@ async def test_a_fork_keeps_links_times_and_shared_memory(backend, tmp_path):
         episode = await pool.reset("task")
         await episode.run("touch -d @9.1 a; ln a b; touch -d @9.2 c /dev/shm/d")
         assert (await (await episode.fork()).finish()).reward == 1
+
+
+COMMANDS = [
+    ("echo one; false", 1, "one\n"),
+    ("echo $?  # a comment", 0, "1\n"),
+    ("cat <<E\n\ta\nE\nsleep 0.05\n(exit 7)\n", 7, "\ta\n"),
+    (r"printf '1%%\r100%%\n\033[1mbold\033[0m'", 0, "100%\nbold"),
+    (f"echo {'x' * 500}", 0, "x" * 500 + "\n"),
+    ("", 0, ""),
+    ("echo )", 2, "bash: syntax error near unexpected token `)'\n"),
+    ("echo 'open", 130, "[The command was incomplete, and was cancelled.]\n"),
+    ("PROMPT_COMMAND=:", 0, ""),
+]
+
+
+async def test_a_command_gives_its_exit_code_and_its_own_output(backend, tmp_path):
+    test = """echo '{"reward": 1, "style": 0.5}' > /logs/verifier/reward.json"""
+    async with pool_of(backend, harbor_task(tmp_path / "task", test=test)) as pool:
+        episode = await pool.reset("task")
+        for command, exit_code, output in COMMANDS:
+            seen = await episode.run(command)
+            assert (seen.exit_code, seen.output) == (exit_code, output), command
+        slow = await episode.run("echo begun; sleep 9", timeout=0.3)
+        assert (slow.exit_code, slow.output) == (None, "begun\n")
+        await episode.step(["C-c", "sh\n"], wait=[0.1, 0.2], message="Another shell.")
+        nested = await episode.run("echo inner; (exit 3)")
+        assert (nested.exit_code, nested.output) == (3, "inner\n")
+        assert "7770" not in nested.screen + nested.new_output
+        await episode.step("exit\n")
+        assert (await episode.run("exit 5")).exit_code == 5
+        assert (await episode.run("true")).exit_code is None
+        result = await episode.finish()
+    assert result.rewards == {"reward": 1, "style": 0.5}
+    assert "Another shell." in [step["message"] for step in result.trajectory["steps"]]

@@ -37,8 +37,8 @@ CALLS = {
     "Pool.reset_batch": "async (self, starts)",
     "Batch.step": "async (self, keys, *, wait=0)",
     "Batch.finish": "async (self)",
-    "Episode.step": "async (self, keys='', *, wait=0)",
-    "Episode.run": "async (self, command, *, timeout=None)",
+    "Episode.step": "async (self, keys='', *, wait=0, message='', until_idle=False)",
+    "Episode.run": "async (self, command, *, timeout=None, message='')",
     **{f"Episode.{name}": "async (self)" for name in ("advance", "snapshot", "fork")},
     **{f"Episode.{name}": "async (self)" for name in ("finish", "close")},
 }
@@ -53,8 +53,10 @@ FIELDS = {
     "Verdict": "kind reason",
     "AcceptanceResult": "verdict exit_code output duration_ms",
     "SessionResult": "verdict exit_code output duration_ms stop_reason trajectory",
-    "Observation": "screen new_output shell_exited",
-    "EpisodeResult": "reward correct stop_reason reason flags tests output trajectory raw_reward",
+    "Observation": "screen new_output shell_exited exit_code output",
+    "EpisodeResult": (
+        "reward correct stop_reason reason flags tests output trajectory raw_reward rewards"
+    ),
 }
 OTHERS = {"EvalOptions", "Fault", "SandboxMode", "Snapshot", "UsageError", "load_environment"}
 

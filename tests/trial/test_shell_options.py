@@ -28,7 +28,7 @@ async def test_a_failure_that_bash_lets_pass_ends_nothing_and_keeps_its_status(t
     lines = ("set -euo pipefail", "trap 'echo trapped' ERR", "test -f /nope && echo x", "echo $?")
     assert await answers(terminal, *lines) == ["1"]
     assert await answers(terminal, "! true | true", "echo $? ${PIPESTATUS[*]} $_") == ["1 0 0 1"]
-    assert await terminal.run_line("test -f /nope && echo x", 20)
+    assert (await terminal.run_line("test -f /nope && echo x", 20)).exit_code == 1
     await terminal.press(Keys("false\n", 20))
     assert (await terminal.observe()).shell_exited
 

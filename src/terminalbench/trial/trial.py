@@ -207,12 +207,14 @@ class Trial:
         if keys:
             self._acted = True
         self._mark_turn()
+        ran = None
         for item in keys:
             if isinstance(item, ShellLine):
-                await terminal.run_line(item.text, item.timeout)
+                ran = await terminal.run_line(item.text, item.timeout)
             else:
                 await terminal.press(item)
-        return await terminal.observe()
+        seen = await terminal.observe()
+        return replace(seen, **ran._asdict()) if ran else seen
 
     async def run(
         self,

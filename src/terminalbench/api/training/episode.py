@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from terminalbench.api.training.rollout import Rollout
@@ -45,6 +45,8 @@ class EpisodeResult:
     trajectory: Mapping[str, Any] = field(repr=False)
     raw_reward: float | None = None
     """What the tests gave, before any evidence that they were swayed."""
+    rewards: Mapping[str, float] = field(default_factory=dict)
+    """Each that the tests named."""
 
 
 class Episode:
@@ -80,15 +82,33 @@ class Episode:
         """Time is up, or the shell or the sandbox is gone, so further steps do nothing."""
         return self._rollout.stop_reason is not None
 
-    async def step(self, keys: str | Sequence[str] = "", *, wait: float = 0) -> Observation:
-        """Type each string and wait that long after it, then look. `C-c` and the like are keys."""
-        return await self._type(
-            [Keys(k, wait) for k in ([keys] if isinstance(keys, str) else keys)]
-        )
+    async def step(
+        self,
+        keys: str | Sequence[str] = "",
+        *,
+        wait: float | Sequence[float] = 0,
+        message: str = "",
+        until_idle: bool = False,
+    ) -> Observation:
+        """Type each string and wait after it, then look. `C-c` and the like are keys.
 
-    async def run(self, command: str, *, timeout: float | None = None) -> Observation:
-        """Type a command line, wait until it ends or `timeout` passes, then look."""
-        return await self._type([ShellLine(command, timeout)])
+        With `until_idle`, the shell's prompt ends a wait. `message` goes into the trajectory.
+        """
+        texts = [keys] if isinstance(keys, str) else keys
+        waits = wait if isinstance(wait, Sequence) else [wait] * len(texts)
+        if len(waits) != len(texts):
+            raise UsageError(f"There are {len(texts)} strings to type, but {len(waits)} waits.")
+        typed = zip(texts, waits, strict=True)
+        return await self._type([Keys(*each, until_idle) for each in typed], message)
+
+    async def run(
+        self, command: str, *, timeout: float | None = None, message: str = ""
+    ) -> Observation:
+        """Type a command line, and wait until it ends or `timeout` passes.
+
+        The observation then has its `exit_code` and `output` too.
+        """
+        return await self._type([ShellLine(command, timeout)], message)
 
     async def advance(self) -> bool:
         """Grade the current step of a task with several. If another follows, begin it."""
@@ -124,15 +144,18 @@ class Episode:
         """End the sandbox without grading. Safe to call twice."""
         await self._rollout.close()
 
-    async def _type(self, keys: Sequence[Keys | ShellLine]) -> Observation:
+    async def _type(self, keys: Sequence[Keys | ShellLine], message: str) -> Observation:
         async def work() -> None:
             trajectory = self._trial.trajectory
-            trajectory.add_agent("", [bash_command(k.text, getattr(k, "pause", 0)) for k in keys])
+            calls = [bash_command(k.text, getattr(k, "pause", 0)) for k in keys]
+            trajectory.add_agent(message, calls)
             self._rollout.observation = seen = await self._trial.step(keys)
             trajectory.observe(seen.new_output or seen.screen)
             if seen.shell_exited:
                 self._rollout.stop_reason = StopReason.SHELL_EXITED
 
+        # If the episode is over, an earlier command's result is not this one's.
+        self._rollout.observation = replace(self.observation, exit_code=None, output=None)
         await self._rollout.act(work)
         return self.observation
 
@@ -149,4 +172,5 @@ def _result(ended: TrialRecord) -> EpisodeResult:
         output="\n".join(verdict.output for verdict in verdicts),
         trajectory=ended.trajectory,
         raw_reward=ended.raw_reward,
+        rewards=ended.rewards,
     )

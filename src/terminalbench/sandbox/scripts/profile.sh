@@ -28,16 +28,24 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
             ) >|"$__tbench_state"
         fi
         # Unless more was typed ahead.
-        builtin read -rt 0 || builtin printf '\033]7770;prompt\007' >/dev/tty
+        builtin read -rt 0 || builtin printf '\033]7770;prompt;%d\007' "$__tbench_status" >/dev/tty
         return "$__tbench_status"
     }
     # Before `&&`, the status that it hands on cannot set off `set -e` or a trap on ERR. With no
     # standard error, `set -x` shows none of it.
-    PROMPT_COMMAND="{ __tbench_prompt && :; } 2>&-${PROMPT_COMMAND:+; $PROMPT_COMMAND}"
+    if ((BASH_VERSINFO[0] * 100 + BASH_VERSINFO[1] < 501)); then
+        PROMPT_COMMAND="{ __tbench_prompt && :; } 2>&-${PROMPT_COMMAND:+; $PROMPT_COMMAND}"
+    else
+        PROMPT_COMMAND[77]='{ __tbench_prompt && :; } 2>&-' # An assignment does not replace it.
+        PS0='\033]7770;begin\007'${PS0-}
+        printf '\033]7770;pastes\007' # It runs all of several pasted lines before the next prompt.
+    fi
     if [ -n "${TBENCH_PERSON-}" ]; then
         tb-solve() { printf '\033]7770;solve\007' >/dev/tty; }
         tb-test() { printf '\033]7770;test\007' >/dev/tty; }
         PS2='\[\033]7770;prompt\007\]'$PS2
+    else
+        PS2='\[\033]7770;more\007\]'$PS2
     fi
     unset TBENCH_TERMINAL TBENCH_STATE TBENCH_PERSON
     unset HISTFILE # It would count among the agent's changes.

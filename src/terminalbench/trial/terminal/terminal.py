@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
@@ -15,6 +16,7 @@ from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
 from terminalbench.trial.terminal.cast import Cast
+from terminalbench.trial.terminal.command_output import CommandOutput
 from terminalbench.trial.terminal.control import (
     Channel,
     ChannelClosed,
@@ -26,12 +28,19 @@ from terminalbench.trial.terminal.control import (
 CUT_MARKER = "[... earlier output left out ...]"
 
 # Our scripts report by an escape sequence that terminals ignore. See scripts/profile.sh.
-_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})\x07")
-_LONGEST_NOTICE = 41
+_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?\x07")
+_LONGEST_NOTICE = 45
+_PASTE, _END_OF_PASTE = "\x1b[200~", "\x1b[201~"
+_WRAPPER = re.compile(
+    r"\{ printf '\\033]7770;begin\\007'\n(?:> )?"
+    r"""|\n(?:> )?\}; printf '\\033]7770;\w{8};%s\\007' "\$\?\""""
+)
+_INCOMPLETE = "[The command was incomplete, and was cancelled.]\n"
 _FULL_HISTORY = 9000  # tmux drops a tenth of its history-limit when that is reached.
 _PROMPT_TIMEOUT = 30
 _CATCH_UP_TIMEOUT = 5
 _DRAWING_TIMEOUT = 0.05
+_RETURN_TIMEOUT = 0.25
 _MAX_STATE = 2**20
 
 
@@ -43,6 +52,17 @@ class Observation:
     new_output: str | None
     """Since the last look, scrolled-off lines too. None if there is none, or after a redraw."""
     shell_exited: bool
+    exit_code: int | None = None
+    """Of the command that was run, if one was and it has ended."""
+    output: str | None = None
+    """What that command printed, without its echo, the prompt or escape sequences."""
+
+
+class CommandResult(NamedTuple):
+    """This is what came of a command line. The exit code is None if it has not ended."""
+
+    exit_code: int | None
+    output: str
 
 
 class Terminal:
@@ -59,6 +79,10 @@ class Terminal:
         self._recent = b""
         self._news = asyncio.Event()
         self._awaited = b""
+        """The notice that ends the command that `run_line` typed."""
+        self._output: CommandOutput | None = None
+        self._exit_code: int | None = None
+        self._takes_pastes = self._wants_more = self._shows_wrapper = False
         self._at_prompt = False
         self._prompt_drawn = False
         self.exited = False
@@ -107,11 +131,21 @@ class Terminal:
                 Party.SANDBOX, f"The terminal did not start: {said}"
             ) from None
 
+    @property
+    def at_prompt(self) -> bool:
+        """Our shell waits for a command, and nothing of one has been typed."""
+        return self._at_prompt and not self.exited
+
+    async def until_prompt(self, timeout: float | None = _RETURN_TIMEOUT) -> bool:
+        if await self._until(lambda: self._at_prompt, timeout):
+            await self._until(lambda: self._prompt_drawn, _DRAWING_TIMEOUT)
+        return self.at_prompt
+
     async def type(self, text: str) -> None:
         if text and not self.exited:
             self._cast.input(text)
             for command in send_commands(text):
-                self._at_prompt = self._prompt_drawn = False
+                self._at_prompt = self._prompt_drawn = self._wants_more = False
                 await self._ask(command)
 
     async def press(self, keys: Keys) -> None:
@@ -137,13 +171,31 @@ class Terminal:
     async def until_exit(self) -> None:
         await self._until(lambda: False, None)
 
-    async def run_line(self, line: str, timeout: float | None) -> bool:
-        """Type a command line, wait for it, and say whether it ended in time."""
-        self._awaited = os.urandom(4).hex().encode()
-        # In braces it is read whole before it runs, so it may end in a comment, `&` or a
-        # here-document, and cannot swallow our part as its input.
-        await self.type(f"{{ {line}\n}}; printf '\\033]7770;{self._awaited.decode()}\\007'\n")
-        return await self._until(lambda: not self._awaited, timeout)
+    async def run_line(self, line: str, timeout: float | None) -> CommandResult:
+        """Type a command line, and wait until it ends or `timeout` passes."""
+        is_bare = self._takes_pastes and await self.until_prompt()
+        if is_bare:  # Pasted, it is read whole before it runs, and its tabs complete nothing.
+            self._awaited = b"prompt"
+            text = line.removesuffix("\n").replace(_END_OF_PASTE, "")
+            text = text if text.isprintable() else f"{_PASTE}{text}{_END_OF_PASTE}"
+        else:  # Another shell may read it. In braces it cannot swallow our part as its input.
+            name, self._shows_wrapper = os.urandom(4).hex(), True
+            self._awaited = name.encode()
+            text = f"{{ printf '\\033]7770;begin\\007'\n{line}\n"
+            text += f"}}; printf '\\033]7770;{name};%s\\007' \"$?\""
+        self._output = output = CommandOutput(text)
+        self._exit_code = None
+        try:
+            await self.type(f"{text}\n")
+            await self._until(lambda: not self._output or (is_bare and self._wants_more), timeout)
+            if self._output and is_bare and self._wants_more:
+                await self.press(Keys("C-c", _CATCH_UP_TIMEOUT, until_idle=True))
+                return CommandResult(self._exit_code, _INCOMPLETE)
+        finally:
+            self._output = None
+        if self._at_prompt:
+            await self.until_prompt()
+        return CommandResult(self._exit_code, output.text())
 
     async def observe(self) -> Observation:
         # With the history cleared at each look, a look costs the same on turn 300 as on turn 1.
@@ -153,8 +205,8 @@ class Terminal:
             return Observation(self._screen, None, shell_exited=True)
         previous, height = self._screen, self._size[1]
         lines = _lines(replies[0])
-        self._screen = "\n".join(lines[-height:]).rstrip()
-        whole = "\n".join(lines).rstrip()
+        self._screen = self._unwrapped(lines[-height:])
+        whole = self._unwrapped(lines)
         new_output = None
         if replies[0].cut or len(lines) >= _FULL_HISTORY:
             new_output = f"{CUT_MARKER}\n{whole}"
@@ -172,8 +224,9 @@ class Terminal:
         """What the shell exported at its last prompt, `PWD` included."""
         with suppress(TimeoutError):  # The agent may have stopped tmux.
             async with timers.timeout(_PROMPT_TIMEOUT):
-                if await self.run_line(":", _CATCH_UP_TIMEOUT):  # After whatever was typed ahead.
-                    await self._until(lambda: self._at_prompt, 1)
+                if not self._at_prompt:
+                    await self.run_line(":", _CATCH_UP_TIMEOUT)  # After whatever was typed ahead.
+                    await self._until(lambda: self._at_prompt, _RETURN_TIMEOUT)
         state = await self._sandbox.download(f"{self._scratch}.env", _MAX_STATE)
         pairs = (pair.partition("=") for pair in (state.text() if state else "").split("\0"))
         return {name: value for name, equals, value in pairs if name and equals}
@@ -183,6 +236,10 @@ class Terminal:
         if self._watcher:
             self._watcher.cancel()
         self._channel.close()
+
+    def _unwrapped(self, lines: list[str]) -> str:
+        text = "\n".join(lines).rstrip()
+        return _WRAPPER.sub("", text) if self._shows_wrapper else text
 
     async def _ask(self, *commands: str) -> list[CommandReply] | None:
         try:
@@ -214,15 +271,20 @@ class Terminal:
     def _receive(self, data: bytes) -> None:
         self._cast.output(data)
         stream = self._recent + data  # A notice may straddle two pieces.
-        end = 0
+        end, taken = 0, len(self._recent)
         for notice in _NOTICE.finditer(stream):
             end = notice.end()
             self._at_prompt = notice[1] == b"prompt"
             self.on_notice(notice[1].decode())
             self.exited |= notice[1] == b"exit"
-            if notice[1] == self._awaited:
-                self._awaited = b""
+            self._takes_pastes |= notice[1] == b"pastes"
+            self._wants_more = notice[1] == b"more"
+            if self._output and notice[1] in (self._awaited, b"exit"):
+                self._output(stream[taken:end])
+                self._output, self._exit_code = None, int(notice[2]) if notice[2] else None
             self._news.set()
+        if self._output:
+            self._output(data)
         self._recent = stream[end:][-_LONGEST_NOTICE:]
         if self._at_prompt and not self._prompt_drawn and self._recent.endswith(b" "):
             self._prompt_drawn = True
