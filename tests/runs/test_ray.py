@@ -1,110 +1,170 @@
 """A real cluster, whose nodes have neither the tasks nor their images."""
 
-import _thread
-import asyncio
 import json
 import signal
+import threading
 from collections import Counter
 
 import pytest
 
-from support.cli import details, processes_with, start, tbench, wait_until
+from support.cli import details, processes_with, start, tbench, wait_until, with_model
 from support.cluster import ENVIRON, cluster
 from support.compose import compose_task, serving
 from support.gpus import describe_gpus
 from support.images import fetch
+from support.model_server import Answer, ModelServer, json_reply, types_then_finishes
 from support.tasks import harbor_task, reward_if, write_files
-from terminalbench.runs.cluster import worker
-from terminalbench.tasks.task import Resources
+from terminalbench.runs.reading.attempt_view import attempt_view
+from terminalbench.runs.store import RunStore
 from terminalbench.trial.log import read_events
 
 AGENT = """
 class Mine:
+    def __init__(self, name):
+        pass
+
     async def run(self, context):
-        await context.run("cp /built answer")
+        import os
+        await context.run(f"cp /built {os.environ['NAME_OF_THE_FILE']}")
 """
+A_DOLLAR_A_CALL = json.dumps({"prices": {"input": 10_000, "output": 10_000}, "max_retries": 0})
+SMALL = 'network_mode = "no-network"\nworkdir = "/app"\ncpus = 1\nmemory_mb = 512'
+FLAGS = ("--executor=ray", "--env=native", "--run-id=run")
+
+
+@pytest.fixture(scope="module")
+def shared_cluster(tmp_path_factory, native_image):
+    gpus = describe_gpus(tmp_path_factory.mktemp("gpus") / "cdi")
+    with cluster(tmp_path_factory.mktemp("hidden"), gpus) as nodes:
+        yield nodes
+
+
+@pytest.fixture
+def nodes(shared_cluster):
+    shared_cluster.restore()
+    return shared_cluster
+
+
+@pytest.fixture
+def unseen(nodes, tmp_path):
+    """A folder that the nodes do not share with the driver, as they do `tmp_path`."""
+    (folder := nodes.hidden / tmp_path.name).mkdir()
+    return folder
+
+
+def on(nodes, folder, **env):
+    return {"cwd": folder, "env": ENVIRON | env, "before": nodes.enter}
 
 
 def results(folder):
-    return [json.loads(path.read_text()) for path in folder.rglob("result.json")]
+    return {path.parent: json.loads(path.read_text()) for path in folder.rglob("result.json")}
 
 
 def test_a_trial_asks_for_what_one_node_can_give():
     pytest.importorskip("ray")
-    from terminalbench.runs.cluster.driver import feasible
+    from terminalbench.runs.cluster.reservations import Needs
 
     head, wide, deep = {"memory": 2**40}, {"CPU": 64, "memory": 2**30}, {"CPU": 2, "memory": 2**33}
-    assert feasible(Resources(8, 4096), [head, wide, deep]) == {"num_cpus": 2, "memory": 2**32}
-    assert feasible(Resources(2.5, 512), [head, wide, deep]) == {"num_cpus": 3, "memory": 2**29}
-    assert feasible(Resources(0.5, 4096), [head, wide]) == {"num_cpus": 0.5, "memory": 2**30}
-    assert feasible(Resources(), [head]) == {"num_cpus": 1, "memory": 0}
-
-
-def test_the_interrupt_with_which_ray_cancels_ends_a_waiting_trial(monkeypatch):
-    endings = []
-
-    async def attempt(self, order):
-        try:
-            await asyncio.sleep(0.2)  # Until the main thread waits.
-            _thread.interrupt_main()
-            await asyncio.sleep(60)
-        except asyncio.CancelledError:
-            endings.append("cancelled")
-            raise
-
-    monkeypatch.setattr(worker._Worker, "_attempt", attempt)
-    with pytest.raises(KeyboardInterrupt):
-        worker.carry_out(None)
-    assert endings == ["cancelled"]
+    assert Needs(8, 2**32).fitted([head, wide, deep]) == Needs(2, 2**32)
+    assert Needs(2.5, 2**29).fitted([head, wide, deep]) == Needs(3, 2**29)
+    assert Needs(0.5, 2**32).fitted([head, wide]) == Needs(0.5, 2**30)
+    assert Needs(8, 0, 1).fitted([wide, deep | {"GPU": 1}]) == Needs(2, 0, 1)
+    assert Needs(1e-9).fitted([head]) == Needs(0.0001)
 
 
 @pytest.mark.slow
-@pytest.mark.timeout(600)
-def test_200_trials_are_counted_once_through_a_lost_node_and_a_resume(native, tmp_path):
-    recipe = f"RUN echo 42 > /built # {tmp_path}"
+def test_tasks_images_agents_and_files_travel_where_no_folder_is_shared(nodes, unseen):
+    recipe = f"RUN echo 42 > /built # {unseen}"
     for name in ("one", "two"):
-        harbor_task(
-            tmp_path / "tasks" / name, dockerfile=recipe, solve="sleep 0.1; cp /built answer"
-        )
-    harbor_task(tmp_path / "slow", dockerfile=recipe, solve="sleep 98765")
-    write_files(tmp_path, {"mine.py": AGENT})
-    run = tmp_path / "results/tasks/oracle/run"
+        harbor_task(unseen / "tasks" / name, dockerfile=recipe)
+    write_files(unseen, {"mine.py": AGENT})
+    agent = ("mine.py:Mine", '--harness-params={"name": "${NAME_OF_THE_FILE}"}')
+    place = on(nodes, unseen, NAME_OF_THE_FILE="answer")
 
-    with cluster(hidden=tmp_path) as nodes:
-        place = {"cwd": tmp_path, "env": ENVIRON, "before": nodes.enter}
-        flags = ("--executor=ray", "--env=native", "--run-id=run")
-        with start("eval", "tasks", "--k=100", *flags, **place) as harness:
-            wait_until(lambda: len(results(run)) >= 60 or harness.poll(), 300)
-            nodes.other.kill()
-            wait_until(lambda: any(one["fault"] for one in results(run)) or harness.poll())
-            harness.send_signal(signal.SIGINT)
-        assert harness.returncode == 130 and "2 nodes" in harness.said
-        assert harness.said.count("Sending the image") == 1
-        with start("resume", run, **place) as harness:
-            harness.wait(300)
-        assert harness.returncode == 0 and "(200/200)" in harness.said
+    said = tbench("eval", "tasks", *agent, "--k=4", "--fail-under=1", *FLAGS, **place).stderr
 
-        with start(
-            "eval", "tasks/one", "mine.py:Mine", "--fail-under=1", *flags, **place
-        ) as harness:
-            pass
-        assert harness.returncode == 0
-        with start("eval", "slow", *flags, **place) as harness:
-            wait_until(lambda: processes_with("98765"))
-            harness.send_signal(signal.SIGINT)
-        assert not processes_with("98765")
-
-    faults = [one["fault"]["message"] for one in results(run) if one["fault"]]
-    assert faults and all("worker was lost" in message for message in faults)
-    passed = Counter(
-        (event["task"], event["attempt"])
-        for event in read_events(run / "events.jsonl")
-        if event["event"] == "finished" and event["reward"] == 1
-    )
-    assert len(passed) == 200 and set(passed.values()) == {1}
+    assert "2 nodes" in said and said.count("Sending the image") == 1
+    [run] = unseen.glob("results/tasks/*/run")
     attempts = details(run, "one")["attempts"]
     assert len({attempt["conditions"]["image"] for attempt in attempts}) == 1
-    assert (run / attempts[0]["folder"] / "changes.tar.gz").exists()
+    assert "cp /built answer" in json.dumps(attempts[0]["trajectory"])
+    files = {path.name for path in (run / attempts[0]["folder"]).iterdir()}
+    assert "changes.tar.gz" in files and not [name for name in files if name[0] == "."]
+
+
+@pytest.mark.slow
+def test_turns_arrive_live_and_the_cost_limit_holds_through_an_interruption(nodes, unseen):
+    harbor_task(unseen / "task", image="host", environment=SMALL)
+    run, goes_on = unseen / "results/task/scripted/run", threading.Event()
+
+    def script(messages):
+        if goes_on.is_set():
+            return Answer(json_reply("true\n"), delay=0.2)
+        return json_reply("sleep 98765\n", duration=50)
+
+    def live_turns():
+        views = (attempt_view(RunStore.open(run), ("task", n), is_running=True) for n in (1, 4))
+        return all(view and "sleep 98765" in json.dumps(view["turns"]) for view in views)
+
+    with nodes.serving(ModelServer(script)) as server:
+        model, place = with_model(server, A_DOLLAR_A_CALL), on(nodes, unseen)
+        with start("eval", "task", *model, "--k=4", *FLAGS, **place) as harness:
+            wait_until(lambda: len(processes_with("98765")) == 4 or harness.poll())
+            wait_until(live_turns)
+            harness.send_signal(signal.SIGINT)
+        assert harness.returncode == 130 and not processes_with("98765") and not results(run)
+        wait_until(lambda: not nodes.accounts()["used"]["CPU"])
+
+        goes_on.set()
+        said = tbench("resume", run, "--max-cost=20", expect=None, **place).stderr
+
+    # As on one machine, each of the other trials may have had one request under way.
+    assert "--max-cost is 20" in said and 20 <= server.count <= 23
+    assert RunStore.open(run).spent == server.count
+    assert [result["correct"] for result in results(run).values()] == [None] * 4
+
+
+@pytest.mark.slow
+def test_a_lost_node_is_a_fault_that_was_paid_for_and_its_late_results_do_not_count(
+    nodes, tmp_path
+):
+    harbor_task(tmp_path / "task", image="host", environment=SMALL)
+    run, goes_on = tmp_path / "results/task/scripted/run", threading.Event()
+    solves = types_then_finishes("echo 42 > answer\n")
+
+    def script(messages):
+        if any(message["role"] == "assistant" for message in messages):
+            goes_on.wait(120)
+        return solves(messages)
+
+    with nodes.serving(ModelServer(script)) as server:
+        more = ("--k=9", "--task-concurrency=9", "--overcommit=2", *FLAGS)
+        model = with_model(server, A_DOLLAR_A_CALL)
+        with start("eval", "task", *model, *more, **on(nodes, tmp_path)) as harness:
+            wait_until(lambda: server.count == 16 or harness.poll())
+            assert len(nodes.processes("ray::TrialWorker")) == 2
+            seen = nodes.accounts()
+            assert seen["used"] == {"CPU": 4, "memory": 8 * 2**28, "GPU": 0}
+            assert seen["pending"] == [{"CPU": 0.5, "memory": 2**28}]
+
+            # Ray gives the node up, while its sandboxes and the shared folder still work.
+            [raylet] = nodes.processes("raylet", nodes.other)
+            raylet.suspend()
+            lost = wait_until(lambda: len(found := results(run)) == 4 and found)
+            goes_on.set()
+            wait_until(lambda: all((folder / ".result.json.draft").exists() for folder in lost))
+            nodes.other.kill()
+            nodes.other.wait()
+
+    assert harness.returncode == 0 and "(9/9)" in harness.said
+    assert {folder: results(run)[folder] for folder in lost} == lost
+    for result in lost.values():
+        assert result["reward"] is None and "worker was lost" in result["fault"]["message"]
+        assert (result["metrics"]["cost_usd"], result["metrics"]["turns"]) == (1, 1)
+    events = read_events(run / "events.jsonl")
+    passed = Counter(one["attempt"] for one in events if one.get("reward") == 1)
+    assert passed == dict.fromkeys(range(1, 10), 1)
+    assert RunStore.open(run).spent == 9 * 3 + 4
 
 
 @pytest.mark.slow
@@ -116,19 +176,36 @@ def test_without_a_cluster_nothing_is_run(native, tmp_path):
 
 
 @pytest.mark.exhaustive
-def test_ray_gives_out_gpus_that_the_driver_lacks_and_runs_several_services(native, tmp_path):
-    work = tmp_path / "work"
+def test_ray_gives_out_gpus_that_the_driver_lacks_and_runs_several_services(nodes, unseen):
     seen = "sleep 2; echo /dev/gpu* > /logs/artifacts/seen"
     gpu = {"environment": "gpus = 1", "solve": seen, "test": reward_if("ls /dev/gpu* >&2")}
-    harbor_task(work / "tasks/gpu", **gpu)
+    harbor_task(unseen / "tasks/gpu", **gpu)
     services = {"api": serving("42") | {"image": "host"}}
     compose_task(
-        work / "tasks/several", services, image="host", solve=f"{fetch(8080, 'api')} > answer"
+        unseen / "tasks/several", services, image="host", solve=f"{fetch(8080, 'api')} > answer"
     )
-    with cluster(hidden=work, gpus=describe_gpus(tmp_path / "cdi")) as nodes:
-        flags = ("--k=4", "--executor=ray", "--fail-under=1")
-        tbench("eval", "tasks", *flags, cwd=work, env=ENVIRON, before=nodes.enter)
-    assert {file.read_text() for file in work.rglob("artifacts/seen")} == {
+    tbench("eval", "tasks", "--k=4", "--executor=ray", "--fail-under=1", **on(nodes, unseen))
+    assert {file.read_text() for file in unseen.rglob("artifacts/seen")} == {
         "/dev/gpu0\n",
         "/dev/gpu1\n",
     }
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(600)
+def test_200_trials_are_counted_once_through_a_killed_node_and_a_resume(nodes, unseen):
+    harbor_task(unseen / "task", image="host", solve="sleep 0.1; echo 42 > answer")
+    run, place = unseen / "results/task/oracle/run", on(nodes, unseen)
+
+    with start("eval", "task", "--k=200", "--overcommit=4", *FLAGS, **place) as harness:
+        wait_until(lambda: len(results(run)) >= 60 or harness.poll(), 300)
+        nodes.other.kill()
+        wait_until(lambda: any(one["fault"] for one in results(run).values()) or harness.poll())
+        harness.send_signal(signal.SIGINT)
+    assert harness.returncode == 130
+    assert "(200/200)" in tbench("resume", run, **place).stdout
+
+    faults = [one["fault"]["message"] for one in results(run).values() if one["fault"]]
+    assert faults and all("worker was lost" in message for message in faults)
+    passed = Counter(folder.parent for folder, one in results(run).items() if one["correct"])
+    assert len(passed) == 200 and set(passed.values()) == {1}

@@ -1,17 +1,21 @@
 """An executor decides where a run's trials happen: here, or on a cluster."""
 
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from pathlib import Path
 from typing import Protocol
 
 from terminalbench.agents.protocol import attempt
 from terminalbench.core.errors import needs_extra
+from terminalbench.runs.records import write_result
 from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB
 from terminalbench.tasks.task import Task
 from terminalbench.trial.record import TrialRecord
+
+Review = Callable[[TrialRecord], Awaitable[TrialRecord]]
+"""This gives the same record, or one whose verdict was taken away."""
 
 
 class Executor(Protocol):
@@ -20,8 +24,8 @@ class Executor(Protocol):
     @property
     def concurrency(self) -> int: ...
 
-    async def attempt(self, task: Task, folder: Path) -> TrialRecord:
-        """`folder` gets the trial's files."""
+    async def attempt(self, task: Task, folder: Path, review: Review) -> TrialRecord:
+        """`folder` gets the trial's files, and last of all its reviewed result."""
 
     def release(self, task: Task) -> None:
         """No more trials of it will come."""
@@ -37,10 +41,12 @@ class LocalExecutor:
     def concurrency(self) -> int:
         return local_concurrency(self._setup)
 
-    async def attempt(self, task: Task, folder: Path) -> TrialRecord:
+    async def attempt(self, task: Task, folder: Path, review: Review) -> TrialRecord:
         setup = self._setup
         async with setup.backends[task.id].reserve(task):
-            return await attempt(setup.agent, setup.trial(task, folder, setup.agent_info))
+            record = await attempt(setup.agent, setup.trial(task, folder, setup.agent_info))
+        write_result(folder, record := await review(record), setup.settings.redactor)
+        return record
 
     def release(self, task: Task) -> None:
         pass

@@ -15,7 +15,6 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.records import write_result
 from terminalbench.runs.rows import Row, Slot
 from terminalbench.runs.setup import RunSetup
 from terminalbench.runs.store import RunStore
@@ -103,17 +102,18 @@ class Scheduler:
             write_details(self._store, self._planned[task.id])
 
     async def _try(self, task: Task, slot: Slot) -> TrialRecord:
-        setup, store = self._setup, self._store
-        folder = store.begin(slot)
-        result = await self._executor.attempt(task, folder)
-        if result.conditions.image and (change := await self._pins.change_in(task)):
-            fault = Blame(Party.TASK, change, stops_run=True)
-            result = replace(result, reward=None, rewards={}, fault=fault, reason=change)
-        write_result(folder, result, setup.settings.redactor)
+        store = self._store
+        result = await self._executor.attempt(task, store.begin(slot), partial(self._review, task))
         party = result.fault.party if result.fault else None
         store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)
         if enforced := result.conditions.enforced:
             for warning in set(shortfalls(task.environment.resources, enforced)) - self._warned:
                 self._warned.add(warning)
                 log.warning("%s", warning)
+        return result
+
+    async def _review(self, task: Task, result: TrialRecord) -> TrialRecord:
+        if result.conditions.image and (change := await self._pins.change_in(task)):
+            fault = Blame(Party.TASK, change, stops_run=True)
+            return replace(result, reward=None, rewards={}, fault=fault, reason=change)
         return result

@@ -1,1 +1,1 @@
-"""This runs trials on the nodes of a Ray cluster, which share no disk with this machine."""
+"""This runs trials on the nodes of a Ray cluster, which need share no disk with this machine."""

@@ -1,24 +1,24 @@
-"""The Ray driver and its workers exchange these messages."""
+"""The driver of a run and its workers exchange these messages."""
 
-import io
-import pickle
-from collections.abc import Mapping
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from terminalbench import __version__
+from terminalbench.agents.registry import DEFINITION_SUFFIXES
 from terminalbench.core.redaction import Redactor
 from terminalbench.models.settings import ModelSettings
 from terminalbench.runs.config import RunConfig
+from terminalbench.runs.loading import passed_variables
 from terminalbench.runs.setup import RunSetup
-from terminalbench.tasks.task import Task
-from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.tasks.documents import read_document
+from terminalbench.tasks.tree import Tree
 from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.record import TrialRecord
+from terminalbench.trial.trial import CAST, EVENTS
 
-Reference = Any
-"""To an object in Ray's store. A worker fetches it only if it lacks what that holds."""
+LIVE_FILES = (EVENTS, CAST)
+"""These only grow, and the viewer reads them while the trial runs."""
 
 
 @dataclass(frozen=True)
@@ -33,25 +33,37 @@ class WorkerSetup:
     model: ModelSettings | None
     """As the driver's variables decided it."""
     inputs: AgentInputs
-    version: str = __version__
+    variables: Mapping[str, str]
+    """The driver's, which the agent's parameters or definition name."""
+    cost_limit: float | None
 
     @classmethod
     def of(cls, setup: RunSetup) -> "WorkerSetup":
-        config = replace(setup.config, max_cost=None, executor="local")
+        config = replace(setup.config, executor="local")
         config = replace(config, mcp_config=(), skills=(), agent_env={})  # They go as `inputs`.
         named = (config.harness.partition(":")[0], config.harness_params.get("prompt_template"))
         paths = {str(name): Path(name).expanduser() for name in named if name and "." in str(name)}
         files = {name: path.read_bytes() for name, path in paths.items() if path.is_file()}
         model = setup.model.settings if setup.model else None
         settings, digest = setup.settings, setup.configured.prompt_digest
-        return cls(config, files, settings.redactor, digest, model, settings.inputs)
+        variables = passed_variables(_named_variables(config))
+        return cls(
+            config,
+            files,
+            settings.redactor,
+            digest,
+            model,
+            settings.inputs,
+            variables,
+            setup.meter.limit,
+        )
 
     def unpacked(self, folder: Path) -> RunConfig:
         """The options, with copies of those files."""
         config = self.config
         for number, (name, content) in enumerate(self.files.items()):
             copy = folder / str(number) / Path(name).name
-            copy.parent.mkdir()
+            copy.parent.mkdir(exist_ok=True)
             copy.write_bytes(content)
             if config.harness.partition(":")[0] == name:
                 config = replace(config, harness=str(copy) + config.harness.removeprefix(name))
@@ -62,45 +74,44 @@ class WorkerSetup:
 
 
 @dataclass(frozen=True)
-class TrialRequest:
-    """This asks a worker for one trial."""
-
-    run: str
-    worker_setup: Reference
-    task_key: str
-    task: Reference
-    backend: str
-    images: tuple[str | None, ...]
-    """The identity of each environment's image, if it must be the driver's very own."""
-    archives: Mapping[str, list[Reference]]
-    """Of images, in pieces, by identity. Only those that some worker has asked for."""
-
-
-@dataclass(frozen=True)
 class TrialResponse:
-    """This brings a trial's record and files back."""
+    """This tells the driver how a trial ended."""
 
-    attempt: TrialRecord
-    files: Tree
+    record: TrialRecord | None
+    """Without the trajectory and the tests' output. None if the trial was cancelled."""
+    files: Tree | None
+    """None if the worker wrote them in the try's own folder."""
+    spent: float
+    """By all of the worker's trials so far."""
 
 
 @dataclass(frozen=True)
-class MissingImage:
-    """A worker sends this to ask for an image's archive."""
+class Progress:
+    """This is what has happened in a worker since the driver last asked."""
 
-    identity: str
-
-
-class _Inliner(pickle.Pickler):
-    """This pickles a task's files by their content, and not by their paths."""
-
-    def reducer_override(self, value: object) -> Any:
-        if isinstance(value, Entry) and isinstance(value.content, Path):
-            return Entry, (value.path, value.content.read_bytes(), value.mode)
-        return NotImplemented
+    spent: float
+    under_way: float
+    """What the replies that are still streaming have cost."""
+    appended: list[tuple[Path, bytes]]
+    """To `LIVE_FILES`, by their paths on the driver."""
 
 
-def packed(task: Task) -> bytes:
-    """With the content of its files in place of their paths."""
-    _Inliner(buffer := io.BytesIO()).dump(task)
-    return buffer.getvalue()
+def draft_of(folder: Path, name: str) -> Path:
+    """A worker writes a try's result under this name. Only the driver gives it its own."""
+    return folder / f".{name}.draft"
+
+
+def _named_variables(config: RunConfig) -> Iterator[str]:
+    def references(value: object) -> Iterator[str]:
+        if isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from references(item)
+        elif reference := re.fullmatch(r"\$\{(\w+)\}", str(value)):
+            yield reference[1]
+
+    definition = Path(config.harness).expanduser()
+    if definition.suffix in DEFINITION_SUFFIXES and definition.is_file():
+        yield from references(read_document(definition))
+    yield from references(config.harness_params)
+    if isinstance(named := config.harness_params.get("host_env"), list | tuple):  # Harbor's agents.
+        yield from map(str, named)

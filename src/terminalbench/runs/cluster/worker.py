@@ -1,166 +1,153 @@
-"""A worker of Ray's runs one trial, and keeps its agent and back end for the next."""
+"""A worker is an actor of Ray's that holds many sandboxes on one node."""
 
 import asyncio
-import hashlib
-import os
-import pickle
+import ctypes
+import shutil
 import signal
 import socket
-import sys
 import tempfile
-import threading
-from concurrent import futures
-from contextlib import AsyncExitStack
-from dataclasses import replace
-from functools import cache
+from collections.abc import Iterator, Sequence
+from contextlib import AsyncExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from typing import Any, ClassVar
+
+from ray.exceptions import RayError
 
 from terminalbench import __version__
-from terminalbench.agents.protocol import attempt
-from terminalbench.core.aio import locked
+from terminalbench.core.aio import Once
 from terminalbench.core.errors import Fault, Party, UsageError
-from terminalbench.core.paths import cache_dir
-from terminalbench.runs.cluster.messages import (
-    MissingImage,
-    TrialRequest,
-    TrialResponse,
-    WorkerSetup,
-)
-from terminalbench.runs.setup import RunSetup, set_up_run
-from terminalbench.sandbox.files import closing, read_folder
-from terminalbench.sandbox.images import KeepsImages
+from terminalbench.runs.cluster.shipping import MissingImage, Shipment, unpack
+from terminalbench.runs.setup import TrialSetup
 from terminalbench.sandbox.protocol import Backend
 from terminalbench.sandbox.registry import open_backend
-from terminalbench.sandbox.requirements import environments, with_environments
-from terminalbench.tasks.load import TaskSet
-from terminalbench.tasks.task import Environment, Task
-from terminalbench.trial.outcome import Blame
-from terminalbench.trial.trial import Trial
-
-_SHIPPED = "localhost/terminalbench-shipped"
-_CANCEL_POLL = 0.1
-
-Reply = TrialResponse | MissingImage | Blame
+from terminalbench.tasks.task import Task
 
 
-def carry_out(order: TrialRequest) -> Reply:
-    loop, worker = _resident()
-    working = asyncio.run_coroutine_threadsafe(worker.carry_out(order), loop)
-    try:
-        # Ray's interrupt is no real signal, so it would not end a wait without a timeout.
-        while not working.done():
-            futures.wait([working], _CANCEL_POLL)
-        return working.result()
-    except KeyboardInterrupt:  # How Ray cancels.
-        working.cancel()
-        asyncio.run_coroutine_threadsafe(worker.idle(), loop).result()
-        raise
+@dataclass(frozen=True)
+class Raised:
+    """This carries one of our errors to the driver, which Ray would log as a crash."""
+
+    kind: type[Exception]
+    args: tuple[object, ...]
+    attributes: dict[str, Any]
+
+    def error(self) -> Exception:
+        error = self.kind.__new__(self.kind, *self.args)
+        vars(error).update(self.attributes)
+        return error
 
 
-@cache
-def _resident() -> tuple[asyncio.AbstractEventLoop, "_Worker"]:
-    # With its subreaper on, Ray ignores this signal in workers, which loses exit codes.
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop, _Worker()
+class Worker:
+    """This receives tasks, and carries out calls that the driver can cancel.
 
+    A subclass says how it is set up, and adds the methods that use the tasks.
+    """
 
-class _Worker:
-    """This is what one worker process keeps between trials."""
-
-    _setup: RunSetup
+    setup: TrialSetup
+    expected: ClassVar[tuple[type[Exception], ...]] = (Fault,)
+    """These errors are raised again in the driver. Any other is a fault of ours."""
 
     def __init__(self) -> None:
-        self._busy = asyncio.Lock()
-        self._run: str | None = None
-        self._stack = AsyncExitStack()
-        self._backends: dict[str, Backend] = {}
-        self._latest: tuple[str, Task] | None = None
-        self._accepted: set[str] = set()
+        # With its subreaper on, Ray ignores this signal in workers, which loses exit codes. Python
+        # would set it only from the main thread.
+        ctypes.CDLL(None).signal(signal.SIGCHLD, None)
+        self.stack = AsyncExitStack()
+        self.scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
+        self.tasks: dict[str, Task] = {}
+        self._private = [self.scratch]
+        self._backends: Once[Backend] = Once()
+        self._opened = AsyncExitStack()
+        self.stack.push_async_exit(self._opened)
+        self._folders: dict[str, Path] = {}
+        self._calls: dict[int, asyncio.Task[Any]] = {}
+        self._cancelled: set[int] = set()
 
-    async def idle(self) -> None:
-        async with self._busy:
-            pass
+    async def call(self, number: int, method: str, *args: Any) -> Any:
+        """A call that is cancelled still answers, once it has cleaned up."""
+        work = self._calls[number] = asyncio.create_task(getattr(self, method)(*args))
+        if number in self._cancelled:  # Ray keeps no order among an async actor's calls.
+            work.cancel()
+        await asyncio.wait([work])
+        del self._calls[number]
+        self._cancelled.discard(number)
+        try:
+            if work.cancelled():
+                raise Fault(Party.HARNESS, "Its worker was told to stop.")
+            return work.result()
+        except self.expected as error:
+            return Raised(type(error), error.args, vars(error))
 
-    async def carry_out(self, order: TrialRequest) -> Reply:
-        async with self._busy:
-            try:
-                return await self._attempt(order)
-            except Fault as fault:
-                return Blame(fault.party, fault.message, fault.stops_run)
-            except UsageError as error:
-                where = socket.gethostname()
-                return Blame(Party.HARNESS, f"On the node {where}: {error}", stops_run=True)
+    async def cancel(self, number: int) -> None:
+        self._cancelled.add(number)
+        if work := self._calls.get(number):
+            work.cancel()
 
-    async def _attempt(self, order: TrialRequest) -> Reply:
-        if order.run != self._run:
-            await self._brief(await order.worker_setup)
-            self._run, self._latest, self._accepted = order.run, None, set()
-        if not self._latest or self._latest[0] != order.task_key:
-            self._latest = (order.task_key, pickle.loads(await order.task))
-        task, setup, backend = self._latest[1], self._setup, await self._backend(order.backend)
-        if order.task_key not in self._accepted:
+    async def open(self, version: str, private: Sequence[Path], briefing: Any) -> None:
+        """No sandbox may see the `private` paths, which this node may share with the driver."""
+        self._private += private
+        with _on_this_node():
+            if version != __version__:
+                raise UsageError(f"terminalbench is {__version__}. Install {version} there.")
+            self.setup = await self.set_up(briefing)
+
+    async def set_up(self, briefing: Any) -> TrialSetup:
+        """The setup has no tasks yet. Whatever must be closed goes on `stack`."""
+        raise NotImplementedError
+
+    async def receive(self, shipment: Shipment) -> MissingImage | None:
+        task_id, name = shipment.task_id, shipment.backend
+        with _on_this_node():
+            backend = await self._backends.get(name, partial(self._open_backend, name))
+            if task_id not in self._folders:
+                self._folders[task_id] = Path(tempfile.mkdtemp(dir=self.scratch))
+            task = await unpack(shipment, backend, self._folders[task_id])
+            if isinstance(task, MissingImage):
+                return task
             if refused := await backend.refusals(task):
                 raise UsageError(f"{backend.name} refuses {refused[0]}")
-            self._accepted.add(order.task_key)
-        placed = []
-        for environment, identity in zip(environments(task), order.images, strict=True):
-            found = await _on_image(backend, environment, identity, order)
-            if isinstance(found, MissingImage):
-                return found
-            placed.append(found)
-        with tempfile.TemporaryDirectory(prefix="tbench-") as scratch:
-            task = with_environments(task, placed)
-            trial = Trial(task, backend, Path(scratch), setup.agent_info, setup.settings)
-            ended = await attempt(setup.agent, trial)
-            with closing(os.open(scratch, os.O_RDONLY)) as folder:
-                return TrialResponse(ended, read_folder(folder, sys.maxsize).files)
+        self.tasks[task_id], self.setup.backends[task_id] = task, backend
+        return None
 
-    async def _brief(self, worker_setup: WorkerSetup) -> None:
-        if worker_setup.version != __version__:
-            raise UsageError(
-                f"terminalbench is {__version__}. Install {worker_setup.version} there."
-            )
-        await self._stack.aclose()
-        self._backends, self._run = {}, None
-        scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
-        config, model = worker_setup.unpacked(scratch), worker_setup.model
-        opening = set_up_run(config, TaskSet("", ()), earlier=model, inputs=worker_setup.inputs)
-        setup = await self._stack.enter_async_context(opening)
-        if setup.configured.prompt_digest != worker_setup.prompt_digest:
-            raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")
-        await setup.prepare()
-        redactor = setup.settings.redactor | worker_setup.redactor
-        settings = replace(setup.settings, redactor=redactor)
-        self._setup = replace(setup, settings=settings)
+    async def forget(self, task_id: str) -> None:
+        self.tasks.pop(task_id, None)
+        if folder := self._folders.pop(task_id, None):
+            await asyncio.to_thread(shutil.rmtree, folder)
 
-    async def _backend(self, name: str) -> Backend:
-        if name not in self._backends:
-            params, allowed = self._setup.config.env_params, self._setup.config.allow_host_access
-            self._backends[name] = await open_backend(name, params, allow_host_access=allowed)
-            self._stack.push_async_callback(self._backends[name].close)
-        return self._backends[name]
+    async def outlast(self) -> None:
+        """This never answers, so the driver hears at once when the worker is lost."""
+        await asyncio.Event().wait()
+
+    async def close(self) -> None:
+        others = [work for work in self._calls.values() if work is not asyncio.current_task()]
+        for work in others:
+            work.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        await self._backends.cancel()
+        await self.stack.aclose()
+
+    async def _open_backend(self, name: str) -> Backend:
+        config = self.setup.config
+        backend = await open_backend(
+            name,
+            config.env_params,
+            allow_host_access=config.allow_host_access,
+            private=self._private,
+        )
+        self._opened.push_async_callback(backend.close)
+        return backend
 
 
-async def _on_image(
-    backend: Backend, environment: Environment, identity: str | None, order: TrialRequest
-) -> Environment | MissingImage:
-    if identity is None:
-        return environment
-    assert isinstance(backend, KeepsImages)
-    if await backend.images.identity(environment.image) == identity:
-        return environment
-    name = f"{_SHIPPED}:{identity.rpartition(':')[2]}"
-    async with locked(cache_dir() / "shipped" / hashlib.sha256(name.encode()).hexdigest()[:32]):
-        if not await backend.images.identity(name):
-            if identity not in order.archives:
-                return MissingImage(identity)
-            with tempfile.TemporaryDirectory(prefix="tbench-") as scratch:
-                with (archive := Path(scratch, "image.tar")).open("wb") as file:
-                    for piece in order.archives[identity]:
-                        file.write(await piece)
-                await backend.images.import_archive(archive, name)
-    if await backend.images.identity(name) != identity:
-        raise Fault(Party.SANDBOX, f"The image {identity} arrived with other content.")
-    return replace(environment, image=name)
+@contextmanager
+def _on_this_node() -> Iterator[None]:
+    where = f"On the node {socket.gethostname()}"
+    try:
+        yield
+    except UsageError as error:
+        raise Fault(Party.HARNESS, f"{where}: {error}", stops_run=True) from None
+    except RayError as error:
+        cause = f"Ray's object store failed ({type(error).__name__})."
+        raise Fault(Party.SANDBOX, f"{where}: {cause}") from None
+    except OSError as error:
+        raise Fault.from_os_error(Party.HARNESS, where, error) from None
