@@ -61,14 +61,17 @@ class Scheduler:
     async def run(self, watcher: Watcher) -> None:
         # For one trial, measuring the free memory is only a delay.
         most = self._executor.concurrency if self.pending > 1 else 1
-        slots = takewhile(lambda _: not self._is_stopped(), pending_slots(self._store))
-        await for_each(slots, partial(self._work, watcher=watcher), min(most, self.pending))
+        await for_each(self.slots(), partial(self.work, watcher=watcher), min(most, self.pending))
+
+    def slots(self) -> Iterator[Slot]:
+        """The attempts to `work` on, until the run must stop."""
+        return takewhile(lambda _: not self._is_stopped(), pending_slots(self._store))
 
     def _is_stopped(self) -> bool:
         self.stopped = self.stopped or self._setup.meter.exhausted
         return self.stopped is not None
 
-    async def _work(self, slot: Slot, watcher: Watcher) -> None:
+    async def work(self, slot: Slot, watcher: Watcher) -> None:
         watcher.started(slot)
         try:
             await self._settle(slot, watcher)
