@@ -40,7 +40,8 @@ CALLS = {
     "Episode.step": "async (self, keys='', *, wait=0, message='', until_idle=False)",
     "Episode.run": "async (self, command, *, timeout=None, message='')",
     **{f"Episode.{name}": "async (self)" for name in ("advance", "snapshot", "fork")},
-    **{f"Episode.{name}": "async (self)" for name in ("finish", "close")},
+    "Episode.finish": "async (self, stop_reason=None)",
+    "Episode.close": "async (self)",
 }
 FIELDS = {
     "RunResult": "run_dir total evaluated errors accuracy accuracy_all stopped trials",

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, Self
 
 from terminalbench.api.training.rollout import Rollout
@@ -82,6 +83,21 @@ class Episode:
         """Time is up, or the shell or the sandbox is gone, so further steps do nothing."""
         return self._rollout.stop_reason is not None
 
+    @property
+    def steps_left(self) -> int:
+        """How many of the task's steps follow the current one."""
+        steps = self._trial.task.steps
+        return len(steps) - steps.index(self._trial.current) - 1
+
+    @property
+    def backend(self) -> str:
+        return self._trial.backend.name
+
+    @property
+    def directory(self) -> Path:
+        """Its recording and result are here. Without `results_dir`, the folder ends with it."""
+        return self._trial.directory
+
     async def step(
         self,
         keys: str | Sequence[str] = "",
@@ -136,8 +152,15 @@ class Episode:
         """A new episode with these files, a new shell and a full clock, but no running process."""
         return await self._resume(await self.snapshot())
 
-    async def finish(self) -> EpisodeResult:
-        """Run the tests, and end the sandbox. Every call gives the same result."""
+    async def finish(self, stop_reason: str | None = None) -> EpisodeResult:
+        """Run the tests, and end the sandbox. Every call gives the same result.
+
+        `stop_reason` is for the record, if the trainer cut the episode short, as at `max_turns`.
+        """
+        if stop_reason and not self.done:
+            if stop_reason not in [*StopReason]:
+                raise UsageError(f"stop_reason must be one of {', '.join(StopReason)}.")
+            self._rollout.stop_reason = StopReason(stop_reason)
         return _result(await self._rollout.finish())
 
     async def close(self) -> None:
