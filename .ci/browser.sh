@@ -1,3 +1,3 @@
-# Sourced by .ci/run. Playwright drives Debian's Chromium, and downloads no browser of its own.
+# Sourced by .ci/run. The tests drive Debian's browsers, and download none of their own.
 
-apt_install chromium fonts-liberation
+apt_install chromium firefox-esr fonts-liberation

@@ -4,7 +4,7 @@ import pytest
 
 from support.cli import evaluate, with_model
 from support.images import BASE
-from support.model_server import Answer, ModelServer
+from support.model_server import Answer, ModelServer, json_reply
 from support.tasks import SOLVE, harbor_task
 
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script><b>bold</b>"
@@ -53,3 +53,28 @@ def run_dir(tmp_path_factory, native_image):
     with ModelServer(script) as server:
         flags = ("--k=2", "--task-concurrency=1", '--harness-params={"wait": "idle"}')
         return evaluate("tasks", *with_model(server), *flags, cwd=folder, expect=1)["run_dir"]
+
+
+SKIPS = """
+printf '=== short test summary info ===\\nPASSED t.py::test_a\\nSKIPPED [1] t.py:3: no GPU\\n'
+echo '{"reward": 0.5, "style": 0.25}' > /logs/verifier/reward.json
+: pytest
+"""
+CLUTTER = "for n in {1..320}; do echo $n > a$n; done; mkdir z; echo '# hook' > z/conftest.py\n"
+
+
+@pytest.fixture(scope="session")
+def rough_run(tmp_path_factory, native_image):
+    """One attempt overruns in a command. One gets half the reward, and hides a file among many."""
+    folder = tmp_path_factory.mktemp("rough")
+    harbor_task(folder / "tasks/late", instruction="Wait.", tables="[agent]\ntimeout_sec = 1.5")
+    harbor_task(folder / "tasks/half", test=SKIPS)
+
+    def answer(messages):
+        if "Wait." in messages[0]["content"]:
+            return json_reply("sleep 60\n", duration=60)
+        return json_reply(done=True) if len(messages) > 1 else json_reply(CLUTTER, duration=9)
+
+    with ModelServer(answer) as server:
+        flags = ('--harness-params={"wait": "idle"}', "--run-id=rough")
+        return evaluate("tasks", *with_model(server), *flags, cwd=folder)["run_dir"]

@@ -11,6 +11,7 @@ import pytest
 
 from support.cli import tbench
 from terminalbench.cli.outputs import write_output
+from terminalbench.reports.validation import load_report
 
 
 def test_output_to_a_stream_is_added_to_the_log_behind_it(tmp_path):
@@ -34,6 +35,26 @@ def test_show_leads_from_the_run_to_the_failed_attempt(run_dir):
     )
     assert "Did you mean 'edit'" in tbench("show", run_dir, "edt", cwd=run_dir, expect=2).stderr
     assert run_dir.name in tbench("show", run_dir.parents[2], cwd=run_dir, expect=2).stderr
+
+
+def test_every_summary_gives_the_same_causes_and_rewards(run_dir, rough_run):
+    assert "1  test: test_value (edit)" in tbench("show", run_dir, cwd=run_dir).stdout
+    printed = tbench("resume", rough_run, cwd=rough_run).stdout
+    for said in (printed, tbench("show", rough_run, cwd=rough_run).stdout):
+        assert "Reward above 0, as leaderboards count: 50.0% of all (1/2)" in said
+        assert (
+            "Mean reward: 0.25; style 0.25" in said and "1  agent stopped: timeout (late)" in said
+        )
+    summary = " ".join((rough_run / "summary.md").read_text().split())
+    for row in ("reward above 0 | 0.5000", "mean of style | 0.25", "timeout | late | 1 |"):
+        assert row in summary
+    assert load_report(rough_run)["tasks"][0]["trials"][0]["rewards"] == {"style": 0.25}
+
+
+def test_show_says_what_was_skipped_and_what_ran_out_of_time(rough_run):
+    said = tbench("show", rough_run, "half", cwd=rough_run).stdout
+    assert "1 skipped, 1 passed" in said and "\n  added /app/z/conftest.py" in said
+    assert "The time ran out after" in tbench("show", rough_run, "late", cwd=rough_run).stdout
 
 
 def test_csv_has_a_row_for_each_trial_and_no_formula(run_dir, tmp_path):

@@ -2,11 +2,13 @@
 
 import shlex
 import textwrap
+from collections import Counter
 from collections.abc import Iterator
 
 from terminalbench.cli.results import score_lines, why
 from terminalbench.core.console import harmless, one_line
 from terminalbench.core.errors import UsageError, suggest
+from terminalbench.reports.numbers import count, percent_range
 from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import overview
 from terminalbench.runs.records import Json
@@ -26,9 +28,10 @@ def describe_run(store: RunStore, *, in_full: bool) -> Iterator[str]:
     yield f"{subject} on {facts['dataset']}: {len(rows)} of {store.total} trials finished"
     yield from score_lines(store, in_full=in_full)
     if facts["interval"]:
-        yield "95% interval across tasks: {:.1%} to {:.1%}".format(*facts["interval"])
+        tasks = count(facts["evaluated_tasks"], "task")
+        yield f"95% interval across {tasks}: {percent_range(facts['interval'])}"
     yield f"Cost: {_dollars(facts['cost_usd'])}. Time of all trials: {facts['seconds']:.1f} s"
-    faults = ", ".join(f"{count} {party}" for party, count in facts["faults"].items())
+    faults = ", ".join(f"{n} {party}" for party, n in facts["faults"].items())
     yield f"Faults: {faults or 'none'}. Flagged: {facts['flagged']}"
     notable = [row for row in rows if row.flags or not row.correct]
     if not notable:
@@ -57,11 +60,12 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
     yield f"\nInstruction\n{_block(told['instruction'])}"
 
     yield "\nTests"
-    failed = [test["name"] for test in told["tests"] if not test["passed"]]
-    yield from (f"  failed  {name}" for name in failed[:lines])
-    if told["tests"]:
-        yield f"  {len(told['tests']) - len(failed)} of {len(told['tests'])} passed"
-    yield _block(told["output"] or "They printed nothing.", lines)
+    others = [test for test in told["tests"] if test["state"] != "passed"]
+    yield from (f"  {test['state']}  {test['name']}" for test in others[:lines])
+    if states := Counter(test["state"] for test in told["tests"]):
+        yield "  " + ", ".join(f"{n} {state}" for state, n in states.items())
+    silence = "They have given no verdict." if told["reward"] is None else "They printed nothing."
+    yield _block(told["output"] or silence, lines)
 
     turns = [turn for turn in told["turns"] if turn["number"]]
     for turn in turns if in_full else turns[-_LAST_TURNS:]:
@@ -71,9 +75,13 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
         for call in turn["calls"]:
             text = call["text"] if call["name"] == "keys" else f"{call['name']} {call['text']}"
             yield _block(text or "(waits)", lines, "  > ")
+            if call["result"]:
+                yield _block(call["result"], lines, "  | ")
         only_claims = [call["name"] for call in turn["calls"]] == ["mark_task_complete"]
         if turn["screen"] and (in_full or not only_claims):
             yield _block(turn["screen"], lines, "  | ")
+        if turn["timed_out"]:
+            yield f"  The time ran out after {turn['terminal_seconds']:.1f} s of this."
 
     yield from _changes(told["changes"], in_full)
     if metrics := told["metrics"]:
@@ -84,8 +92,11 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
         yield "\n--all shows every turn and line, and `tbench view` has a replay."
 
 
-def _changes(changes: Json, in_full: bool) -> Iterator[str]:
-    yield f"\nFiles changed: {changes['total']}"
+def _changes(changes: Json | None, in_full: bool) -> Iterator[str]:
+    if changes is None:
+        yield "\nFiles changed: not recorded"
+        return
+    yield f"\nFiles changed: {'' if changes['complete'] else 'at least '}{changes['total']}"
     own = [file for file in changes["files"] if not file["minor"]]
     for file in changes["files"] if in_full else own[:_MAX_FILES]:
         yield f"  {file['kind']} {file['path']}" + (f" ({file['note']})" if file["note"] else "")

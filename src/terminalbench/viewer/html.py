@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 MAX_EMBEDDED = 200 * 2**20
 
 _PLAYER = "player/asciinema-player"
-_SCRIPTS = ("elements", "documents", "runs", "grid", "replay", "trial", "app")
+_SCRIPTS = ("documents", "elements", "runs", "grid", "replay", "turns", "trial", "app")
 
 
 def page(embedded: str = "") -> str:
@@ -48,21 +48,23 @@ def page(embedded: str = "") -> str:
 
 def standalone(catalogue: Catalogue) -> str:
     """Each document is packed on its own, so that a large run opens as quickly as a small one."""
-    packed = {"runs": _packed([run | {"live": False} for run in catalogue.overviews()])}
-    trials: list[tuple[bool, str, str, int]] = []
+    packed = {"runs": _packed(catalogue.overviews())}
+    trials: list[tuple[str, str, str, int]] = []
     for key, watched in catalogue.runs.items():
         packed[f"grid\0{key}"] = _packed(grid := watched.grid())
         trials += (
-            (cell["outcome"] == "pass", key, task["id"], number)
-            for task in grid
+            (cell["outcome"], key, task["id"], number)
+            for task in grid["tasks"]
             for number, cell in enumerate(task["cells"], 1)
-            if cell["outcome"] != "waiting"
         )
+    for task_id in dict.fromkeys(task_id for _, _, task_id, _ in trials):
+        packed[f"attempts\0{task_id}"] = _packed(catalogue.attempts(task_id))
     room = MAX_EMBEDDED - sum(map(len, packed.values()))
     # The trials that passed come last, in case there is no room for all.
-    for count, (_, key, task_id, number) in enumerate(sorted(trials)):
+    begun = sorted((each for each in trials if each[0] != "waiting"), key=lambda t: t[0] == "pass")
+    for count, (_, key, task_id, number) in enumerate(begun):
         if room < 0:
-            size, rest = MAX_EMBEDDED >> 20, len(trials) - count
+            size, rest = MAX_EMBEDDED >> 20, len(begun) - count
             log.warning("The page is full at %d MB: %d trials are only in its grids.", size, rest)
             break
         content = _packed(catalogue.runs[key].attempt_view((task_id, number)))

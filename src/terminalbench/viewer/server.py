@@ -36,7 +36,7 @@ class _Handler(BaseHTTPRequestHandler):
         elif address.path == "/":
             self._send(HTTPStatus.OK, "text/html", self.server.page)
         elif address.path == "/document":
-            self._send_document([value for _, value in parse_qsl(address.query)][:4])
+            self._send_document([value for _, value in parse_qsl(address.query)])
         else:
             self._send(HTTPStatus.NOT_FOUND, "text/plain", "There is no such page.")
 
@@ -46,7 +46,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _send_document(self, request: list[str]) -> None:
         try:
             with self.server.reading:
-                document = self.server.catalogue.document(*request) if request else None
+                document = self.server.catalogue.document(*request)
         except (UsageError, OSError, LookupError, TypeError, ValueError) as error:
             said = f"A file of this run cannot be read: {error!r}"
             self._send(HTTPStatus.INTERNAL_SERVER_ERROR, "text/plain", said)

@@ -110,6 +110,8 @@ def _causes(trial: Json) -> Iterator[Cause]:
         yield Cause("test", trial["failed_test"])
     if check := _CHECK.search(trial["reason"] or ""):
         yield Cause("test", check[1])
+    if 0 < (trial["reward"] or 0) < 1:
+        yield Cause("tests", "a partial reward")
     yield Cause("tests", trial["reason"] or "no reason was recorded")
 
 

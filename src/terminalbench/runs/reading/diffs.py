@@ -3,6 +3,7 @@
 import difflib
 import tarfile
 import zlib
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
@@ -14,13 +15,16 @@ _MAX_LINES = 4000
 _MAX_SHOWN = 2 * 2**20
 
 
-def changed_files(folder: Path) -> Json:
-    """Those likeliest to be the agent's own work come first."""
-    listing = read_json(folder / snapshot.LISTING, snapshot.FORMAT) or {"files": []}
+def changed_files(folder: Path, flagged: Collection[str] = ()) -> Json | None:
+    """None if they were not recorded. Flagged files come first, then the agent's likely work."""
+    if (listing := read_json(folder / snapshot.LISTING, snapshot.FORMAT)) is None:
+        return None
     kept = read_json(folder / originals.ORIGINALS, originals.FORMAT) or {"files": {}}
-    ordered = sorted(listing["files"], key=lambda change: originals.is_by_product(change[1]))
+    ordered = sorted(
+        listing["files"], key=lambda c: (c[1] not in flagged, originals.is_by_product(c[1]))
+    )
     shown = {path: kind for kind, path in ordered[:_MAX_FILES]}
-    texts, notes = _contents(folder / snapshot.ARCHIVE, shown)
+    texts, notes = _contents(folder / snapshot.ARCHIVE, shown, flagged)
     files = []
     for path, kind in shown.items():
         before, after = kept["files"].get(path), texts.get(path)
@@ -39,11 +43,14 @@ def changed_files(folder: Path) -> Json:
         if len(lines) > _MAX_LINES:
             lines[_MAX_LINES:] = [f"@@ {len(lines) - _MAX_LINES} more lines @@"]
         is_minor = originals.is_by_product(path) or note == "a folder"
-        files.append({"path": path, "kind": kind, "diff": lines, "note": note, "minor": is_minor})
-    return {"files": files, "total": len(ordered)}
+        marks = {"flagged": path in flagged, "minor": is_minor and path not in flagged}
+        files.append({"path": path, "kind": kind, "diff": lines, "note": note, **marks})
+    return {"files": files, "total": len(ordered), "complete": listing["complete"]}
 
 
-def _contents(archive: Path, wanted: dict[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+def _contents(
+    archive: Path, wanted: Collection[str], flagged: Collection[str]
+) -> tuple[dict[str, str], dict[str, str]]:
     """The text of each file that has one, and what each of the others is."""
     texts, notes, room = {}, {}, _MAX_SHOWN
     # It may be missing, or still being written.
@@ -54,7 +61,8 @@ def _contents(archive: Path, wanted: dict[str, str]) -> tuple[dict[str, str], di
             notes[path] = f"{member.size:,} bytes" if member.isreg() else "not a file"
             if member.isdir() or member.issym():
                 notes[path] = "a folder" if member.isdir() else f"a link to {member.linkname}"
-            limit = min(room // 4 if originals.is_by_product(path) else room, originals.MAX_TEXT)
+            share = room // 4 if originals.is_by_product(path) else room
+            limit = originals.MAX_TEXT if path in flagged else min(share, originals.MAX_TEXT)
             file = tar.extractfile(member) if member.isreg() and member.size <= limit else None
             if file and (text := originals.as_text(file.read())) is not None:
                 texts[path], room = text, room - member.size

@@ -21,6 +21,7 @@ def overview(store: RunStore) -> Json:
         flagged += sum(bool(row.flags) for row in rows)
         taken += sum(row.metrics.seconds.total for row in rows)
     tallies = [(counts.passed, counts.evaluated) for counts in by_task if counts.evaluated]
+    counts = Counts.joined(by_task)._replace(total=store.total)
     return {
         "id": store.run_id,
         "dataset": plan.dataset["name"],
@@ -30,7 +31,9 @@ def overview(store: RunStore) -> Json:
         "tasks": len(plan.tasks),
         "k": plan.k,
         "finished": len(store.rows),
-        **Counts.joined(by_task)._replace(total=store.total).to_json(),
+        **counts.to_json(),
+        "raw_passed": counts.raw_passed,
+        "evaluated_tasks": len(tallies),
         "interval": interval_across_tasks(tallies) if tallies else None,
         "cost_usd": store.spent,
         "seconds": taken,

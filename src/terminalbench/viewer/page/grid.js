@@ -1,11 +1,11 @@
-// One run: its tasks by their attempts, with search and filters.
+// One run: its tasks by their attempts, with search, filters and the causes of its failures.
 
 // More are drawn as the reader scrolls, so a large run is as quick as a small one.
 const ROWS_AT_ONCE = 150;
 const CELLS_AT_ONCE = 1500;
-const FILTERS = ["outcome", "fault", "flag", "category"];
+const MAX_CAUSES = 50;
 
-function filterControls(tasks, changed) {
+function filterControls(tasks, choose) {
   const cells = tasks.flatMap((task) => task.cells);
   const choices = {
     outcome: Object.keys(OUTCOMES),
@@ -14,15 +14,29 @@ function filterControls(tasks, changed) {
     category: tasks.map((task) => task.category),
   };
   const wanted = place();
-  return FILTERS.map((name) => {
-    const values = [...new Set([...choices[name], wanted[name]].filter(Boolean))];
-    const option = (value) =>
-      h("option", { value, selected: value === wanted[name] },
-        (name === "outcome" && OUTCOMES[value]?.[1]) || value);
+  return Object.entries(choices).map(([name, seen]) => {
+    const values = [...new Set([...seen, wanted[name]].filter(Boolean))];
+    const label = (value) => (name === "outcome" && OUTCOMES[value]?.[1]) || value;
     return h("select",
-      { "aria-label": name, id: name, disabled: !values.length, change: changed(name) },
-      h("option", { value: "" }, `Any ${name}`), values.map(option));
+      { "aria-label": name, disabled: !values.length, onchange: (event) => choose(name, event.target.value) },
+      option("", `Any ${name}`), values.map((value) => option(value, label(value), value === wanted[name])));
   });
+}
+
+function causesPart(failures, choose) {
+  const { cause: chosen } = place();
+  const item = ({ cause, trials, tasks }) =>
+    h("button.cause",
+      { "data-key": cause, "aria-pressed": `${cause === chosen}`, onclick: () => choose("cause", cause === chosen ? "" : cause) },
+      h("strong", count(trials)),
+      h("span", cause, h("small", tasks.length > 2 ? counted(tasks.length, "task") : tasks.join(", "))));
+  const listed = failures.filter(({ cause }, index) => index < MAX_CAUSES || cause === chosen);
+  // A link may name a cause that a regrade has removed. It must still be possible to clear it.
+  if (chosen && !listed.some(({ cause }) => cause === chosen)) listed.push({ cause: chosen, trials: 0, tasks: [] });
+  return h("details.causes", { open: Boolean(chosen) || !matchMedia("(max-width: 860px)").matches },
+    h("summary", "Failures by cause"),
+    listed.length ? listed.map(item) : quiet("No attempt has failed."),
+    failures.length > listed.length && quiet(`And ${counted(failures.length - listed.length, "rarer cause")}.`));
 }
 
 function matching(tasks, wanted) {
@@ -31,10 +45,9 @@ function matching(tasks, wanted) {
   for (const task of tasks) {
     if (wanted.category && task.category !== wanted.category) continue;
     const fits = task.cells.map((cell) => {
-      const text = words.length ? `${task.id} ${task.category ?? ""} ${cell.why ?? ""}`.toLowerCase() : "";
+      const text = words.length ? [task.id, task.category, cell.why, cell.cause].join(" ").toLowerCase() : "";
       return (
-        (!wanted.outcome || cell.outcome === wanted.outcome) &&
-        (!wanted.fault || cell.fault === wanted.fault) &&
+        ["outcome", "fault", "cause"].every((name) => !wanted[name] || cell[name] === wanted[name]) &&
         (!wanted.flag || Boolean(cell.flags?.includes(wanted.flag))) &&
         words.every((word) => text.includes(word))
       );
@@ -59,86 +72,79 @@ function gridRow(run, { task, fits }) {
     element.tabIndex = index ? -1 : 0;
     return element;
   });
-  const passes = task.cells.filter((cell) => cell.outcome === "pass").length;
+  const [passes, failures] = ["pass", "fail"].map((name) => task.cells.filter((cell) => cell.outcome === name).length);
+  const verdicts = passes + failures;
   const why = task.cells.find((cell, index) => fits[index] && cell.why)?.why;
-  return h(".row",
+  return h(".row", { "data-key": task.id },
     h(".name", task.id, h("small", task.category ?? "")),
-    h(".passes", `${passes}/${cells.length}`),
+    h(".passes", { title: `${count(passes)} passed, of ${count(verdicts)} with a verdict` },
+      verdicts ? `${passes}/${verdicts}` : "–"),
     h(".cells", cells),
     h(".why", why ?? ""));
 }
 
-function moveInGrid(rows, down, across) {
+function moveInGrid(down, across) {
   const cell = document.activeElement.closest(".row .cell");
-  if (!cell) return rows.querySelector(".cell")?.focus();
+  if (!cell) return main.querySelector(".row .cell")?.focus();
   const column = [...cell.parentNode.children].indexOf(cell) + across;
   const row = cell.closest(".row");
   const target = down > 0 ? row.nextSibling : down < 0 ? row.previousSibling : row;
   target?.querySelectorAll(".cell")[column]?.focus();
 }
 
-async function gridView(run) {
-  let tasks, found, drawn;
-  const head = h(""), controls = h("span.filters"), rows = h(".grid");
-  const tally = h("span.quiet", { role: "status" });
-  const more = h("button", { click: () => draw(drawn) }, "Show more");
-  const changed = (name) => (event) => {
-    notePlace({ [name]: event.target.value });
-    redraw(0);
-  };
-  const search = h("input", {
-    type: "search", id: "search", value: place().search, input: changed("search"),
-    placeholder: "Search tasks and reasons", "aria-label": "Search",
-  });
+function gridView(key, drawn = 0) {
+  const current = loader();
+  const nearEnd = new IntersectionObserver((ends) => ends.at(-1).isIntersecting && showMore());
+  let run, grid;
+  const batch = () => Math.max(1, Math.min(ROWS_AT_ONCE, Math.floor(CELLS_AT_ONCE / run.k)));
 
-  function draw(from, atLeast = 0) {
-    const size = Math.max(1, Math.min(ROWS_AT_ONCE, Math.floor(CELLS_AT_ONCE / run.k)));
-    drawn = Math.min(found.length, Math.max(from + size, atLeast));
-    rows.append(...found.slice(from, drawn).map((row) => gridRow(run, row)));
-    more.hidden = drawn === found.length;
+  function showMore() {
+    drawn += batch();
+    redraw();
   }
 
-  function redraw(atLeast) {
-    found = matching(tasks, place());
+  function choose(name, value) {
+    notePlace({ [name]: value });
+    drawn = 0;
+    redraw();
+  }
+
+  function render() {
+    const found = matching(grid.tasks, place());
     const trials = found.reduce((sum, row) => sum + row.fits.filter(Boolean).length, 0);
-    tally.textContent = `${count(trials)} of ${count(run.total)} trials`;
-    rows.replaceChildren();
-    draw(0, atLeast);
+    drawn = Math.max(drawn, batch());
+    const search = h("input", {
+      type: "search", value: place().search, oninput: (event) => choose("search", event.target.value),
+      placeholder: "Search tasks and reasons", "aria-label": "Search",
+    });
+    const legend = Object.entries(OUTCOMES).map(([name, [mark, word]]) =>
+      h("span", h(`span.cell.${name}`, mark), word));
+    const element = h("",
+      h("h1", subject(run), " ", stateBadge(run)), quiet(`${run.dataset} · ${run.id}`), runFigures(run),
+      h(".controls", search, filterControls(grid.tasks, choose),
+        h("span.quiet", { role: "status" }, `${count(trials)} of ${count(run.total)} trials`)),
+      h(".results", causesPart(grid.failures, choose),
+        h("", h(".grid", found.slice(0, drawn).map((row) => gridRow(run, row))),
+          h("button.more", { onclick: showMore, hidden: drawn >= found.length }, "Show more"),
+          h(".legend", legend, h("span", h("span.cell.pass.flagged", "✓"), "flagged")))));
+    return { title: subject(run), crumbs: [ALL_RUNS], element };
   }
 
-  async function update(runs) {
-    const latest = runs.find((each) => each.key === run.key);
-    if (!latest || (tasks && latest.version === run.version)) return;
-    run = latest;
-    tasks = await load("grid", run.key);
-    const focused = document.activeElement.closest(".row .cell")?.getAttribute("href");
-    const state = run.live ? [" ", badge("running")] : [];
-    head.replaceChildren(h("h1", subject(run), state), quiet(`${run.dataset} · ${run.id}`), runFigures(run));
-    if (!controls.contains(document.activeElement)) {
-      controls.replaceChildren(...filterControls(tasks, changed));
-    }
-    redraw(drawn ?? 0);
-    if (focused) rows.querySelector(`[href="${CSS.escape(focused)}"]`)?.focus();
-  }
-
-  await update([run]);
-  const nearEnd = new IntersectionObserver(([end]) => end.isIntersecting && draw(drawn));
-  nearEnd.observe(more);
-  const legend = Object.entries(OUTCOMES).map(([name, [mark, word]]) =>
-    h("span", h(`span.cell.${name}`, mark), word));
   return {
-    title: subject(run),
-    element: h("", head, h(".controls", search, controls, tally), rows, more,
-      h(".legend", legend, h("span", h("span.cell.pass.flagged", "✓"), "flagged"))),
-    update,
+    async read(runs) {
+      const latest = findRun(runs, key);
+      [run, grid] = [latest, await current(latest.version, "grid", key)];
+    },
+    render,
+    mount: () => nearEnd.observe(main.querySelector(".more")),
     dispose: () => nearEnd.disconnect(),
     hints: [["/", "search"], ["← ↑ ↓ →", "move"], ["Enter", "open"]],
     keys: {
-      "/": () => search.focus(),
-      ArrowDown: () => moveInGrid(rows, 1, 0),
-      ArrowUp: () => moveInGrid(rows, -1, 0),
-      ArrowLeft: () => moveInGrid(rows, 0, -1),
-      ArrowRight: () => moveInGrid(rows, 0, 1),
+      "/": () => main.querySelector("input").focus(),
+      ArrowDown: () => moveInGrid(1, 0),
+      ArrowUp: () => moveInGrid(-1, 0),
+      ArrowLeft: () => moveInGrid(0, -1),
+      ArrowRight: () => moveInGrid(0, 1),
     },
   };
 }

@@ -1,81 +1,69 @@
-// An attempt's turns, and the recording of its terminal. Each follows the other.
+// The recording of one attempt's terminal. It can be set to a turn, and says which turn it is in.
 
 const FOLLOWING_MS = 150;
 
-function turnCard(turn, select) {
-  if (turn.source !== "agent") {
-    const label = turn.source === "user" ? "Prompt" : "Note";
-    return h("details.aside", h("summary", label, h("span.quiet", turn.message.slice(0, 200))),
-      h("pre", turn.message));
-  }
-  const tokens = turn.completion_tokens && `${count(turn.completion_tokens)} tokens`;
-  const facts = [duration(turn.model_seconds + turn.terminal_seconds), tokens].filter(Boolean);
-  const call = ({ name, text }) =>
-    name === "keys"
-      ? h("pre.keys", visibleKeys(text) || "(waits)")
-      : h("pre.keys", h("strong", name), text && `\n${text}`);
-  return h("article.turn", { "data-turn": turn.number },
-    h("button", { click: () => select(turn.number) },
-      h("strong", `Turn ${turn.number}${turn.conversation ? ` (${turn.conversation})` : ""}`), h("span.quiet", facts.join(" · "))),
-    turn.reasoning && h("p.prose.reasoning", turn.reasoning),
-    turn.message && h("p.prose", turn.message),
-    turn.calls.map(call),
-    turn.screen && h("pre.screen", { tabindex: 0 }, turn.screen));
-}
+const ownTurns = (trial) => trial?.turns.filter((turn) => turn.number) ?? [];
+// A program in the sandbox runs its commands by itself, so no turn is marked in what it printed.
+const markedTurns = (trial) => ownTurns(trial).filter((turn) => turn.at != null);
 
-function replay(trial, onSelect) {
-  const acted = trial.turns.filter((turn) => turn.number);
-  const list = h(".turns", trial.turns.map((turn) => turnCard(turn, select)));
-  const screen = h(".player");
-  let player, following, seenAt, isPlaying = false, current = 0;
-
-  function mark(number) {
-    if (number === current) return;
-    current = number;
-    list.querySelector("[aria-current]")?.removeAttribute("aria-current");
-    const card = list.querySelector(`[data-turn="${number}"]`);
-    card?.setAttribute("aria-current", "step");
-    if (card) list.scrollTop = card.offsetTop - 8;
-    onSelect(number);
-  }
+function replay(onTurn) {
+  const element = h(".player");
+  const following = setInterval(follow, FOLLOWING_MS);
+  let player, cast, marked = [], turn, movedTo, seenAt, seeking = 0, isPlaying = false;
 
   // The screen that the agent saw after a turn is the one just before its next.
-  async function select(number) {
-    if (!acted[number - 1]) return;
-    mark(number);
-    seenAt = null;
-    const next = acted[number];
-    await player?.seek(next ? Math.max(acted[number - 1].at, next.at - 0.0001) : "100%");
-    seenAt = await player?.getCurrentTime();
+  async function seek() {
+    const next = marked.find((each) => each.number > turn);
+    seeking++;
+    try {
+      await player.seek(movedTo ?? (next ? Math.max(0, next.at - 0.0001) : "100%"));
+      seenAt = await player.getCurrentTime();
+    } finally {
+      seeking--;
+    }
   }
 
   async function follow() {
-    const at = await player.getCurrentTime();
-    if (seenAt == null || at === seenAt) return;
-    seenAt = at;
-    mark(acted.findLast((turn) => turn.at <= at)?.number ?? 0);
+    const at = await player?.getCurrentTime();
+    if (seeking || at === seenAt) return;
+    movedTo = seenAt = at;
+    if (marked.length) onTurn((marked.findLast((each) => each.at <= at) ?? marked[0]).number);
+  }
+
+  // A player cannot take more of a recording, so a new one is made ready behind it.
+  async function replacePlayer() {
+    const [earlier, earlierStage] = [player, element.lastChild];
+    const { width } = JSON.parse(cast.slice(0, cast.indexOf("\n")));
+    const stage = element.appendChild(h(".stage", { style: `--columns:${+width}` }));
+    player = AsciinemaPlayer.create({ data: cast }, stage, {
+      preload: true, controls: true, fit: "width", terminalFontFamily: "var(--mono)",
+      markers: marked.map((each) => [each.at, `Turn ${each.number}`]),
+    });
+    for (const name of ["playing", "pause", "ended"]) {
+      player.addEventListener(name, () => (isPlaying = name === "playing"));
+    }
+    await seek();
+    const hadFocus = earlierStage?.contains(document.activeElement);
+    earlier?.dispose();
+    earlierStage?.remove();
+    if (hadFocus) stage.firstChild?.focus({ preventScroll: true });
   }
 
   return {
-    element: h(".replay", list, trial.cast ? screen : quiet("Nothing was shown in a terminal.")),
-    isPlaying: () => isPlaying,
-    step: (by) => select(current + by),
-    toggle: () => (isPlaying ? player?.pause() : player?.play()),
-    // The player measures its place, so this comes once that is in the page.
-    async mount(wanted) {
-      if (trial.cast) {
-        player = AsciinemaPlayer.create({ data: trial.cast }, screen, {
-          preload: true, controls: true, fit: "width", terminalFontFamily: "var(--mono)",
-          markers: acted.map((turn) => [turn.at, `Turn ${turn.number}`]),
-        });
-        for (const name of ["playing", "pause", "ended"]) {
-          player.addEventListener(name, () => (isPlaying = name === "playing"));
-        }
-        following = setInterval(follow, FOLLOWING_MS);
-        seenAt = 0;
-      }
-      await (acted.length ? select(Math.min(wanted || acted.length, acted.length)) : player?.seek("100%"));
+    // The player measures its place, so `holder` must be in the page.
+    async mount(holder, trial, number) {
+      if (element.parentNode !== holder) holder.append(element);
+      turn ??= number;
+      if (trial.cast === cast || isPlaying || document.fullscreenElement) return;
+      [cast, marked] = [trial.cast, markedTurns(trial)];
+      await replacePlayer();
     },
+    async showTurn(number) {
+      [turn, movedTo] = [number, null];
+      if (marked.length) await seek();
+    },
+    isBehind: (trial) => Boolean(trial?.cast) && trial.cast !== cast,
+    toggle: () => (isPlaying ? player?.pause() : player?.play()),
     dispose() {
       clearInterval(following);
       player?.dispose();

@@ -1,18 +1,22 @@
 // One attempt, or two at one task side by side.
 
 const OPEN_DIFFS = 8;
-const PHASES = { start: "Starting", setup: "Set-up", agent: "Agent", verifier: "Tests" };
+const TEST_STATES = {
+  failed: ["fail", "✕"], skipped: ["waiting", "–"], "expected to fail": ["waiting", "–"], passed: ["pass", "✓"],
+};
 
 function verdictPart(trial) {
   const { metrics } = trial;
   const earlier = trial.earlier_faults.filter(Boolean).map(
     ({ party, message }) => `An earlier try met a fault of the ${party}: ${message}`);
   const flags = (trial.flags ?? []).slice(2).map((flag) => `flagged: ${flag.message}`);
+  const named = Object.entries(trial.rewards ?? {}).filter(([name]) => name !== "reward").slice(0, 20);
   return h("",
     [...trial.reasons, ...flags].map((text) => h(`p.finding.${trial.outcome}`, text)),
-    earlier.map(quiet),
+    [...earlier, ...(trial.conditions?.notes ?? []).slice(0, 10)].map(quiet),
     metrics && figures([
-      ["Reward", `${trial.reward ?? "none"}`],
+      ["Reward", trial.reward == null ? "none" : `${trial.reward}`],
+      ...named.map(([name, value]) => [name, amount(value), "a named reward"]),
       ["Agent stopped", trial.stop_reason.replaceAll("_", " ")],
       ["Turns", count(metrics.turns)],
       ["Tokens", count(metrics.prompt_tokens + metrics.completion_tokens)],
@@ -21,13 +25,14 @@ function verdictPart(trial) {
 }
 
 function testsPart(trial) {
-  const failed = trial.tests.filter((test) => !test.passed).length;
-  const item = ({ name, passed }) =>
-    h("li", h(`span.cell.${passed ? "pass" : "fail"}`, { "aria-label": passed ? "passed" : "failed" },
-      passed ? "✓" : "✕"), name);
+  const tally = [...Map.groupBy(trial.tests, (test) => test.state)].map(([state, all]) => `${count(all.length)} ${state}`);
+  const item = ({ name, state }) => {
+    const [kind, mark] = TEST_STATES[state];
+    return h("li", h(`span.cell.${kind}`, { "aria-label": state }, mark), name, kind === "waiting" && h("span.quiet", state));
+  };
   const output = h("pre.screen.tall", { tabindex: 0 }, withoutEscapes(trial.output));
   const isTelling = trial.outcome !== "pass" || !trial.tests.length;
-  return section(trial.tests.length ? `Tests: ${failed} of ${trial.tests.length} failed` : "Tests",
+  return section(tally.length ? `Tests: ${tally.join(", ")}` : "Tests",
     h("ul.tests", trial.tests.map(item)),
     trial.output
       ? h("details", { open: isTelling }, h("summary", "Their output"), output)
@@ -37,41 +42,47 @@ function testsPart(trial) {
 function fileCard(file, isOpen) {
   const kinds = { "+": ".added", "-": ".deleted", "@": ".hunk" };
   const label = [h(`span.kind.${file.kind}`, file.kind), h("code", file.path),
-    file.note && h("span.quiet", file.note)];
+    file.flagged && h("span.badge.error", "flagged"), file.note && h("span.quiet", file.note)];
   if (!file.diff.length) return h(".file", label);
-  const lines = h("pre.diff", { tabindex: 0 });
-  const fill = () =>
+  const fill = ({ lastChild: lines }) =>
     lines.firstChild || lines.append(...file.diff.map((line) => h(`span${kinds[line[0]] ?? ""}`, line)));
-  if (isOpen) fill();
-  return h("details.file", { open: isOpen, toggle: fill }, h("summary", label), lines);
+  const card = h("details.file", { open: isOpen, ontoggle: (event) => fill(event.target), "data-key": file.path },
+    h("summary", label), h("pre.diff", { tabindex: 0, "data-kept": "" }));
+  if (isOpen) fill(card);
+  return card;
 }
 
-function changesPart({ changes: { files, total } }) {
-  const [main, minor] = [false, true].map((wanted) => files.filter((file) => file.minor === wanted));
+function changesPart({ changes, outcome, folder }) {
+  if (!changes) return section("Files changed", quiet(
+    outcome === "running" ? "They are recorded when the agent stops." : "They were not recorded."));
+  const { files, total, complete } = changes;
+  const [own, minor] = [false, true].map((wanted) => files.filter((file) => file.minor === wanted));
   const unlisted = total - files.length;
-  return section(`Files changed: ${count(total)}`,
-    main.map((file, index) => fileCard(file, index < OPEN_DIFFS)),
-    total > main.length && h("details",
-      h("summary", `${count(total - main.length)} more, such as folders, logs and packages`),
-      minor.map((file) => fileCard(file, false)),
-      unlisted > 0 && quiet(`${count(unlisted)} more are in changes.json.`)));
+  return section(`Files changed: ${complete ? "" : "at least "}${count(total)}`,
+    h("", { "data-key": `${folder} ${outcome === "running"}` },
+      own.map((file, index) => fileCard(file, index < OPEN_DIFFS)),
+      total > own.length && h("details",
+        h("summary", `${count(total - own.length)} more, such as folders, logs and packages`),
+        minor.map((file) => fileCard(file, false)),
+        unlisted > 0 && quiet(`${count(unlisted)} more are in changes.json.`))));
 }
 
 function costsPart({ metrics, turns }) {
   if (!metrics) return h("");
-  const sum = (name) => turns.reduce((total, turn) => total + turn[name], 0);
-  const times = Object.entries(PHASES).flatMap(([name, label]) =>
-    name === "agent" && sum("model_seconds")
-      ? [["Waiting for the model", sum("model_seconds")],
-         ["In the terminal", Math.max(0, metrics.seconds.agent - sum("model_seconds"))]]
-      : [[label, metrics.seconds[name]]]);
+  const { start, setup, agent, verifier } = metrics.seconds;
+  const [asking, running] = ["model_seconds", "terminal_seconds"].map((name) =>
+    turns.reduce((total, turn) => total + turn[name], 0));
+  const working = asking
+    ? [["Waiting for the model", asking], ["Running commands", running], ["Outside the turns", agent - asking - running]]
+    : [["Agent", agent]];
+  const times = [["Starting", start], ["Set-up", setup], ...working, ["Tests", verifier]];
   const tokens = [["Read, not cached", metrics.prompt_tokens - metrics.cached_tokens],
     ["Read from the cache", metrics.cached_tokens], ["Written", metrics.completion_tokens]];
   const byTurn = turns.filter((turn) => turn.prompt_tokens).map((turn) =>
     [`Turn ${turn.number}`, turn.prompt_tokens + turn.completion_tokens]);
   const bars = (pairs, format) => {
     const longest = Math.max(...pairs.map(([, value]) => value));
-    return h(".bars", pairs.filter(([, value]) => value > 0).map(([label, value]) => [
+    return h(".bars", pairs.filter(([, value]) => value >= 0.005).map(([label, value]) => [
       h("span", label), h("span", h("span.bar", { style: `width:${(100 * value) / longest}%` })),
       h("span.number", format(value))]));
   };
@@ -79,86 +90,80 @@ function costsPart({ metrics, turns }) {
     byTurn.length > 1 && h("details", h("summary", "Tokens by turn"), bars(byTurn, count)));
 }
 
-async function comparisonChoice(runs, run, task, attempt) {
-  const wanted = place();
-  const options = [];
-  for (const other of runs.filter((each) => each.dataset === run.dataset).slice(-20)) {
-    const cells = (await load("grid", other.key)).find((each) => each.id === task)?.cells ?? [];
-    cells.forEach(({ outcome }, index) => {
-      const isOwn = other.key === run.key, beside = `${index + 1}`, from = isOwn ? "" : other.key;
-      if (outcome === "waiting" || (isOwn && beside === attempt)) return;
-      const name = isOwn ? "Attempt" : `${subject(other)} (${other.id}), attempt`;
-      options[isOwn ? "unshift" : "push"](h("option",
-        { value: link({ run: run.key, task, attempt, beside, from }),
-          selected: wanted.beside === beside && (wanted.from ?? "") === from },
-        `${name} ${beside}: ${OUTCOMES[outcome][1]}`));
+// The run's own attempts come first, then those of the dataset's other runs, newest first.
+function comparisonChoice(runs, run, attempts, wanted) {
+  const alone = { run: run.key, task: wanted.task, attempt: wanted.attempt };
+  const others = runs.filter((each) => each !== run && each.dataset === run.dataset && attempts[each.key]);
+  const groups = [run, ...newestFirst(others)].map((its) => {
+    const from = its === run ? undefined : its.key;
+    const options = attempts[its.key].map(({ outcome }, index) => {
+      const beside = `${index + 1}`;
+      return outcome !== "waiting" && (from || beside !== wanted.attempt) &&
+        option(link({ ...alone, beside, from }), `Attempt ${beside}: ${OUTCOMES[outcome][1]}`,
+          wanted.beside === beside && wanted.from === from);
     });
-  }
-  const alone = h("option", { value: link({ run: run.key, task, attempt }) }, "Compare with…");
-  const go = (event) => (location.hash = event.target.value);
-  return h("select", { "aria-label": "Compare with", disabled: !options.length, change: go }, alone, options);
+    const label = from ? `${subject(its)} (${its.id})` : "This run";
+    return options.some(Boolean) && h("optgroup", { label, "data-key": its.key }, options);
+  });
+  const onchange = (event) => (location.hash = event.target.value);
+  return h("select", { "aria-label": "Compare with", disabled: !groups.some(Boolean), onchange },
+    option(link(alone), "Compare with…"), groups);
 }
 
-async function trialView(runs, run, { task, attempt = "1", beside, from }) {
-  const other = runs.find((each) => each.key === from) ?? run;
-  const sides = [[run, attempt], ...(beside ? [[other, beside]] : [])];
-  const cells = (await load("grid", run.key)).find((each) => each.id === task)?.cells;
-  if (!cells) throw new Error(`This run has no task ${task}.`);
-  const body = h(beside ? ".pair" : "");
-  let trials, replays = [], shown;
+function sideParts({ run, cell, trial }, label) {
+  const title = h("h2.side", `${label} `, badge(trial?.outcome ?? cell.outcome));
+  const absent = cell.outcome === "waiting" ? "It has not begun." : "There was no room for it in this file.";
+  if (!trial) return [h("", title, quiet(absent)), h(""), h(""), h("")];
+  return [h("", title, verdictPart(trial)), testsPart(trial), changesPart(trial), costsPart(trial)];
+}
 
-  function draw() {
-    replays.forEach((each) => each?.dispose());
-    const noteTurn = (turn) => notePlace({ turn: trials[0].outcome === "running" ? "" : turn });
-    replays = trials.map((trial, side) => trial && replay(trial, side ? () => {} : noteTurn));
+function trialView({ run: key, task, attempt = "1", beside, from }) {
+  const named = [[key, attempt], ...(beside ? [[from ?? key, beside]] : [])];
+  const current = loader();
+  let runs, attempts, sides, panel;
+
+  async function read(latest) {
+    const all = (await current(latest.map((each) => each.version).join(), "attempts", task)) ?? {};
+    const found = await Promise.all(named.map(async ([its, number]) => {
+      const run = findRun(latest, its), cell = all[its]?.[number - 1];
+      if (!cell) throw new Error(`The run ${run.id} has no attempt ${number} at the task ${task}.`);
+      // While a run goes on, the end of another attempt is no reason to load this one again.
+      const version = cell.outcome === "running" ? Date.now() : run.live ? JSON.stringify(cell) : run.version;
+      return { run, number, cell, trial: await current(version, "trial", its, task, number) };
+    }));
+    [runs, attempts, sides] = [latest, all, found];
+  }
+
+  function render() {
+    const [{ run }] = sides, trials = sides.map((side) => side.trial);
+    const labels = sides.map((side) =>
+      from ? `${subject(side.run)} (${side.run.id}), attempt ${side.number}` : `Attempt ${side.number}`);
+    const columns = sides.map((side, index) => sideParts(side, labels[index]));
+    const [verdicts, tests, changes, costs] = columns[0].map((_, row) => columns.map((parts) => parts[row]));
     const instruction = trials.find(Boolean)?.instruction;
-    const columns = trials.map((trial, side) => {
-      const [its, number] = sides[side];
-      const title = h("h2.side", `${other === run ? "Attempt" : `${subject(its)}, attempt`} ${number} `,
-        badge(trial?.outcome ?? "waiting"));
-      const absent = embedded ? "It is not in this file." : "It has not begun.";
-      if (!trial) return [h("", title, quiet(absent)), h(""), h(""), h(""), h("")];
-      return [h("", title, verdictPart(trial)), testsPart(trial),
-        section("Turns", replays[side].element), changesPart(trial), costsPart(trial)];
-    });
-    const told = instruction && h("section.both", h("h2", "Instruction"), h("p.prose.instruction", instruction));
-    const [first, ...rest] = columns[0].map((_, row) => columns.map((parts) => parts[row]));
-    body.replaceChildren(...[first, told, rest].flat(2).filter(Boolean));
+    const cells = attempts[key].map((cell, index) => cellLink(run, task, index + 1, cell));
+    cells[attempt - 1].setAttribute("aria-current", "page");
+    panel ??= turnsPanel(sides.length);
+    const element = h("", h("h1", task),
+      h(".controls", h(".cells", cells), comparisonChoice(runs, run, attempts, { task, attempt, beside, from })),
+      h(beside ? ".pair" : "", verdicts,
+        instruction && h("section.both", h("h2", "Instruction"), h("p.prose.instruction", instruction)),
+        tests, panel.render(trials, labels), changes, costs));
+    return { title: task, crumbs: [ALL_RUNS, [subject(run), lastGrid[key] ?? link({ run: key })]], element };
   }
 
-  const mount = () => Promise.all(replays.map((each, side) => each?.mount(side ? 0 : +place().turn)));
-
-  async function fetchTrials() {
-    const latest = await Promise.all(sides.map(([its, number]) => load("trial", its.key, task, number)));
-    const text = JSON.stringify(latest), isNew = text !== shown;
-    [trials, shown] = [latest, text];
-    return isNew;
-  }
-
-  async function update() {
-    const isOver = trials.every((trial) => trial && trial.outcome !== "running");
-    if (isOver || replays.some((each) => each?.isPlaying()) || !(await fetchTrials())) return;
-    draw();
-    await mount();
-  }
-
-  await fetchTrials();
-  draw();
-  const attempts = cells.map((cell, index) => cellLink(run, task, index + 1, cell));
-  attempts[attempt - 1]?.setAttribute("aria-current", "page");
-  const goTo = (number) => attempts[number - 1]?.click();
+  const goTo = (number) => main.querySelectorAll(".controls .cell")[number - 1]?.click();
   return {
-    title: task,
-    element: h("", h("h1", task),
-      h(".controls", h(".cells", attempts), await comparisonChoice(runs, run, task, attempt)), body),
-    mount,
-    update,
-    dispose: () => replays.forEach((each) => each?.dispose()),
+    read,
+    render,
+    mount: () => panel.mount(),
+    isLive: () => sides.some((side) => side.cell.outcome === "running") || panel.isBehind(),
+    dispose: () => panel?.dispose(),
     hints: [["j k", "next and previous turn"], ["p", "play"], ["] [", "next and previous attempt"]],
     keys: {
-      j: () => replays.forEach((each) => each?.step(1)),
-      k: () => replays.forEach((each) => each?.step(-1)),
-      p: () => replays.forEach((each) => each?.toggle()),
+      j: () => panel.step(1),
+      k: () => panel.step(-1),
+      p: () => panel.toggle(),
       "]": () => goTo(+attempt + 1),
       "[": () => goTo(attempt - 1),
     },
