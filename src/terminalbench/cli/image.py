@@ -1,6 +1,7 @@
-"""`tbench image` imports, lists, pulls and prunes images."""
+"""`tbench image` imports, exports, lists, pulls and prunes images."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 
 from terminalbench.cli.flags import add_settings, given_settings
@@ -8,8 +9,11 @@ from terminalbench.cli.process import run_interruptibly
 from terminalbench.core import console
 from terminalbench.core.aio import for_each
 from terminalbench.core.console import asker
-from terminalbench.core.errors import Fault
+from terminalbench.core.errors import Fault, UsageError
+from terminalbench.reports.numbers import count
 from terminalbench.runs.config import RunConfig, make_config
+from terminalbench.sandbox.images import Images, KeepsImages
+from terminalbench.sandbox.protocol import Backend
 from terminalbench.sandbox.registry import image_store
 from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.load import TaskSet
@@ -20,6 +24,8 @@ _PULL_SETTINGS = (
     "allow_host_access",
     "allow_host",
     "pass_env",
+    "image",
+    "recipe",
     "force_build",
     "task_concurrency",
 )
@@ -27,12 +33,15 @@ _PULL_SETTINGS = (
 
 def configure(parser: argparse.ArgumentParser) -> None:
     actions = parser.add_subparsers(dest="action", metavar="ACTION", required=True)
-    importing = actions.add_parser("import", help="add an image from a tar file")
+    importing = actions.add_parser("import", help="add images from a tar file")
     importing.add_argument(
-        "archive", metavar="TAR", type=Path, help="a root file system or a saved image"
+        "archive", metavar="TAR", type=Path, help="a root file system, or saved images"
     )
     importing.add_argument(
-        "name", metavar="NAME", help="as tasks name it, such as python:3.13-slim"
+        "name",
+        metavar="NAME",
+        nargs="?",
+        help="as tasks name it, such as python:3.13-slim (default: the names that were saved)",
     )
     listing = actions.add_parser("list", help="list the images")
     pruning = actions.add_parser("prune", help="remove the images that were built from tasks")
@@ -40,23 +49,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
     for action in (importing, listing, pruning):
         action.add_argument("--env", default="auto", metavar="NAME", help="auto, native or docker")
     pulling = actions.add_parser("pull", help="pull or build a dataset's images ahead of a run")
-    pulling.add_argument("tasks", metavar="DATASET", help="a dataset, a git URL or a folder")
-    add_settings(pulling, lambda name, setting: setting.group == "tasks" or name in _PULL_SETTINGS)
+    pulling.set_defaults(archive=None)
+    exporting = actions.add_parser("export", help="do that, and write them all to one tar file")
+    for action in (pulling, exporting):
+        action.add_argument("tasks", metavar="DATASET", help="a dataset, a git URL or a folder")
+        add_settings(action, lambda name, one: one.group == "tasks" or name in _PULL_SETTINGS)
+    exporting.add_argument("archive", metavar="TAR", type=Path, help="for `tbench image import`")
 
 
 def main(args: argparse.Namespace) -> int:
-    if args.action != "pull":
+    if args.action not in ("pull", "export"):
         run_interruptibly(_manage(args))
         return 0
     from terminalbench.runs.loading import load_tasks
 
+    if args.archive and args.archive.exists() and not args.archive.is_file():
+        raise UsageError(f"{args.archive}: is not a plain file. Name one, such as images.tar.")
     config = make_config(args.tasks, layers=[given_settings(args)])
-    return run_interruptibly(_pull(config, load_tasks(config, asker(), has_agent=False)))
+    tasks = load_tasks(config, asker(), has_agent=False)
+    return run_interruptibly(_pull(config, tasks, args.archive))
 
 
 async def _manage(args: argparse.Namespace) -> None:
     async with image_store(args.env) as images:
-        if args.action == "import":
+        if args.action == "import" and args.name is None:
+            from terminalbench.sandbox.image_archive import import_images
+
+            print(f"Imported {count(len(await import_images(images, args.archive)), 'image')}")
+        elif args.action == "import":
             await images.import_archive(args.archive, args.name)
             print(f"Imported {args.name}")
         elif args.action == "list":
@@ -64,10 +84,10 @@ async def _manage(args: argparse.Namespace) -> None:
             console.print_columns(("IMAGE", "ID", "SIZE", "CREATED"), rows)
         else:
             removed = await images.prune(everything=args.all)
-            print(f"Removed {len(removed)} image{'' if len(removed) == 1 else 's'}")
+            print(f"Removed {count(len(removed), 'image')}")
 
 
-async def _pull(config: RunConfig, tasks: TaskSet) -> int:
+async def _pull(config: RunConfig, tasks: TaskSet, archive: Path | None) -> int:
     from terminalbench.runs.setup import set_up_trials
 
     failed: list[str] = []
@@ -82,6 +102,30 @@ async def _pull(config: RunConfig, tasks: TaskSet) -> int:
             console.complain(f"{task.id}: {fault.message}")
 
     async with set_up_trials(config, tasks) as setup:
+        store = _only_store(setup.backends.values()) if archive else None
         await for_each(tasks.tasks, work, config.task_concurrency or 4)
+        if store and archive:
+            await _export(store, archive)
     print(f"{len(tasks.tasks) - len(failed)} of {len(tasks.tasks)} tasks have their images ready.")
     return 1 if failed else 0
+
+
+def _only_store(backends: Iterable[Backend]) -> Images:
+    first, *others = dict.fromkeys(backends)
+    if others:
+        raise UsageError("These tasks use several back ends' images. Export each's, with --env.")
+    if not isinstance(first, KeepsImages):
+        raise UsageError(f"--env {first.name}: keeps no images. Choose native or docker.")
+    return first.images
+
+
+async def _export(images: Images, archive: Path) -> None:
+    from terminalbench.sandbox.image_archive import export_images
+
+    names = [name for name in images.used() if await images.identity(name)]
+    try:
+        await export_images(images, names, archive)
+    except Fault as fault:
+        raise UsageError(fault.message) from None
+    size = f"{archive.stat().st_size / 1e6:,.0f} MB"
+    print(f"Wrote {count(len(names), 'image')} to {console.one_line(str(archive))} ({size})")

@@ -96,6 +96,16 @@ def needed_stages(
     return replace(dockerfile, stages=tuple(needed))
 
 
+def used_images(dockerfile: Dockerfile, args: Mapping[str, str], target: str | None) -> list[str]:
+    """Those that the target starts from, copies from or mounts, as the Dockerfile names them."""
+    needed = needed_stages(dockerfile, args, target)
+    flags = (flag for stage in needed.stages for step in stage.steps for flag in step.flags)
+    stages = {stage.name for stage in needed.stages}
+    sources = (name for flag in flags for name in _FROM.findall(flag) if name not in stages)
+    bases = (base for base in needed.bases(args) if isinstance(base, str))
+    return [name for name in dict.fromkeys((*bases, *sources)) if name != "scratch"]
+
+
 async def build_with_repairs(
     text: str, build: Callable[[str], Awaitable[object]], failure: type[Exception]
 ) -> None:

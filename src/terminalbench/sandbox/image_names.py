@@ -10,7 +10,9 @@ from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.sandbox.dockerfile import Dockerfile
 from terminalbench.tasks.task import Build
 
-BUILT = "localhost/terminalbench-build"
+OURS = "localhost/terminalbench-"
+"""The names that we give to images start with this."""
+BUILT = f"{OURS}build"
 """The repository of images built from tasks. The tag is the digest of what went in."""
 BUILD_RULES = 2
 """It rises when the same Dockerfile would give another image, so that older ones are not used."""

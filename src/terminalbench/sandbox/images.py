@@ -31,7 +31,10 @@ class Images(Protocol):
         """None unless it is ready. Nothing is built or pulled."""
 
     async def export(self, environment: Environment, archive: Path) -> None:
-        """Write its image without a name. Imported, it has the same identity."""
+        """Write its image as `docker save` does, unnamed. Imported, it has the same identity."""
+
+    def used(self) -> list[str]:
+        """The names of the images got from this store since it opened, and of their bases."""
 
     async def push(self, build: Build, name: str) -> None:
         """Build it for linux/amd64, and put it in a registry."""

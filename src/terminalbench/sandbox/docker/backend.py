@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Self
 
 from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.core.errors import UsageError
-from terminalbench.sandbox.docker.builds import ImageBuilder
+from terminalbench.sandbox.docker.builds import ImageBuilder, ImageInfo
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import find_endpoint, proxy_variables
@@ -20,7 +20,7 @@ from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.platforms import machine_for
 from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.docker.single import SingleContainer
-from terminalbench.sandbox.docker.store import DockerImages, ImageInfo
+from terminalbench.sandbox.docker.store import IDENTITY, DockerImages
 from terminalbench.sandbox.docker.volume_cache import VolumeCache
 from terminalbench.sandbox.images import runs_on
 from terminalbench.sandbox.launch import HOST_STAND_IN, without_host_image
@@ -99,7 +99,7 @@ class DockerBackend(Backend):
         return min(total, free_memory_here_mb()) if engine.is_here else total
 
     async def prepare(self, environment: Environment) -> str:
-        return str((await self._main_image(self._runnable(environment)))["Id"])
+        return str((await self._main_image(self._runnable(environment)))[IDENTITY])
 
     async def architecture(self, environment: Environment) -> str:
         """The image's, which the daemon may be emulating."""

@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
@@ -22,7 +23,8 @@ from terminalbench.sandbox.docker.logins import as_header, login_for, logins_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
 from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.dockerfile import Dockerfile
-from terminalbench.sandbox.image_names import named_bases
+from terminalbench.sandbox.image_identity import RECIPE, identity_of, recipe_label
+from terminalbench.sandbox.image_names import full_name
 from terminalbench.sandbox.network.builds import advice, build_policy, refuse_closed_downloads
 from terminalbench.sandbox.remote import archives
 from terminalbench.tasks.network import NetworkPolicy
@@ -30,6 +32,9 @@ from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree
 
 BUILD_LABELS = {LABEL: "build"}
+
+ImageInfo = dict[str, Any]
+"""An image, as the daemon describes it."""
 
 _DOCKERFILE = ".terminalbench.Dockerfile"
 _BUILDKIT_SYNTAX = re.compile(
@@ -46,6 +51,11 @@ _NEEDS_CONSENT = (
     "with `tbench image pull --env docker --allow-host-access`."
 )
 _STEERS_DOCKER = re.compile(r"(?:LD|DYLD|DOCKER|BUILDX|BUILDKIT)_")
+
+
+def identity(name: str, image: ImageInfo) -> str:
+    layers = image["RootFS"].get("Layers") or []
+    return identity_of(name, image["Architecture"], layers, image.get("Config") or {})
 
 
 @asynccontextmanager
@@ -71,25 +81,26 @@ class ImageBuilder:
         """Raises CliError with the build's output."""
         engine, cli = self._routing.engine, self._cli
 
-        async def attempt(text: str, network: str | None) -> None:
-            given = replace(build, dockerfile=text)
+        async def attempt(text: str, network: str | None, labels: Mapping[str, str]) -> None:
+            given, owner = replace(build, dockerfile=text), self._routing.owner
             if network or engine.is_podman or not (buildx := await cli.plugin("buildx")):
-                await _build_by_daemon(engine, cli.environ, name, given, platform, network)
+                await _build_by_daemon(engine, cli.environ, name, given, platform, network, labels)
             else:
-                await _build_by_buildkit(cli, self._routing.owner, buildx[0], name, given, platform)
+                await _build_by_buildkit(cli, owner, buildx[0], name, given, platform, labels)
 
-        await self.carry_out(attempt, build, platform, policy)
+        await self.carry_out(attempt, name, build, platform, policy)
 
     async def carry_out(
         self,
-        attempt: Callable[[str, str | None], Awaitable[object]],
+        attempt: Callable[[str, str | None, Mapping[str, str]], Awaitable[object]],
+        name: str,
         build: Build,
         platform: str | None,
         policy: NetworkPolicy,
         *,
         needs_buildkit: bool = False,
     ) -> None:
-        """`attempt` gets the Dockerfile, and the classic builder's network if that can build it."""
+        """`attempt` gets the Dockerfile, the classic builder's network or None, and the labels."""
         from terminalbench.sandbox.builders import build_with_repairs, for_classic, needed_stages
 
         text, args, policy = build.dockerfile, build.args, build_policy(policy)
@@ -97,48 +108,72 @@ class ImageBuilder:
         may_use_another = self._allow_host_access or not _RUNS_STEPS.search(text)
         dockerfile = needed_stages(Dockerfile.parse(text), args, build.target)
         classic = partial(for_classic, dockerfile, args, any_mode=not may_use_another)
-        if needs_buildkit or _BUILDKIT_SYNTAX.search(classic({})) or self._routing.engine.is_podman:
-            if not may_use_another:
-                raise Fault(Party.TASK, _NEEDS_CONSENT)
-            await attempt(text, None)
+        is_podman = self._routing.engine.is_podman
+        needs_another = needs_buildkit or is_podman or _BUILDKIT_SYNTAX.search(classic({}))
+        if needs_another and not may_use_another:
+            raise Fault(Party.TASK, _NEEDS_CONSENT)
+        if needs_buildkit:  # Compose gives it inputs that the Dockerfile does not show.
+            await attempt(text, None, BUILD_LABELS | {RECIPE: ""})
             return
-        text = classic(await self._base_users(dockerfile, args, platform))
+        users: dict[str, str] = {}
+        used: dict[str, str | None] = {}
+        for base, image in (await self._used_images(dockerfile, args, platform)).items():
+            if image:
+                users[base] = (image.get("Config") or {}).get("User") or ""
+                used[full_name(base)] = identity(full_name(base), image)
+            else:
+                used[base] = None
+        labels = BUILD_LABELS | recipe_label(name, used)
+        if needs_another:
+            await attempt(text, None, labels)
+            return
+        text = classic(users)
         async with self._routing.for_build(policy) as router:
             network = f"container:{router.name}"
             try:
-                await build_with_repairs(text, lambda text: attempt(text, network), CliError)
+                await build_with_repairs(text, lambda one: attempt(one, network, labels), CliError)
             except CliError as error:
                 raise CliError(f"{error}{advice([*router.refusals()])}") from None
 
-    async def _base_users(
+    async def _used_images(
         self, dockerfile: Dockerfile, args: Mapping[str, str], platform: str | None
-    ) -> dict[str, str]:
-        """The USER of each base image. The build itself reports one that cannot be pulled."""
-        engine, users = self._routing.engine, {}
-        names = named_bases(dockerfile, args)
-        for stage, base in zip(dockerfile.stages, dockerfile.bases(args), strict=True):
-            if not (isinstance(base, str) and (name := names.get(base))):
-                continue
-            with suppress(EngineError):
+    ) -> dict[str, ImageInfo | None]:
+        """By the Dockerfile's names. The build itself reports one that cannot be pulled."""
+        from terminalbench.sandbox.builders import used_images
+
+        engine = self._routing.engine
+        starts = zip(dockerfile.bases(args), dockerfile.stages, strict=True)
+        platforms = {base: stage.start.flag("platform") for base, stage in starts}
+        found: dict[str, ImageInfo | None] = dict.fromkeys(used_images(dockerfile, args, None))
+        for base in found:
+            with suppress(EngineError, ValueError):
+                name, wanted = full_name(base), platforms.get(base) or platform
+                wanted = {"$BUILDPLATFORM": None, "$TARGETPLATFORM": platform}.get(
+                    re.sub("[{}]", "", wanted or ""), wanted
+                )
                 if not await engine.find(f"images/{name}/json"):
                     login = {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
-                    wanted = {
-                        "fromImage": name,
-                        "platform": stage.start.flag("platform") or platform,
-                    }
-                    async for _ in engine.follow("POST", "images/create", None, login, **wanted):
+                    request = ("POST", "images/create", None, login)
+                    async for _ in engine.follow(*request, fromImage=name, platform=wanted):
                         pass
-                config = (await engine.call("GET", f"images/{name}/json")).get("Config") or {}
-                users[base] = config.get("User") or ""
-        return users
+                image = await engine.call("GET", f"images/{name}/json")
+                # The containerd store gives blanks if it has only another machine's form.
+                found[base] = image if image["Architecture"] else None
+        return found
 
 
 async def _build_by_buildkit(
-    cli: Cli, owner: Owner, program: str, name: str, build: Build, platform: str | None
+    cli: Cli,
+    owner: Owner,
+    program: str,
+    name: str,
+    build: Build,
+    platform: str | None,
+    labels: Mapping[str, str],
 ) -> None:
     environ = {**cli.environ, "DOCKER_BUILDKIT": "1"}
     environ.pop("BUILDX_BUILDER", None)  # Another builder would not hand the image to our daemon.
-    options = [f"--tag={name}", *(f"--label={key}={value}" for key, value in BUILD_LABELS.items())]
+    options = [f"--tag={name}", *(f"--label={key}={value}" for key, value in labels.items())]
     options += [f"--target={build.target}"] if build.target else []
     options += [f"--platform={platform}"] if platform else []
     for key, value in build.args.items():
@@ -160,6 +195,7 @@ async def _build_by_daemon(
     build: Build,
     platform: str | None,
     network: str | None,
+    labels: Mapping[str, str],
 ) -> None:
     ours = (
         Entry(_DOCKERFILE, build.dockerfile.encode()),
@@ -184,7 +220,7 @@ async def _build_by_daemon(
                     **build.args,
                 },
                 networkmode=network,
-                labels=BUILD_LABELS,
+                labels=dict(labels),
                 target=build.target,
                 platform=platform,
                 forcerm=True,

@@ -57,8 +57,8 @@ class ComposeProject:
 
     async def open(self, bundle: Path | None) -> OpenedContainer:
         daemon, plan, environment = self._daemon, self._plan, self._environment
-        cached = await daemon.volume_cache.volumes(plan.identity, bundle)
-        users = await user_mounts(daemon, environment.mounts, plan.identity)
+        cached = await daemon.volume_cache.volumes(plan.image_id, bundle)
+        users = await user_mounts(daemon, environment.mounts, plan.image_id)
         rewrite = TrialProject(daemon, plan, self._name, cached, users)
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
         wanted_networks = sorted(rewrite.networks, key=lambda network: str(network["IPAM"]))
@@ -89,7 +89,7 @@ class ComposeProject:
         binds = (mount["target"] for mount in mounts if mount["type"] == "bind")
         wanted = () if rewrite.agent.get("read_only") else environment.scratch
         container = DockerContainer(self._engine, agent, launch.env, launch.workdir, launch.user)
-        self._sidecars = Sidecars(daemon, container, plan.identity)
+        self._sidecars = Sidecars(daemon, container, plan.image_id)
         return OpenedContainer(
             container,
             self._sidecars,
@@ -186,7 +186,7 @@ class ComposeProject:
                     entries = [Entry(volume, None, mode)]
                     entries += (replace(entry, path=f"{volume}/{entry.path}") for entry in inside)
                     packed[volume] = await stack.enter_async_context(archives.packed(entries))
-                await fill(self._engine, self._daemon.owner, self._plan.identity, packed)
+                await fill(self._engine, self._daemon.owner, self._plan.image_id, packed)
         for service, copies in rewrite.copies.items():
             async with archives.packed(copies) as archive:
                 for member in self._members.get(service, ()):

@@ -12,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.docker.builds import BUILD_LABELS, platform_args, written
+from terminalbench.sandbox.docker.builds import BUILD_LABELS, ImageInfo, platform_args, written
 from terminalbench.sandbox.docker.cli import CliError
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.endpoint import config_folder
-from terminalbench.sandbox.docker.store import ImageInfo
+from terminalbench.sandbox.docker.store import IDENTITY
 from terminalbench.sandbox.image_names import BUILD_RULES, BUILT
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Build, Compose, Environment
@@ -52,8 +52,13 @@ class ComposePlan:
     """By service."""
 
     @property
-    def identity(self) -> str:
+    def image_id(self) -> str:
+        """The daemon's name for the image of the agent's service."""
         return str(self.images[self.compose.service]["Id"])
+
+    @property
+    def identity(self) -> str:
+        return str(self.images[self.compose.service][IDENTITY])
 
 
 async def make_plan(daemon: Daemon, environment: Environment) -> ComposePlan:
@@ -185,8 +190,8 @@ async def _build(
         needs = bool(_BUILDKIT_KEYS & build.keys())
         platform = service.get("platform")
 
-        async def attempt(text: str, network: str | None) -> None:
-            held = {**build}
+        async def attempt(text: str, network: str | None, labels: Mapping[str, str]) -> None:
+            held = {**build, "labels": {**build["labels"], **labels}}
             if network:
                 given = platform_args(daemon.engine, platform, text)
                 (scratch / "Dockerfile").write_text(text, "utf-8")
@@ -205,6 +210,7 @@ async def _build(
         async with written(compose.files, daemon.owner) as scratch:
             await daemon.images.builder.carry_out(
                 attempt,
+                f"{BUILT}:{tag}",
                 Build(Tree(), text, args, build.get("target")),
                 platform,
                 policy,

@@ -14,6 +14,7 @@ from terminalbench.sandbox.docker.mounts import user_mounts
 from terminalbench.sandbox.docker.owner import remove_container
 from terminalbench.sandbox.docker.routing import RouterContainer
 from terminalbench.sandbox.docker.sidecars import Sidecars
+from terminalbench.sandbox.docker.store import IDENTITY
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.protocol import Limits, RefusedConnection
@@ -74,10 +75,10 @@ class SingleContainer:
             bool(bundle),
         )
         self._sidecars = Sidecars(self._daemon, container, image["Id"])
-        facts = (self._init, image["Id"], launch, limits, folders, files, tuple(environment.mounts))
+        facts = (image[IDENTITY], launch, limits, folders, files, tuple(environment.mounts))
         known = None if launch.service else repr(layout)
         return OpenedContainer(
-            container, self._sidecars, *facts, layout=known, cores=engine.info["NCPU"]
+            container, self._sidecars, self._init, *facts, layout=known, cores=engine.info["NCPU"]
         )
 
     async def ready(self) -> Mapping[str, DockerContainer]:

@@ -13,17 +13,17 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
 
 from terminalbench.core.aio import Once, locked
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
-from terminalbench.sandbox.docker.builds import ImageBuilder
+from terminalbench.sandbox.docker.builds import ImageBuilder, ImageInfo, identity
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.engine import Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for
 from terminalbench.sandbox.docker.owner import CACHED, LABEL
 from terminalbench.sandbox.docker.platforms import parse_platform
+from terminalbench.sandbox.image_identity import Config, bases_of, with_bases
 from terminalbench.sandbox.image_names import BUILT, full_name, name_from_task, name_from_user
 from terminalbench.sandbox.images import Listing, archive_kind, runs_on
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
@@ -31,8 +31,8 @@ from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
-ImageInfo = dict[str, Any]
-"""An image, as the daemon describes it."""
+IDENTITY = "terminalbench.identity"
+"""This store adds that key to the `ImageInfo` of each image that it gives."""
 
 _FETCHED = "localhost/terminalbench-fetched"
 _BACK_OFF = (1, 4, 15, 40)
@@ -45,6 +45,7 @@ class DockerImages:
     def __init__(self, engine: Engine, cli: Cli, builder: ImageBuilder) -> None:
         self._engine, self._cli, self.builder = engine, cli, builder
         self._ready: Once[ImageInfo] = Once()
+        self._used: dict[str, Config] = {}
         self.default_platform = cli.environ.get("DOCKER_DEFAULT_PLATFORM") or None
 
     async def get(
@@ -76,20 +77,24 @@ class DockerImages:
         kind = await asyncio.to_thread(archive_kind, archive)
         replaced = await self._inspect(name)
         try:
-            identity = await self._load(archive, kind == "rootfs")
-            await self._tag(identity, name)
-            await self._tag(identity, _second_name(name))
+            loaded = await self._load(archive, kind == "rootfs")
+            await self._tag(loaded, name)
+            if not name.startswith(BUILT):
+                await self._tag(loaded, _second_name(name))
         except EngineError as error:
             raise UsageError(f"{archive} could not be imported:\n{error.said}") from None
         await self._ready.cancel()
         self._ready = Once()
-        image = await self._inspect(name)
-        if replaced and image and replaced["Id"] != image["Id"]:
-            await self._forget_builds_on(replaced)
+        if (now := await self.identity(name)) and not name.startswith(BUILT):
+            is_changed = replaced and identity(name, replaced) != now
+            await self._forget_builds_on_another(name, now, replaced if is_changed else None)
 
     async def identity(self, source: str | Build) -> str | None:
-        image = await self._inspect(full_name(source))
-        return image["Id"] if image else None
+        image = await self._inspect(name := full_name(source))
+        return identity(name, image) if image else None
+
+    def used(self) -> list[str]:
+        return [*dict.fromkeys(with_bases(self._used))]
 
     async def export(self, environment: Environment, archive: Path) -> None:
         image = await self.get(environment.image, environment.platform, environment.network)
@@ -182,7 +187,8 @@ class DockerImages:
                 # The daemon does not say whether it emulates, and our own shell starts either way.
                 message = "%s is for %s. Its programs will fail unless the daemon (%s) emulates it."
                 log.warning(message, name, theirs, machine)
-            return image
+            self._used[name] = image.get("Config") or {}
+            return image | {IDENTITY: identity(name, image)}
 
         return await self._ready.get((name, platform), obtain)
 
@@ -257,13 +263,22 @@ class DockerImages:
         repository, _, tag = name.rpartition(":")
         await self._engine.call("POST", f"images/{image}/tag", repo=repository, tag=tag)
 
-    async def _forget_builds_on(self, base: ImageInfo) -> None:
-        layers = base["RootFS"].get("Layers") or []
-        for listed in await self.listing():
-            image = await self._inspect(listed.name) if listed.name.startswith(BUILT) else None
-            if image and (image["RootFS"].get("Layers") or [])[: len(layers)] == layers:
-                with suppress(EngineError):
-                    await self._engine.remove(f"images/{listed.name}", force=True)
+    async def _forget_builds_on_another(
+        self, name: str, now: str, replaced: ImageInfo | None
+    ) -> None:
+        """A build without a recipe is known by starting with the layers of `replaced`."""
+        layers = (replaced or {}).get("RootFS", {}).get("Layers")
+        for listed in await self._engine.call("GET", "images/json", filters={"reference": [BUILT]}):
+            for tag in (tag for tag in listed.get("RepoTags") or () if tag.startswith(BUILT)):
+                if (bases := bases_of(tag, listed)) is not None:
+                    is_stale = bases.get(name, now) != now
+                else:
+                    image = await self._inspect(tag) if layers else None
+                    own = (image or {}).get("RootFS", {}).get("Layers") or []
+                    is_stale = bool(layers) and own[: len(layers)] == layers
+                if is_stale:
+                    with suppress(EngineError):
+                        await self._engine.remove(f"images/{tag}", force=True)
 
 
 def _size(size: int) -> str:

@@ -8,12 +8,14 @@ import shutil
 import stat
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import terminalbench
 from terminalbench.core.paths import cache_dir
+from terminalbench.core.publish import publish
 from terminalbench.sandbox.launch import DEFAULT_PATH
 
 
@@ -42,6 +44,11 @@ _FROM_ETC = """
     pki/tls/cert.pem protocols python3* services ssl/cert.pem ssl/certs/ca-certificates.crt
     ssl/openssl.cnf terminfo vim
 """
+_INSTALLED = """
+    /usr/bin /usr/sbin /usr/lib /usr/lib64 /usr/lib/*-linux-gnu /usr/lib/python3*/*-packages
+    /usr/local/bin /usr/local/sbin /usr/local/lib /usr/local/lib/python3*/*-packages
+"""
+"""What these folders hold gives the image its identity."""
 _WRITTEN = {
     "etc/passwd": "root:x:0:0:root:/root:/bin/bash\n"
     "agent:x:1000:1000::/home/agent:/bin/bash\n"
@@ -62,11 +69,14 @@ _FOLDERS = {
 def host_image(private: Sequence[Path] = ()) -> Image:
     """The image, with the paths in `private` hidden."""
     sources = sorted(path for name in _FROM_ETC.split() for path in glob.glob(f"/etc/{name}"))
-    versions = [(path, os.lstat(path).st_mtime_ns) for path in sources]
+    folders = sorted(path for pattern in _INSTALLED.split() for path in glob.glob(pattern))
+    versions = [(path, os.lstat(path).st_mtime_ns) for path in (*sources, *folders)]
     digest = hashlib.sha256(repr((versions, _WRITTEN, _FOLDERS)).encode()).hexdigest()
     skeleton = cache_dir() / "host-image" / digest[:16]
     if not skeleton.exists():
         _assemble(skeleton, sources)
+    if not (identity := skeleton.with_suffix(".identity")).exists():
+        publish(identity, f"host:{platform.machine()}:{_installed_digest(folders)}")
     borrowed = [
         path for path in _PROGRAM_FOLDERS if os.path.isdir(path) and not os.path.islink(path)
     ]
@@ -81,12 +91,25 @@ def host_image(private: Sequence[Path] = ()) -> Image:
     }
     hidden = {path for path in hidden if hidden.isdisjoint(map(str, Path(path).parents))}
     return Image(
-        identity=f"host:{platform.machine()}:{digest}",
+        identity=identity.read_text(),
         layers=(str(skeleton),),
         config={"Env": [f"PATH={DEFAULT_PATH}", "LANG=C.UTF-8"], "WorkingDir": "/app"},
         borrowed=tuple(borrowed),
         hidden=tuple(sorted(hidden)),
     )
+
+
+def _installed_digest(folders: Sequence[str]) -> str:
+    """From names and sizes, and no times, so that machines which were set up alike agree."""
+    listed = []
+    for folder in folders:
+        with suppress(OSError), os.scandir(folder) as entries:
+            listed += [
+                (entry.path, entry.stat().st_size if entry.is_file(follow_symlinks=False) else None)
+                for entry in entries
+                if entry.name != "__pycache__"
+            ]
+    return hashlib.sha256(repr((sorted(listed), _WRITTEN, _FOLDERS)).encode()).hexdigest()
 
 
 def _holds_programs(path: str) -> bool:

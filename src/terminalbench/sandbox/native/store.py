@@ -24,8 +24,16 @@ from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
 from terminalbench.core.publish import publish
 from terminalbench.sandbox.dockerfile import Dockerfile
+from terminalbench.sandbox.image_identity import (
+    Config,
+    bases_of,
+    identity_of,
+    recipe_label,
+    with_bases,
+)
 from terminalbench.sandbox.image_names import (
     BUILT,
+    OURS,
     full_name,
     name_from_task,
     name_from_user,
@@ -47,8 +55,9 @@ from terminalbench.tasks.task import Build, Environment
 
 log = logging.getLogger(__name__)
 
-_INDEX_FORMAT = 2
+_INDEX_FORMAT = 3
 _INSPECTION_GAP = 20
+_NOT_IN_OCI = ("Healthcheck", "OnBuild", "Shell")
 
 
 class NativeImages:
@@ -66,13 +75,19 @@ class NativeImages:
         self._ready: Once[Image] = Once()
         self._using: Once[None] = Once()
         self._listings: Once[str] = Once()
-        self._inspected: dict[str, tuple[float, float]] = {}
-        """By identity: when its files were last listed, and how long that took."""
+        self._used: dict[str, Config] = {}
+        self._inspected: dict[tuple[str, ...], tuple[float, float]] = {}
+        """By an image's layers: when its files were last listed, and how long that took."""
         self._held = AsyncExitStack()
 
     async def get(self, source: str | Build, policy: NetworkPolicy = PUBLIC) -> Image:
         name = name_from_task(source)
-        return await self._ready.get(name, lambda: self._obtain(name, source, policy))
+        image = await self._ready.get(name, lambda: self._obtain(name, source, policy))
+        self._used[name] = image.config
+        return image
+
+    def used(self) -> list[str]:
+        return [*dict.fromkeys(with_bases(self._used))]
 
     async def import_archive(self, archive: Path, name: str) -> None:
         name = name_from_user(name)
@@ -82,35 +97,30 @@ class NativeImages:
             source = scratch / "archive"  # Buildah would split the real name at a colon.
             source.symlink_to(archive.resolve())
             try:
-                # With root alone, `add` fails on a file of another user's, and a pull does not.
-                if kind != "rootfs" or self._machine.identity.one_user:
-                    transport = "tarball" if kind == "rootfs" else kind
-                    loaded = await self._copy("pull", f"{transport}:{source}")
-                    await self._buildah("tag", loaded.split()[-1], name)
-                else:
-                    async with self._empty_container() as container:
-                        await self._buildah(
-                            "add", "--quiet", container, str(archive.resolve()), "/"
-                        )
-                        await self._copy("commit", "--format=docker", container, name)
+                # The archive itself becomes the layer, as on Docker, and so gives the identity.
+                transport = "tarball" if kind == "rootfs" else kind
+                loaded = await self._copy("pull", f"{transport}:{source}")
+                await self._buildah("tag", loaded.split()[-1], name)
             except BuildahError as error:
                 raise UsageError(f"{archive} could not be imported:\n{error}") from None
-        self._forget(built_only=True)  # They may have been built on an older image of this name.
+        self._ready.forget(name)
         try:
-            await self._index(name)
+            image = await self._index(name)
         except Fault as fault:
             raise UsageError(f"{archive}: {fault.message}") from None
+        if not name.startswith(OURS):
+            self._forget_builds_on_another(name, image.identity)
 
     async def damage(self, image: Image, since: float) -> Fault | None:
         """The fault to raise if the image's files are no longer as they were stored."""
         if not image.listing:
             return None
-        began, took = self._inspected.get(image.identity, (-math.inf, 0))
+        began, took = self._inspected.get(image.layers, (-math.inf, 0))
         # Most failures are the agent's, and they must not each pay for reading the whole image.
         if began < since and time.monotonic() - began > _INSPECTION_GAP * took:
-            self._inspected[image.identity] = (time.monotonic(), math.inf)
-            self._listings.forget(image.identity)
-        if await self._listings.get(image.identity, lambda: self._inspect(image)) == image.listing:
+            self._inspected[image.layers] = (time.monotonic(), math.inf)
+            self._listings.forget(image.layers)
+        if await self._listings.get(image.layers, lambda: self._inspect(image)) == image.listing:
             return None
         return Fault(
             Party.SANDBOX,
@@ -127,10 +137,7 @@ class NativeImages:
         await self.get(environment.image)
         name = full_name(environment.image)
         try:
-            described = json.loads(await self._buildah("inspect", "--type=image", name))
-            # Converting it would change its identity.
-            kind = "oci" if "vnd.oci.image.config" in described["Manifest"] else "docker"
-            await self._copy("push", name, f"{kind}-archive:{archive}")
+            await self._copy("push", name, f"docker-archive:{archive}")
         except BuildahError as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be saved", error) from None
 
@@ -211,7 +218,7 @@ class NativeImages:
         began = time.monotonic()
         find = Tools.at(str(self._machine.toolkit)).program("find")
         listing = await (await self._supervisor()).call(rootfs.listing_digest, image.layers, find)
-        self._inspected[image.identity] = (began, time.monotonic() - began)
+        self._inspected[image.layers] = (began, time.monotonic() - began)
         return listing
 
     async def _pull(self, name: str) -> None:
@@ -223,16 +230,24 @@ class NativeImages:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
 
     async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> None:
-        from terminalbench.sandbox.builders import EMPTY, build_with_repairs, for_buildah
+        from terminalbench.sandbox.builders import (
+            EMPTY,
+            build_with_repairs,
+            for_buildah,
+            used_images,
+        )
 
         await refuse_closed_downloads(build.dockerfile, [*build.args.values()], policy)
         # First, so that a registry's failure is retried and is not taken for the task's.
         dockerfile, users, unpulled = Dockerfile.parse(build.dockerfile), {}, None
-        for base in named_bases(dockerfile, build.args):
+        used: dict[str, str | None] = {}
+        for base in used_images(dockerfile, build.args, build.target):
             try:
-                users[base] = (await self.get(base)).config.get("User") or ""
-            except Fault as fault:  # The build may skip the stage that needs it.
-                unpulled = fault
+                image = await self.get(base)
+                users[base], used[full_name(base)] = image.config.get("User") or "", image.identity
+            except Fault as fault:  # Buildah may get further, as with a variable in the name.
+                used[base] = None
+                unpulled = fault if base in named_bases(dockerfile, build.args) else unpulled
         log.info("Building %s", build.label)
         async with self._scratch() as scratch, self._build_network(policy) as namespace:
             await asyncio.to_thread(build.context.write_to, scratch / "context")
@@ -248,6 +263,7 @@ class NativeImages:
                 "--http-proxy=false",  # Its address may hold a password, and the router uses it.
                 *(f"--cap-add={capability}" for capability in self._machine.capabilities),
                 *(f"--build-arg={key}={value}" for key, value in build.args.items()),
+                *(f"--label={key}={value}" for key, value in recipe_label(name, used).items()),
                 *([f"--target={build.target.lower()}"] if build.target else []),
             ]
 
@@ -277,16 +293,17 @@ class NativeImages:
         except (BuildahError, OSError, LookupError) as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be opened", error) from None
         _require_runnable(name, described["OCIv1"])
-        check = (described["Docker"].get("config") or {}).get("Healthcheck")  # OCI has none.
+        oci, docker = described["OCIv1"], described["Docker"].get("config") or {}
+        config = oci["config"] | {key: docker.get(key) for key in _NOT_IN_OCI}
         entry = {
             "format": _INDEX_FORMAT,
             "name": name,
-            "identity": f"sha256:{described['FromImageID']}",
+            "identity": identity_of(name, oci["architecture"], oci["rootfs"]["diff_ids"], config),
             "layers": [f"storage/overlay/{link}" for link in links],
-            "config": described["OCIv1"]["config"] | {"Healthcheck": check},
+            "config": config,
         }
         entry["listing"] = await self._inspect(self._image(entry))
-        self._listings.forget(entry["identity"])
+        self._listings.forget(self._image(entry).layers)
         self._entry(name).parent.mkdir(exist_ok=True)
         publish(self._entry(name), json.dumps(entry))
         return self._image(entry)
@@ -307,6 +324,16 @@ class NativeImages:
         for entry in self._directory.glob(f"index/{'built' if built_only else '*'}-*.json"):
             entry.unlink(missing_ok=True)
 
+    def _forget_builds_on_another(self, name: str, identity: str) -> None:
+        """Those built on another image of this name, or that cannot say what they were built on."""
+        for path in self._directory.glob("index/built-*.json"):
+            with suppress(OSError, ValueError, LookupError):
+                entry = json.loads(path.read_text())
+                bases = bases_of(entry["name"], entry["config"])
+                if bases is None or bases.get(name, identity) != identity:
+                    path.unlink()
+                    self._ready.forget(entry["name"])
+
     def _entry(self, name: str) -> Path:
         kind = "built" if name.startswith(BUILT) else "named"
         return (
@@ -326,14 +353,6 @@ class NativeImages:
             except UsageError as error:
                 raise Fault(Party.SANDBOX, str(error), stops_run=True) from None
             yield options
-
-    @asynccontextmanager
-    async def _empty_container(self) -> AsyncIterator[str]:
-        container = await self._copy("from", "--pull=never", "scratch")
-        try:
-            yield container
-        finally:
-            await self._buildah("rm", container)
 
     @asynccontextmanager
     async def _scratch(self) -> AsyncIterator[Path]:
