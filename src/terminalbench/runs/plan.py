@@ -48,6 +48,8 @@ class Plan:
     options: dict[str, Any]
     """The config, as it is stored."""
     tasks: tuple[PlannedTask, ...]
+    retry: dict[str, Any] | None = None
+    """The `run`, `task`, `attempt` and `turn` that it goes on from. Such a run is no score."""
 
     @property
     def k(self) -> int:
