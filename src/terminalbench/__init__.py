@@ -33,7 +33,13 @@ if TYPE_CHECKING:
         materialize_task,
         parse_task_spec,
     )
-    from terminalbench.api.training.episode import Episode, EpisodeResult, Observation, Snapshot
+    from terminalbench.api.training.episode import (
+        Episode,
+        EpisodeResult,
+        ForkError,
+        Observation,
+        Snapshot,
+    )
     from terminalbench.api.training.pool import Batch, Pool
     from terminalbench.api.verifiers.environment import load_environment
     from terminalbench.core.errors import Fault, UsageError
@@ -50,6 +56,7 @@ __all__ = [
     "EpisodeResult",
     "EvalOptions",
     "Fault",
+    "ForkError",
     "LoadedTask",
     "Observation",
     "Pool",

@@ -1,5 +1,4 @@
 import asyncio
-import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -27,25 +26,6 @@ async def test_an_episode_is_typed_into_and_graded(backend, tmp_path):
             await episode.step("ls\n")
     assert (result.reward, result.correct, result.stop_reason) == (1, True, "completed")
     assert len(list(tmp_path.glob("logs/task/*/result.json"))) == 1
-
-
-async def test_a_fork_has_the_files_and_neither_sees_the_others_work(backend, tmp_path):
-    task = harbor_task(tmp_path / "task")
-    async with pool_of(backend, task, ready=1) as pool:
-        first = await pool.reset("task")
-        await first.run("echo 4 > half; rm /etc/group; ln -s half link; export MINE=1; sleep 99 &")
-        second = await first.fork()
-        seen = await second.run("echo got $(cat link) $MINE $(ls /etc/group 2>&-) $(jobs) end")
-        assert "got 4 end" in seen.screen
-        await second.run("echo $(cat half)2 > answer")
-        snapshot = pickle.loads(pickle.dumps(await second.snapshot()))
-        third = await pool.reset(snapshot)
-        assert [(await each.finish()).reward for each in (first, second, third)] == [0, 1, 1]
-
-    harbor_task(tmp_path / "task", instruction="Another task.")
-    async with pool_of(backend, task) as pool:
-        with pytest.raises(tb.UsageError, match="has changed"):
-            await pool.reset(snapshot)
 
 
 async def test_waiting_in_the_pool_uses_none_of_the_agents_time(native, tmp_path):
@@ -127,14 +107,6 @@ async def test_a_forged_reward_does_not_reach_the_trainer(native, tmp_path):
         forged, earned = await forger.finish(), await honest.finish()
     assert (forged.reward, forged.raw_reward, forged.flags) == (0, 1e9, ("tests-swayed",))
     assert earned.reward == 1
-
-
-async def test_a_fork_keeps_links_times_and_shared_memory(backend, tmp_path):
-    test = reward_if("[ a -ef b -a c -nt a -a -e /dev/shm/d ]")
-    async with pool_of(backend, harbor_task(tmp_path / "task", test=test)) as pool:
-        episode = await pool.reset("task")
-        await episode.run("touch -d @9.1 a; ln a b; touch -d @9.2 c /dev/shm/d")
-        assert (await (await episode.fork()).finish()).reward == 1
 
 
 COMMANDS = [

@@ -59,7 +59,15 @@ FIELDS = {
         "reward correct stop_reason reason flags tests output trajectory raw_reward rewards"
     ),
 }
-OTHERS = {"EvalOptions", "Fault", "SandboxMode", "Snapshot", "UsageError", "load_environment"}
+OTHERS = {
+    "EvalOptions",
+    "Fault",
+    "ForkError",
+    "SandboxMode",
+    "Snapshot",
+    "UsageError",
+    "load_environment",
+}
 
 
 def test_the_exports_are_these_and_each_is_on_the_page():

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from itertools import islice
 from typing import IO
 
-from terminalbench.sandbox.files import MAX_DEPTH, FoundFile, closing, walk
+from terminalbench.sandbox.files import MAX_DEPTH, FoundFile, closing, walk_path
 from terminalbench.sandbox.protocol import (
     AGENT_HOME,
     MAX_CHANGES,
@@ -33,12 +33,22 @@ _NOT_THE_FILES_OWN = ("trusted.", "user.overlay.", "security.selinux")
 _KEEP_ATIME = getattr(os, "O_NOATIME", 0)  # The tests may look at a file's access time.
 
 
-def take_baseline(directory: str, mounts: Mapping[str, str]) -> Baseline:
-    return {found.path: _signature(found) for found in _everything(directory, mounts)}
+def take_baseline(root: Iterator[FoundFile], mounts: Mapping[str, str]) -> Baseline:
+    return {found.path: signature(found.status) for found in _everything(root, mounts)}
+
+
+def any_changed(mounts: Mapping[str, str], baseline: Baseline) -> bool:
+    return take_baseline(iter(()), mounts) != _within(baseline, mounts)
+
+
+def merged(of_root: Baseline, of_mounts: Baseline, mounts: Mapping[str, str]) -> Baseline:
+    """A baseline that has what lies in `mounts` from the second, and the rest from the first."""
+    stale = _within(of_root, mounts)
+    return {p: s for p, s in of_root.items() if p not in stale} | _within(of_mounts, mounts)
 
 
 def find_changes(
-    directory: str,
+    root: Iterator[FoundFile],
     mounts: Mapping[str, str],
     baseline: Baseline,
     layers: Sequence[str],
@@ -47,33 +57,37 @@ def find_changes(
 ) -> Changes:
     """List the changes since `baseline`, and write up to `limit` bytes of them to `archive`.
 
-    `layers` are those below `directory`, if it is an upper layer. `mounts` has the other folders
+    `root` walks an upper folder above `layers`, or a plain one. `mounts` has the other folders
     and files that the sandbox sees, by their paths in it.
     """
     changes: list[Change] = []
     unseen = set(baseline)
     holders = {"": layers}  # For each folder, the layers that have it.
+    renewed: set[str] = set()  # These folders, and all in them, count as added.
     first_names: dict[tuple[int, int], str] = {}
     archived = complete = True
-    everything = _everything(directory, mounts)
+    everything = _everything(root, mounts)
     with tarfile.TarFile(fileobj=archive, mode="w", copybufsize=2**20) as tar:
         for found in islice(everything, MAX_CHANGES + len(baseline)):
             unseen.discard(found.path)
-            mode = found.status.st_mode
-            above = holders.get(found.path.rpartition("/")[0], ())
-            below = _showing(above, found.path)
-            existed = bool(below) or found.path in baseline
+            mode, parent = found.status.st_mode, found.path.rpartition("/")[0]
+            below = _showing(holders.get(parent, ()), found.path)
+            before = None if parent in renewed else baseline.get(found.path)
+            existed = bool(below or before)
             if stat.S_ISDIR(mode):
                 complete &= found.path.count("/") < MAX_DEPTH
-                replaced = bool(below) and found.path not in baseline and _is_opaque(_place(found))
-                holders[found.path] = () if replaced else below
-                if replaced:
+                is_same = before is not None and before[0] == found.status.st_ino
+                hides = bool(below) and (found.hides_below or _is_opaque(_place(found)))
+                holders[found.path] = () if hides else below
+                if hides and not is_same:
                     changes.append(Change("/" + found.path, "deleted"))
-                    existed = False
-            if baseline.get(found.path) == _signature(found):
+                    existed, before = False, None
+                if not existed:
+                    renewed.add(found.path)
+            if before == signature(found.status):
                 continue
-            if _is_whiteout(found.status):
-                changes.append(Change("/" + found.path, "deleted"))
+            if is_whiteout(found.status):
+                changes += [Change("/" + found.path, "deleted")] * existed
                 continue
             if not (existed and stat.S_ISDIR(mode)):
                 changes.append(Change("/" + found.path, "modified" if existed else "added"))
@@ -133,24 +147,28 @@ def _attributes(found: FoundFile) -> dict[str, str]:
     return headers
 
 
-def _everything(directory: str, mounts: Mapping[str, str]) -> Iterator[FoundFile]:
+def _everything(root: Iterator[FoundFile], mounts: Mapping[str, str]) -> Iterator[FoundFile]:
     ours = (f"{AGENT_HOME[1:]}/", f"{SHARED_MEMORY[1:]}/{SCRATCH_PREFIX}")
     single = {path[1:]: source for path, source in mounts.items() if os.path.isfile(source)}
-    for path, source in {"": directory, **mounts}.items():
+    for path, source in {"": "", **mounts}.items():
         if path[1:] in single:
             above, name = os.path.split(source)
             with closing(os.open(above, os.O_RDONLY | os.O_DIRECTORY)) as folder:
                 yield FoundFile(path=path[1:], folder=folder, name=name, status=os.stat(source))
             continue
-        with closing(os.open(source, os.O_RDONLY | os.O_DIRECTORY)) as folder:
-            for found in walk(folder, f"{path}/"[1:]):
-                if not f"{found.path}/".startswith(ours) and found.path not in single:
-                    yield found
+        for found in walk_path(source, f"{path[1:]}/") if path else root:
+            if not f"{found.path}/".startswith(ours) and found.path not in single:
+                yield found
 
 
-def _signature(found: FoundFile) -> tuple[int, int, int]:
+def _within(baseline: Baseline, mounts: Mapping[str, str]) -> Baseline:
+    folders = tuple(f"{path[1:]}/" for path in mounts)
+    return {path: stamp for path, stamp in baseline.items() if path.startswith(folders)}
+
+
+def signature(status: os.stat_result) -> tuple[int, int, int]:
     # Unlike the modification time, the change time cannot be set back.
-    return found.status.st_ino, found.status.st_size, found.status.st_ctime_ns
+    return status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _showing(layers: Sequence[str], path: str) -> list[str]:
@@ -161,7 +179,7 @@ def _showing(layers: Sequence[str], path: str) -> list[str]:
             status = os.lstat(f"{layer}/{path}")
         except OSError:
             continue
-        if _is_whiteout(status):
+        if is_whiteout(status):
             break
         showing.append(layer)
         if not stat.S_ISDIR(status.st_mode) or _is_opaque(f"{layer}/{path}"):
@@ -169,7 +187,7 @@ def _showing(layers: Sequence[str], path: str) -> list[str]:
     return showing
 
 
-def _is_whiteout(status: os.stat_result) -> bool:
+def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 

@@ -19,7 +19,7 @@ MAX_DEPTH = 400
 MAX_ENTRIES = 20_000
 """One download holds at most this many."""
 
-_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,8 @@ class FoundFile:
     """The descriptor of its folder, open until the walk moves on."""
     name: str
     status: os.stat_result
+    hides_below: bool = False
+    """It is a folder of an overlay that is known to show nothing of the layers below."""
 
     def open(self, flags: int = 0) -> IO[bytes]:
         flags |= os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
@@ -61,8 +63,13 @@ def walk(folder: int, prefix: str = "", depth: int = 0) -> Iterator[FoundFile]:
             continue
         yield found
         if stat.S_ISDIR(found.status.st_mode) and depth < MAX_DEPTH:
-            with suppress(OSError), closing(os.open(name, _FOLDER, dir_fd=folder)) as below:
+            with suppress(OSError), closing(os.open(name, FOLDER, dir_fd=folder)) as below:
                 yield from walk(below, found.path + "/", depth + 1)
+
+
+def walk_path(path: str, prefix: str = "") -> Iterator[FoundFile]:
+    with closing(os.open(path, os.O_RDONLY | os.O_DIRECTORY)) as folder:
+        yield from walk(folder, prefix)
 
 
 def stamp(folder: int, name: str, *, read: bool) -> Stamp:
@@ -114,7 +121,7 @@ def read_file(file: IO[bytes], name: str, limit: int) -> Download:
 
 def read_private(directory: str, limit: int) -> Tree:
     """A folder of ours that a sandboxed process has written to."""
-    with closing(os.open(directory, _FOLDER)) as folder:
+    with closing(os.open(directory, FOLDER)) as folder:
         return read_folder(folder, limit, smallest_first=True).files
 
 
@@ -134,10 +141,10 @@ def write_tree(folder: int, files: Tree, owner: tuple[int, int] | None) -> None:
 def enter(folder: int, name: str, owner: tuple[int, int] | None, mode: int = 0o755) -> int:
     """Open the folder `name`, making it in place of anything else."""
     with suppress(OSError):
-        return os.open(name, _FOLDER, dir_fd=folder)
+        return os.open(name, FOLDER, dir_fd=folder)
     _remove(folder, name)
     os.mkdir(name, dir_fd=folder)
-    made = os.open(name, _FOLDER, dir_fd=folder)
+    made = os.open(name, FOLDER, dir_fd=folder)
     _set_access(made, owner, mode | 0o700)
     return made
 

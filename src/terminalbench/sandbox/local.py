@@ -162,11 +162,12 @@ class LocalSandbox(ABC):
         return int(self._servers[-1].sockets[0].getsockname()[1])
 
     async def mark(self) -> None:
-        self._baseline = await asyncio.to_thread(changes.take_baseline, self.root, {})
+        everything = files.walk_path(self.root)
+        self._baseline = await asyncio.to_thread(changes.take_baseline, everything, {})
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
         args = (self._baseline, (), archive, limit)
-        return await asyncio.to_thread(changes.find_changes, self.root, {}, *args)
+        return await asyncio.to_thread(changes.find_changes, files.walk_path(self.root), {}, *args)
 
     async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
         found = {}

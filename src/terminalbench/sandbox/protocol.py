@@ -303,6 +303,18 @@ class StopsServices(Protocol):
     async def stop_services(self) -> None: ...
 
 
+@runtime_checkable
+class SharesFiles(Protocol):
+    """Such a sandbox can give another its files without copying them."""
+
+    async def share_files(self, copy: Sandbox) -> bool:
+        """Replace the files of `copy`, a sandbox of the same environment, and its `mark`.
+
+        False, with nothing changed, if it cannot. Otherwise a process in either must change to its
+        working directory again before it writes there.
+        """
+
+
 @dataclass(frozen=True)
 class Unsupported:
     """This is a setting of a task that a back end cannot honour, and why."""

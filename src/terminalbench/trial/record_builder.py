@@ -8,7 +8,8 @@ from dataclasses import astuple
 from pathlib import Path
 from typing import IO, Literal
 
-from terminalbench.sandbox.protocol import Changes, Facts, RefusedConnection, Sandbox, Tools
+from terminalbench.sandbox.census import not_ours
+from terminalbench.sandbox.protocol import Changes, Facts, RefusedConnection, Sandbox
 from terminalbench.tasks.task import Step, Task
 from terminalbench.trial import scoring, snapshot
 from terminalbench.trial.grading import flags
@@ -74,8 +75,7 @@ class RecordBuilder:
         if kept:
             await keep_originals(sandbox, self._task, changes.files, directory, redactor)
         alive = Counter(await sandbox.processes()) - self._processes_before
-        tools = sandbox.facts.tools
-        theirs = [line for line in alive if _is_agents(line, alive[line], tools)]
+        theirs = not_ours(alive.elements(), sandbox.facts.tools)
         counts = Counter(change.kind for change in changes.files)
         self._changes = ChangeSummary(
             *(counts["added"], counts["modified"], counts["deleted"]),
@@ -148,10 +148,3 @@ def _describe_network(task: Task) -> str | dict[str, object]:
         "agent": [str(task.agent_network(step)) for step in task.steps],
         "verifier": [str(task.verifier_network(step)) for step in task.steps],
     }
-
-
-def _is_agents(command_line: str, count: int, tools: Tools) -> bool:
-    if command_line.endswith(f"{tools.file('profile')} -i"):
-        return count > 1  # One is the terminal's shell, and the others are its background jobs.
-    ours = (tools.file("init").rpartition("/")[0], tools.program("cat")[-1], "tmux:")
-    return not any(mark in command_line for mark in ours)

@@ -74,8 +74,11 @@ class ChangedFiles:
             archive = await asyncio.to_thread(unmask_archive, archive, passed)
         return cls(deleted, archive, began)
 
-    async def restore(self, sandbox: Sandbox, task: Task) -> None:
-        """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing."""
+    async def restore(self, sandbox: Sandbox, task: Task, *, in_place: bool = False) -> None:
+        """Our tar unpacks it inside the sandbox, where a hostile archive can reach nothing.
+
+        With `in_place`, a process that has one of the files open sees its new content.
+        """
         if self.began and self.archive:  # Or the task's files would be newer than the agent's.
             given = [path for path, _ in given_files(task, sandbox.facts.workdir)]
             for start in range(0, len(given), _PATHS_AT_ONCE):
@@ -89,6 +92,7 @@ class ChangedFiles:
         if self.archive:
             options = ["-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K"]
             options += ["--warning=no-timestamp", "--warning=no-unknown-keyword"]
+            options += ["--overwrite"] * in_place
             if ATTRIBUTE.encode() in self.archive:
                 options += ["--xattrs", "--xattrs-include=*"]
             # An attribute that cannot be set is only a warning to tar.

@@ -71,6 +71,18 @@ class Trajectory:
         self._latest_reply = 0
         self._side_conversations: list[_SideConversation] = []
 
+    def copy(self) -> "Trajectory":
+        """It tells nobody of its steps, and can be pickled."""
+        copy = Trajectory("", "")
+        copy.go_on_from(self)
+        return copy
+
+    def go_on_from(self, other: "Trajectory") -> None:
+        """Take the steps of `other` in place of these. A step is replaced, and never changed."""
+        self.usage, self.turns, self._agent = other.usage, other.turns, dict(other._agent)
+        self._steps, self._side_conversations = [*other._steps], [*other._side_conversations]
+        self._segment, self._latest_reply = other._segment, other._latest_reply
+
     def charge(self, usage: Usage) -> None:
         """Count a model call that makes no agent step, such as a summary."""
         self.usage += usage

@@ -34,6 +34,7 @@ from terminalbench.trial.grading.grader import Grade, Grader
 from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.log import EventLog
 from terminalbench.trial.outcome import Blame, BudgetSpent, Flag, StepVerdict, StopReason
+from terminalbench.trial.progress import Progress
 from terminalbench.trial.readiness import prepare_step, require_variables, start_sandbox
 from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.record_builder import RecordBuilder
@@ -83,7 +84,9 @@ class Trial:
             agent.name,
             agent.version,
             agent.model,
-            on_step=lambda step: self._log.append("turn", step=step),
+            on_step=lambda step: self._log.append(
+                "turn", step=step, clock=self._deadline and round(self.clock.elapsed, 3)
+            ),
             on_charge=lambda usd: self._log.append("charged", usd=usd),
         )
         self.for_tests = StepTrajectories(self.trajectory, settings.redactor)
@@ -124,6 +127,11 @@ class Trial:
         if self._sandbox is None:
             raise RuntimeError("Call reset() first.")
         return self._sandbox
+
+    @property
+    def is_under_way(self) -> bool:
+        """A step has begun, and has not been graded."""
+        return self._deadline is not None
 
     @property
     def has_acted(self) -> bool:
@@ -179,8 +187,29 @@ class Trial:
         """For a trial that waits for its agent. No time counts until `restart_clock`."""
         self._set_clock(None)
 
-    def restart_clock(self) -> None:
+    def restart_clock(self, used: float = 0) -> None:
         self._set_clock(self.settings.agent_seconds(self.current))
+        if used:
+            self.clock.leave_out(-used)
+
+    def progress(self, seconds: float) -> Progress:
+        record, trajectory = self._record, self.trajectory.copy()
+        earlier = (self.for_tests.earlier, record.seconds.agent)
+        return Progress(
+            tuple(record.results), tuple(record.flags), trajectory, *earlier, seconds, self._acted
+        )
+
+    async def take_over(self, progress: Progress) -> None:
+        """Go on from where another trial of this task stood. The clock is left as it is."""
+        record, before = self._record, self.current
+        record.results, record.flags = [*progress.results], [*progress.flags]
+        record.seconds.agent, self._acted = progress.earlier_seconds, progress.has_acted
+        self.trajectory.go_on_from(progress.trajectory)
+        self.for_tests.earlier = progress.earlier_trajectory
+        if self._number != len(progress.results):
+            self._number = len(progress.results)
+            await self._connect_agent()
+            self._leave_terminal_of(before)
 
     async def terminal(self) -> Terminal:
         """It opens on first use."""
@@ -380,13 +409,16 @@ class Trial:
             async with self._blaming_agent(Controls(self._tests()).is_ready):
                 await prepare_step(self.sandbox, step)
             await self._connect_agent()
-        before = self.task.steps[self._number - 1]
-        if self._terminal and (self._terminal.exited or before.agent.user != step.agent.user):
-            self._terminal.close()
-            self._terminal = None
+        self._leave_terminal_of(self.task.steps[self._number - 1])
         self._log.append("began", step=step.name, instruction=step.instruction)
         self._record.stop_reason = StopReason.ERROR
         self.restart_clock()
+
+    def _leave_terminal_of(self, before: Step) -> None:
+        is_for_another = before.agent.user != self.current.agent.user
+        if self._terminal and (self._terminal.exited or is_for_another):
+            self._terminal.close()
+            self._terminal = None
 
     async def _grade(self, deadline: Deadline) -> Grade:
         sandbox, record = self.sandbox, self._record

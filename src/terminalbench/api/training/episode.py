@@ -1,34 +1,21 @@
 """An episode is a trial as a trainer drives it."""
 
-import tempfile
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from terminalbench.api.training.fork.copy import fork, take_snapshot
+from terminalbench.api.training.fork.snapshot import ForkError, Snapshot
 from terminalbench.api.training.rollout import Rollout
-from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.errors import UsageError
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.trial.outcome import StopReason, flag_kinds
 from terminalbench.trial.record import TrialRecord
-from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.terminal.terminal import Observation
 from terminalbench.trial.trajectory import bash_command
 
-__all__ = ["Episode", "EpisodeResult", "Observation", "Snapshot"]
-
-MAX_SNAPSHOT_BYTES = 2**30
-
-
-@dataclass(frozen=True)
-class Snapshot:
-    """This holds the files that an episode had changed, in memory. It can be pickled."""
-
-    task_id: str
-    task_digest: str = field(repr=False)
-    deleted: tuple[str, ...] = field(repr=False)
-    archive: bytes = field(repr=False)
-    began: float | None = field(default=None, repr=False)
+__all__ = ["Episode", "EpisodeResult", "ForkError", "Observation", "Snapshot"]
 
 
 @dataclass(frozen=True)
@@ -56,11 +43,9 @@ class Episode:
     Any method raises `Fault`, and ends the episode, if a party other than the agent fails.
     """
 
-    def __init__(
-        self, rollout: Rollout, resume: Callable[[Snapshot], Awaitable["Episode"]]
-    ) -> None:
+    def __init__(self, rollout: Rollout, *_: object) -> None:
         self.task_id = rollout.trial.task.id
-        self._rollout, self._trial, self._resume = rollout, rollout.trial, resume
+        self._rollout, self._trial = rollout, rollout.trial
 
     async def __aenter__(self) -> Self:
         return self
@@ -133,24 +118,12 @@ class Episode:
         return has_begun
 
     async def snapshot(self) -> Snapshot:
-        self._rollout.check_open()
-        task = self._trial.task
-        if task.environment.compose or len(task.steps) > 1:
-            raise UsageError(
-                f"{task.id}: has several services or steps, so files are not its whole state."
-            )
-        with tempfile.TemporaryFile(dir=self._trial.directory) as archive:
-            changes = await self._trial.sandbox.changes(archive, MAX_SNAPSHOT_BYTES)
-            if not changes.archived:
-                limit = f"over {MAX_SNAPSHOT_BYTES >> 30} GiB, or were being written"
-                why = limit if changes.complete else "too many, or lie too deep"
-                raise Fault(Party.AGENT, f"The changed files cannot be copied: they are {why}.")
-            files = await ChangedFiles.of(changes, archive, self._trial.began)
-        return Snapshot(task.id, task.digest, files.deleted, files.archive, files.began)
+        """Its state now, from which a pool can reset any number of episodes."""
+        return await take_snapshot(self._rollout)
 
     async def fork(self) -> "Episode":
-        """A new episode with these files, a new shell and a full clock, but no running process."""
-        return await self._resume(await self.snapshot())
+        """A new episode in the same state. If that cannot be made, it raises `ForkError`."""
+        return Episode(await fork(self._rollout))
 
     async def finish(self, stop_reason: str | None = None) -> EpisodeResult:
         """Run the tests, and end the sandbox. Every call gives the same result.
@@ -172,10 +145,8 @@ class Episode:
             trajectory = self._trial.trajectory
             calls = [bash_command(k.text, getattr(k, "pause", 0)) for k in keys]
             trajectory.add_agent(message, calls)
-            self._rollout.observation = seen = await self._trial.step(keys)
+            seen = await self._rollout.type(keys)
             trajectory.observe(seen.new_output or seen.screen)
-            if seen.shell_exited:
-                self._rollout.stop_reason = StopReason.SHELL_EXITED
 
         # If the episode is over, an earlier command's result is not this one's.
         self._rollout.observation = replace(self.observation, exit_code=None, output=None)

@@ -7,6 +7,7 @@ import uuid
 import weakref
 from collections.abc import Iterable
 from contextlib import AsyncExitStack, suppress
+from functools import partial
 from pathlib import Path
 
 from terminalbench import __version__
@@ -14,7 +15,8 @@ from terminalbench.agents.inputs.accepts import AS_TEXT, refuse_inputs
 from terminalbench.agents.inputs.prepare import prepare_inputs
 from terminalbench.agents.inputs.text import described_instruction
 from terminalbench.api.evaluation import EvalOptions, checked_options
-from terminalbench.api.training.episode import Snapshot
+from terminalbench.api.training.fork.copy import restore
+from terminalbench.api.training.fork.snapshot import Snapshot
 from terminalbench.api.training.rollout import Rollout
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
@@ -23,10 +25,10 @@ from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.setup import TrialSetup, set_up_trials
+from terminalbench.sandbox.census import not_ours
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 from terminalbench.trial.agent_inputs import AgentInputs
-from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
@@ -76,22 +78,10 @@ class WarmPool:
 
     async def take(self, task: Task, snapshot: Snapshot | None = None) -> Rollout:
         """Its clock starts now."""
-        rollout = await self._take(task)
-        trial = rollout.trial
-        try:
-            if snapshot:
-                trial.note_action()
-                files = ChangedFiles(snapshot.deleted, snapshot.archive, snapshot.began)
-                await files.restore(trial.sandbox, task)
-                trial.began = snapshot.began or trial.began
-        except BaseException:
-            await rollout.close()
-            raise
-        if len(self._waiting) == self._ready > 0 and task.id not in dict(self._waiting):
-            self._discard(self._waiting.pop(0)[1])
-        if len(self._waiting) < self._ready:
-            self._start_ahead(task)
-        trial.restart_clock()
+        if snapshot:
+            return await restore(snapshot, partial(self._take_and_replace, task))
+        rollout = await self._take_and_replace(task)
+        rollout.trial.restart_clock()
         return rollout
 
     async def take_all(self, wanted: Iterable[tuple[Task, Snapshot | None]]) -> list[Rollout]:
@@ -110,6 +100,14 @@ class WarmPool:
         if task_id not in self.tasks:
             raise UsageError(f"The pool has no task {task_id!r}.{suggest(task_id, self.tasks)}")
         return self.tasks[task_id]
+
+    async def _take_and_replace(self, task: Task) -> Rollout:
+        rollout = await self._take(self.task(task.id))
+        if len(self._waiting) == self._ready > 0 and task.id not in dict(self._waiting):
+            self._discard(self._waiting.pop(0)[1])
+        if len(self._waiting) < self._ready:
+            self._start_ahead(task)
+        return rollout
 
     async def _take(self, task: Task) -> Rollout:
         while entry := next((each for each in self._waiting if each[0] == task.id), None):
@@ -135,7 +133,7 @@ class WarmPool:
         assert setup
         folder = self._folder / file_name(task.id) / uuid.uuid4().hex[:12]
         trial = setup.trial(task, folder, _AGENT)
-        rollout = Rollout(trial, keeps_logs=self._keeps_logs)
+        rollout = Rollout(trial, partial(self._take_and_replace, task), keeps_logs=self._keeps_logs)
         self._rollouts.add(rollout)
         try:
             async with self._starting:
@@ -144,6 +142,12 @@ class WarmPool:
                 trial.hold_clock()
                 rollout.instruction = await described_instruction(trial)
                 rollout.observation = await trial.step([])
+                sandbox = trial.sandbox
+                if sandbox.facts.starts_service or trial.current.setup:
+                    rollout.began_alone = not not_ours(
+                        await sandbox.processes(), sandbox.facts.tools
+                    )
+                rollout.began_alone &= not task.environment.compose
         except BaseException as error:
             await rollout.close()
             if isinstance(error, OSError):

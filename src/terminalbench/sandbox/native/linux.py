@@ -8,12 +8,14 @@ CLONE_NEWNS, CLONE_NEWUSER, CLONE_NEWPID = 0x20000, 0x10000000, 0x20000000
 CLONE_NEWNET = 0x40000000
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC, MS_REC, MS_SLAVE = 1, 2, 4, 8, 0x4000, 0x80000
 
+_MS_MOVE, _MOVE_BY_DESCRIPTORS, _OPEN_TREE_CLONE, _AT_EMPTY_PATH = 0x2000, 0x44, 1, 0x1000
+_CLONE_FS = 0x200
 _MNT_DETACH, _MS_BIND, _MS_REMOUNT, _MS_STRICTATIME = 2, 0x1000, 0x20, 0x1000000
 _AT_FDCWD, _AT_RECURSIVE = -100, 0x8000
 _ATTR_RDONLY, _ATTR_NOSUID = 1, 2
 _PR_SET_PDEATHSIG = 1
 _SYS_SETGROUPS = {"x86_64": 116, "aarch64": 159}
-_SYS_OPENAT2, _SYS_MOUNT_SETATTR = 437, 442
+_SYS_OPEN_TREE, _SYS_MOVE_MOUNT, _SYS_OPENAT2, _SYS_MOUNT_SETATTR = 428, 429, 437, 442
 _RESOLVE_NO_MAGICLINKS, _RESOLVE_IN_ROOT = 0x02, 0x10
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -27,6 +29,12 @@ def enter_network(namespace: str) -> None:
     """The calling thread stays in that namespace, so it must be one that then ends."""
     with open(namespace, "rb") as file:
         _checked(_libc.setns(file.fileno(), 0), f"setns {namespace}")
+
+
+def enter_mounts(namespace: int) -> None:
+    """The calling thread alone enters that mount namespace, at its root."""
+    unshare(_CLONE_FS)
+    _checked(_libc.setns(namespace, CLONE_NEWNS), "setns")
 
 
 def access_files_as(number: int) -> None:
@@ -64,6 +72,35 @@ def record_every_access(target: str) -> None:
     """Remount it so that each read moves a file's access time. Binds made later do the same."""
     flags = ctypes.c_ulong(_MS_REMOUNT | _MS_BIND | _MS_STRICTATIME | MS_NODEV)
     _checked(_libc.mount(None, os.fsencode(target), None, flags, None), f"remount {target}")
+
+
+def set_read_only(target: str, is_read_only: bool) -> None:
+    """It holds for every mount of that file system. It fails while a file is open for writing."""
+    flags = ctypes.c_ulong(_MS_REMOUNT | MS_NODEV | (MS_RDONLY if is_read_only else 0))
+    _checked(_libc.mount(None, os.fsencode(target), None, flags, None), f"remount {target}")
+
+
+def move(source: str, target: str) -> None:
+    paths = os.fsencode(source), os.fsencode(target)
+    _checked(_libc.mount(*paths, None, ctypes.c_ulong(_MS_MOVE), None), f"move {source}")
+
+
+def clone_mount(folder: int) -> int:
+    """A descriptor of a new bind mount of `folder`, which is not attached anywhere yet."""
+    flags = _OPEN_TREE_CLONE | _AT_EMPTY_PATH | os.O_CLOEXEC
+    return _checked(_libc.syscall(ctypes.c_long(_SYS_OPEN_TREE), folder, b"", flags), "open_tree")
+
+
+def attach_mount(mount: int, target: int) -> None:
+    call = ctypes.c_long(_SYS_MOVE_MOUNT)
+    _checked(_libc.syscall(call, mount, b"", target, b"", _MOVE_BY_DESCRIPTORS), "move_mount")
+
+
+def pivot_root(mount: int) -> None:
+    """Make it the root of every process in the calling thread's mount namespace."""
+    os.fchdir(mount)
+    _checked(_libc.pivot_root(b".", b"."), "pivot_root")
+    unmount(".")
 
 
 def unmount(target: str) -> None:

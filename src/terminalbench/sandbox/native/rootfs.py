@@ -1,6 +1,6 @@
 """The supervisor makes, reads and removes a sandbox's folder and root file system here.
 
-root/           the overlay: the image's layers below, `upper/` above
+root/           the overlay: the image's layers below, any of `sharing` next, and `upper/` above
 shm/            /dev/shm, shared by the agent and the verifier
 image-tests/    what the image itself has in the tests' folder
 <container>/    crun's bundle for one container; a verifier's also holds its private folders
@@ -12,13 +12,17 @@ import os
 import posixpath
 import shutil
 import stat
-from collections.abc import Iterator, Mapping, Sequence
+import threading
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 
 from terminalbench.sandbox import changes, files
 from terminalbench.sandbox.files import closing
 from terminalbench.sandbox.native import children, linux, views
 from terminalbench.sandbox.native.cgroups import remove_groups
+from terminalbench.sandbox.native.layer_walk import walk_layers
 from terminalbench.sandbox.protocol import (
     MAX_COMMAND_LINE,
     SHARED_MEMORY,
@@ -27,7 +31,7 @@ from terminalbench.sandbox.protocol import (
     Load,
     Stamp,
 )
-from terminalbench.sandbox.usage import FIND_FORMAT, MAX_FILE, DiskUsage, parse_load
+from terminalbench.sandbox.usage import FILE_BYTES, FIND_FORMAT, MAX_FILE, DiskUsage, parse_load
 from terminalbench.tasks.tree import Entry, Tree
 
 _SHM_SIZE = "64m"  # Docker's default.
@@ -37,7 +41,39 @@ _TMPFS_FLAGS = {
     linux.MS_NOSUID: ("nosuid", "suid", True),
 }
 """The options that turn each on and off, and whether Docker has it on unless told."""
-_baselines: dict[str, changes.Baseline] = {}
+_holders: Counter[str] = Counter()
+_holding = threading.Lock()
+
+
+@dataclass
+class OwnFiles:
+    """This is what the supervisor knows of the files that a sandbox has beyond its image."""
+
+    baseline: changes.Baseline = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()
+    """The layers that it shares with its forks, topmost first."""
+    held: set[str] = field(default_factory=set)
+    """Each of these folders is removed with the last sandbox that holds it."""
+
+    def hold(self, folders: Iterable[str]) -> None:
+        with _holding:
+            _holders.update(new := set(folders) - self.held)
+            self.held |= new
+
+    def release(self) -> list[str]:
+        with _holding:
+            _holders.subtract(self.held)
+            unheld = [folder for folder in self.held if not _holders[folder]]
+            for folder in unheld:
+                del _holders[folder]
+        return unheld
+
+
+_own_files: dict[str, OwnFiles] = {}
+
+
+def own_files(directory: str) -> OwnFiles:
+    return _own_files.setdefault(directory, OwnFiles())
 
 
 def mount(
@@ -48,6 +84,12 @@ def mount(
     rootless: bool,
 ) -> dict[str, str]:
     """`layers` is topmost first. Returns `read_only` with a stand-in for each of its sources."""
+    mount_overlay(directory, layers, "userxattr" if rootless else "redirect_dir=off")
+    mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
+    return views.read_only_views(read_only, borrowed, rootless)
+
+
+def mount_overlay(directory: str, layers: Sequence[str], option: str) -> None:
     for name in ("", "/upper", "/work", "/root"):
         os.mkdir(directory + name)
     # The options fit one page and have no quoting, so folders are named by descriptor.
@@ -58,13 +100,11 @@ def mount(
         upper, work, *lower = (f"/proc/1/fd/{folder}" for folder in folders)
         # Without `volatile`, unmounting would flush the whole disk.
         options = f"lowerdir={':'.join(lower)},upperdir={upper},workdir={work},volatile"
-        options += ",userxattr" if rootless else ",metacopy=off,redirect_dir=off,index=off"
+        options += f",{option}" + ",metacopy=off,index=off" * (option != "userxattr")
         linux.mount("overlay", f"{directory}/root", linux.MS_NODEV, options)
     finally:
         for folder in folders:
             os.close(folder)
-    mount_tmpfs(f"{directory}/shm", [f"size={_SHM_SIZE}"])
-    return views.read_only_views(read_only, borrowed, rootless)
 
 
 def mount_tmpfs(path: str, options: Sequence[str]) -> None:
@@ -206,15 +246,15 @@ def load(root: str, usage_files: Sequence[str]) -> Load:
 
 
 def take_baseline(directory: str, mounts: Mapping[str, str]) -> None:
-    _baselines[directory] = changes.take_baseline(f"{directory}/upper", mounts)
+    own_files(directory).baseline = changes.take_baseline(_written(directory), mounts)
 
 
 def find_changes(
     directory: str, mounts: Mapping[str, str], layers: Sequence[str], limit: int, sink: int
 ) -> Changes:
     with open(sink, "wb", closefd=False) as archive:
-        baseline = _baselines.get(directory, {})
-        return changes.find_changes(f"{directory}/upper", mounts, baseline, layers, archive, limit)
+        baseline = own_files(directory).baseline
+        return changes.find_changes(_written(directory), mounts, baseline, layers, archive, limit)
 
 
 def stamps(directory: str, paths: Sequence[str], read: bool) -> dict[str, Stamp]:
@@ -240,7 +280,11 @@ def stored_bytes(directory: str, root: str, find: Sequence[str]) -> int:
             in_memory = os.readlink(link).startswith(("/memfd:", f"{SHARED_MEMORY}/"))
             if stat.S_ISREG(status.st_mode) and not status.st_nlink and not in_memory:
                 deleted[status.st_dev, status.st_ino] = status.st_blocks * 512
-    return usage.bytes + sum(deleted.values())
+    stored = usage.bytes
+    if own_files(directory).frozen:  # Of those layers, only what it can still see counts.
+        sizes = (found.status.st_blocks * 512 for found in _written(directory))
+        stored = max(stored, sum(max(size, FILE_BYTES) for size in sizes))
+    return stored + sum(deleted.values())
 
 
 def listing_digest(layers: Sequence[str], find: Sequence[str]) -> str:
@@ -255,13 +299,18 @@ def listing_digest(layers: Sequence[str], find: Sequence[str]) -> str:
 
 
 def remove(directory: str, cgroup_folders: list[str], containers: list[str]) -> None:
-    _baselines.pop(directory, None)
+    shared = _own_files.pop(directory, OwnFiles()).release()
     for path in glob.glob(f"{glob.escape(directory)}/*"):
         with suppress(OSError):  # Most are no mount points.
             linux.unmount(path)
     remove_groups(cgroup_folders, containers)
     states = [f"{os.path.dirname(directory)}/crun/{name}" for name in containers]
-    children.wait(children.spawn(["rm", "-rf", "--", directory, *states], os.environ))
+    children.wait(children.spawn(["rm", "-rf", "--", directory, *states, *shared], os.environ))
+
+
+def _written(directory: str) -> Iterator[files.FoundFile]:
+    upper, frozen = f"{directory}/upper", own_files(directory).frozen
+    return walk_layers([upper, *frozen], f"{directory}/root") if frozen else files.walk_path(upper)
 
 
 @contextmanager

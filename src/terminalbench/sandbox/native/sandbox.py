@@ -14,7 +14,7 @@ from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.limits import cores_here, grant_limits
-from terminalbench.sandbox.native import children, crun, oci, rootfs
+from terminalbench.sandbox.native import children, crun, oci, rootfs, sharing
 from terminalbench.sandbox.native.cdi import NO_EDITS, Edits
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
@@ -36,6 +36,7 @@ from terminalbench.sandbox.protocol import (
     Facts,
     Load,
     RefusedConnection,
+    Sandbox,
     Sink,
     Stamp,
     Tools,
@@ -188,6 +189,21 @@ class NativeSandbox:
         await self._guard.confirm(self, found, archive)
         self._running()
         return found
+
+    async def share_files(self, copy: Sandbox) -> bool:
+        # An ordinary user's overlay cannot rename the folders of a lower layer.
+        if self._machine.identity.rootless or self._environment.compose:
+            return False
+        if not isinstance(copy, NativeSandbox) or copy._supervisor is not self._supervisor:
+            return False
+        both = [sharing.Running(str(one._directory), one._running().pid) for one in (self, copy)]
+        sharing_them = self._supervisor.call(sharing.share, *both, self._image.layers, self._mounts)
+        try:
+            return await uninterrupted(sharing_them)
+        except OSError as error:
+            fault = Fault.from_os_error(Party.SANDBOX, "The files could not be shared", error)
+            await self.end(fault)
+            raise fault from None
 
     async def stamps(self, paths: Sequence[str], *, read: bool = False) -> dict[str, Stamp]:
         self._running()

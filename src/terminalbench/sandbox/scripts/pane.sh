@@ -11,7 +11,7 @@ shell=$(PATH=$PATH:/usr/bin:/bin type -P bash) && export SHELL=$shell && set -- 
 
 trap : INT QUIT TSTP TERM
 exec 3>&2 2>/dev/null # Keeps our report of a killed shell off the screen.
-TBENCH_TERMINAL=1 "$@" --rcfile "${0%/*}/p5e" -i 2>&3 3>&-
+"$@" --rcfile "${0%/*}/p5e" -i 2>&3 3>&-
 code=$?
 trap '' INT QUIT TSTP TERM TTIN TTOU
 printf '\033]7770;exit;%d\007' "$code"

@@ -16,9 +16,9 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
     bind 'set input-meta on'
     bind 'set output-meta on'
     bind 'set convert-meta off'
-    __tbench_state=${TBENCH_STATE-}
+    __tbench_scratch=$TBENCH_TERMINAL __tbench_state=${TBENCH_STATE:+$TBENCH_TERMINAL.env}
     __tbench_prompt() {
-        local __tbench_status=$? __tbench_name
+        local __tbench_status=$? __tbench_name __tbench_load=
         if [ -n "$__tbench_state" ]; then # For tests that run in the agent's shell.
             (
                 IFS=$'\n'
@@ -27,8 +27,11 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
                 done
             ) >|"$__tbench_state"
         fi
+        builtin read -r __tbench_load </proc/loadavg # It ends in the latest process id.
         # Unless more was typed ahead.
-        builtin read -rt 0 || builtin printf '\033]7770;prompt;%d\007' "$__tbench_status" >/dev/tty
+        builtin read -rt 0 ||
+            builtin printf '\033]7770;prompt;%d;%d\007' "$__tbench_status" "${__tbench_load##* }" \
+                >/dev/tty
         return "$__tbench_status"
     }
     # Before `&&`, the status that it hands on cannot set off `set -e` or a trap on ERR. With no
@@ -39,6 +42,16 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
         PROMPT_COMMAND[77]='{ __tbench_prompt && :; } 2>&-' # An assignment does not replace it.
         PS0='\033]7770;begin\007'${PS0-}
         printf '\033]7770;pastes\007' # It runs all of several pasted lines before the next prompt.
+        # Two keys for shell_state.py. s3e is state.sh, in which not every trap can be seen.
+        __tbench_script=${BASH_SOURCE%/*}/s3e
+        __tbench_save='{ . "$__tbench_script" && trap -p && builtin echo "# end"; }'
+        __tbench_save+=' 2>/dev/null >|"$__tbench_scratch.state" || :; __tbench_saved'
+        __tbench_saved() { builtin printf '\033]7770;prompt\007' >/dev/tty; } 2>&-
+        for __tbench_map in emacs vi-insert; do
+            bind -m $__tbench_map -x '"\e[7770~": { builtin eval "$__tbench_save"; } 2>&-'
+            bind -m $__tbench_map -x \
+                '"\e[7771~": { . "$__tbench_scratch.first"; builtin eval "$__tbench_save"; } 2>&-'
+        done
     fi
     if [ -n "${TBENCH_PERSON-}" ]; then
         tb-solve() { printf '\033]7770;solve\007' >/dev/tty; }

@@ -71,12 +71,12 @@ class StepTrajectories:
 
     def __init__(self, trajectory: Trajectory, redactor: Redactor) -> None:
         self._trajectory, self._redactor = trajectory, redactor
-        self._earlier: Json = {}
+        self.earlier: Json = {}
         self.stored: Json | None = None
         """That of the attempt whose files were put back, which then takes the trial's place."""
 
     def begin_next_step(self) -> None:
-        self._earlier = self._trajectory.to_atif()
+        self.earlier = self._trajectory.to_atif()
 
     def file(self, path: str | None, *, has_agent: bool) -> TrajectoryFile | None:
         if not (path and (has_agent or self.stored)):
@@ -84,7 +84,7 @@ class StepTrajectories:
         whole = self.stored or self._trajectory.to_atif()
         if whole["agent"]["name"] in _WITH_NONE:
             return None
-        text = self._redactor.json(_lean(_since(self._earlier, whole) if self._earlier else whole))
+        text = self._redactor.json(_lean(_since(self.earlier, whole) if self.earlier else whole))
         return TrajectoryFile(path, text.encode())
 
 

@@ -4,6 +4,7 @@ import codecs
 import json
 import time
 from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
 
 from terminalbench.core.redaction import Redactor
@@ -21,6 +22,8 @@ class Cast:
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = b""
         self._room = MAX_RECORDED
+        self.events = 0
+        """How many it has recorded."""
         self.tap: Callable[[bytes], None] | None = None
         """Gets all output as it arrives, in place of the recording."""
         header = {"version": 2, "width": size[0], "height": size[1], "timestamp": int(time.time())}
@@ -32,6 +35,10 @@ class Cast:
         elif self._room > 0:
             ready, self._held = self._redactor.split(self._held + data[: self._room])
             self._event("o", self._decoder.decode(ready))
+
+    def output_since(self, event: int) -> str:
+        self.flush()
+        return recorded_output(self._path, event)
 
     def input(self, text: str) -> None:
         self._event("i", self._redactor.text(text))
@@ -54,6 +61,7 @@ class Cast:
     def _event(self, kind: str, text: str) -> None:
         if not text or self._room <= 0:
             return
+        self.events += 1
         elapsed = round(time.monotonic() - self._started, 4)
         self._unwritten.append(json.dumps([elapsed, kind, text], ensure_ascii=False))
         self._room -= len(self._unwritten[-1].encode(errors="replace"))
@@ -62,8 +70,8 @@ class Cast:
             self._unwritten.append(json.dumps([elapsed, "o", notice]))
 
 
-def recorded_output(path: Path) -> str:
+def recorded_output(path: Path, first: int = 0) -> str:
     """What the terminal was sent, without the times."""
     with path.open("rb") as file:
-        events = [json.loads(line) for line in file][1:]
+        events = [json.loads(line) for line in islice(file, first + 1, None)]
     return "".join(text for _, kind, text in events if kind == "o")

@@ -30,5 +30,10 @@ class CommandOutput:
 
     def text(self) -> str:
         """Of a line that was written over, as by a progress bar, it has the last version."""
-        lines = _ESCAPE.sub("", self._kept.text()).split("\n")[self._echoed_lines :]
-        return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        lines = plain_lines(self._kept.text())[self._echoed_lines :]
+        return "\n".join(line.rpartition("\r")[2] for line in lines)
+
+
+def plain_lines(stream: str) -> list[str]:
+    """Without escape sequences. A carriage return is left only where a line was written over."""
+    return [line.strip("\r") for line in _ESCAPE.sub("", stream).split("\n")]

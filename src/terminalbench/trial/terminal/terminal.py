@@ -13,7 +13,7 @@ from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.clock import time_limit
 from terminalbench.sandbox.commands import stop_processes
-from terminalbench.sandbox.protocol import Command, Process, Sandbox
+from terminalbench.sandbox.protocol import SCRATCH_PREFIX, Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
 from terminalbench.trial.terminal.cast import Cast
 from terminalbench.trial.terminal.command_output import CommandOutput
@@ -28,8 +28,8 @@ from terminalbench.trial.terminal.control import (
 CUT_MARKER = "[... earlier output left out ...]"
 
 # Our scripts report by an escape sequence that terminals ignore. See scripts/profile.sh.
-_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?\x07")
-_LONGEST_NOTICE = 45
+_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?(?:;(\d{1,7}))?\x07")
+_LONGEST_NOTICE = 53
 _PASTE, _END_OF_PASTE = "\x1b[200~", "\x1b[201~"
 _WRAPPER = re.compile(
     r"\{ printf '\\033]7770;begin\\007'\n(?:> )?"
@@ -65,24 +65,42 @@ class CommandResult(NamedTuple):
     output: str
 
 
+class Contents(NamedTuple):
+    """These are a terminal's lines, with those that have scrolled off since the last look."""
+
+    lines: tuple[str, ...]
+    row: int
+    """The cursor's, on the screen."""
+    height: int
+
+    @property
+    def cursor_line(self) -> str:
+        return "".join(self.lines[-self.height :][self.row : self.row + 1])
+
+
 class Terminal:
     """This types into a shell in the sandbox, and reads its screen."""
 
     def __init__(self, sandbox: Sandbox, cast: Cast, size: tuple[int, int]) -> None:
         self._sandbox, self._cast, self._size = sandbox, cast, size
         self._channel = Channel(self._receive)
-        self._scratch = f"{sandbox.facts.tools.scratch}/.tbench-{os.urandom(4).hex()}"
+        self.scratch = f"{sandbox.facts.tools.scratch}/{SCRATCH_PREFIX}{os.urandom(4).hex()}"
+        """The names of its files in the sandbox begin with this."""
         self._watcher: asyncio.Task[None] | None = None
         self._lost: Fault | None = None
         self._leader = 0
-        self._screen = ""
+        self.screen = ""
+        """As it was at the last look."""
+        self.last_status = 0
+        self.last_pid: int | None = None
+        """The latest process id that was given out before the last prompt."""
         self._recent = b""
         self._news = asyncio.Event()
         self._awaited = b""
         """The notice that ends the command that `run_line` typed."""
         self._output: CommandOutput | None = None
         self._exit_code: int | None = None
-        self._takes_pastes = self._wants_more = self._shows_wrapper = False
+        self._takes_pastes = self._wants_more = self.shows_wrapper = False
         self._at_prompt = False
         self._prompt_drawn = False
         self.exited = False
@@ -99,15 +117,15 @@ class Terminal:
         """Start the shell and wait for its prompt. `keep_state` is for `variables`."""
         facts, (width, height) = self._sandbox.facts, map(str, self._size)
         tools = facts.tools
-        env = dict(variables)
+        env = {**variables, "TBENCH_TERMINAL": self.scratch}
         for name in ("LC_ALL", "LOCPATH"):
             env[f"TBENCH_{name}"] = env.get(name, facts.env.get(name, ""))
-        socket: tuple[str, ...] = ("-S", self._scratch)
+        socket: tuple[str, ...] = ("-S", self.scratch)
         if tools.loader:  # tmux picks its UTF-8 locale itself, but must be able to find one.
             env |= {"LC_ALL": "C", "LOCPATH": f"{tools.root}/locale"}
-            env["TMUX"], socket = self._scratch, ()  # Out of the sight of `pkill -f dev`.
+            env["TMUX"], socket = self.scratch, ()  # Out of the sight of `pkill -f dev`.
         if keep_state:
-            env["TBENCH_STATE"] = f"{self._scratch}.env"
+            env["TBENCH_STATE"] = "1"
         if for_person:
             env["TBENCH_PERSON"] = "1"
         argv = tools.program(
@@ -136,6 +154,10 @@ class Terminal:
         """Our shell waits for a command, and nothing of one has been typed."""
         return self._at_prompt and not self.exited
 
+    @property
+    def can_save_state(self) -> bool:
+        return self._takes_pastes and self.at_prompt
+
     async def until_prompt(self, timeout: float | None = _RETURN_TIMEOUT) -> bool:
         if await self._until(lambda: self._at_prompt, timeout):
             await self._until(lambda: self._prompt_drawn, _DRAWING_TIMEOUT)
@@ -161,6 +183,20 @@ class Terminal:
         for command in byte_commands(data):
             await self._ask(command)
 
+    async def send_unrecorded(self, text: str, timeout: float) -> bool:
+        """Type something of our own, and say whether the shell then came back to its prompt."""
+        self._at_prompt = self._prompt_drawn = False
+        await self.send(text.encode())
+        return await self.until_prompt(timeout)
+
+    async def contents(self) -> Contents | None:
+        """Unlike a look, this changes nothing. None if the terminal has ended."""
+        replies = await self._ask("capture-pane -p -S -", "display-message -p '#{cursor_y}'")
+        if replies is None or replies[0].cut or not (row := b"".join(replies[1].lines)).isdigit():
+            return None
+        lines = _lines(replies[0])
+        return Contents(tuple(lines), min(int(row), self._size[1] - 1), self._size[1])
+
     async def enter(self, line: str) -> None:
         """Type a line as a person would, and wait until the shell asks for another."""
         await self.press(Keys(f"{line}\n", math.inf, until_idle=True))
@@ -179,7 +215,7 @@ class Terminal:
             text = line.removesuffix("\n").replace(_END_OF_PASTE, "")
             text = text if text.isprintable() else f"{_PASTE}{text}{_END_OF_PASTE}"
         else:  # Another shell may read it. In braces it cannot swallow our part as its input.
-            name, self._shows_wrapper = os.urandom(4).hex(), True
+            name, self.shows_wrapper = os.urandom(4).hex(), True
             self._awaited = name.encode()
             text = f"{{ printf '\\033]7770;begin\\007'\n{line}\n"
             text += f"}}; printf '\\033]7770;{name};%s\\007' \"$?\""
@@ -202,17 +238,17 @@ class Terminal:
         replies = await self._ask("capture-pane -p -S -", "clear-history")
         self._cast.flush()
         if replies is None:
-            return Observation(self._screen, None, shell_exited=True)
-        previous, height = self._screen, self._size[1]
+            return Observation(self.screen, None, shell_exited=True)
+        previous, height = self.screen, self._size[1]
         lines = _lines(replies[0])
-        self._screen = self._unwrapped(lines[-height:])
+        self.screen = self._unwrapped(lines[-height:])
         whole = self._unwrapped(lines)
         new_output = None
         if replies[0].cut or len(lines) >= _FULL_HISTORY:
             new_output = f"{CUT_MARKER}\n{whole}"
         elif whole.startswith(previous) and whole != previous:
             new_output = whole[previous.rfind("\n") + 1 :]
-        return Observation(self._screen, new_output, self.exited)
+        return Observation(self.screen, new_output, self.exited)
 
     async def stop_foreground(self) -> bool:
         """Kill the shell and its foreground job, and say whether that worked."""
@@ -227,7 +263,7 @@ class Terminal:
                 if not self._at_prompt:
                     await self.run_line(":", _CATCH_UP_TIMEOUT)  # After whatever was typed ahead.
                     await self._until(lambda: self._at_prompt, _RETURN_TIMEOUT)
-        state = await self._sandbox.download(f"{self._scratch}.env", _MAX_STATE)
+        state = await self._sandbox.download(f"{self.scratch}.env", _MAX_STATE)
         pairs = (pair.partition("=") for pair in (state.text() if state else "").split("\0"))
         return {name: value for name, equals, value in pairs if name and equals}
 
@@ -239,7 +275,7 @@ class Terminal:
 
     def _unwrapped(self, lines: list[str]) -> str:
         text = "\n".join(lines).rstrip()
-        return _WRAPPER.sub("", text) if self._shows_wrapper else text
+        return _WRAPPER.sub("", text) if self.shows_wrapper else text
 
     async def _ask(self, *commands: str) -> list[CommandReply] | None:
         try:
@@ -279,6 +315,8 @@ class Terminal:
             self.exited |= notice[1] == b"exit"
             self._takes_pastes |= notice[1] == b"pastes"
             self._wants_more = notice[1] == b"more"
+            if notice[3]:
+                self.last_status, self.last_pid = int(notice[2]), int(notice[3]) or None
             if self._output and notice[1] in (self._awaited, b"exit"):
                 self._output(stream[taken:end])
                 self._output, self._exit_code = None, int(notice[2]) if notice[2] else None

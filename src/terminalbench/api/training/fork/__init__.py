@@ -1,0 +1,1 @@
+"""A fork is a new episode in the same state as another, or an error."""

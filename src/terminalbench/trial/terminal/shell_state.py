@@ -1,0 +1,115 @@
+"""This reads the state of a terminal's shell, and gives it to another. See `scripts/state.sh`."""
+
+import asyncio
+import posixpath
+import shlex
+from dataclasses import dataclass
+
+from terminalbench.sandbox.protocol import Sandbox
+from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.trial.terminal.terminal import Contents, Terminal
+
+# The shell runs what is bound to a key with no trace in its history or in `$?`.
+_SAVE, _RUN_THEN_SAVE = "\x1b[7770~", "\x1b[7771~"
+_END = "# end\n"
+_TIMEOUT = 10
+_MAX_STATE = 8 * 2**20
+_ENTER_AGAIN = """__tbench_old=${OLDPWD-}; builtin cd -- "$PWD"
+if [[ $__tbench_old ]]; then OLDPWD=$__tbench_old; else builtin unset OLDPWD; export OLDPWD; fi
+"""
+
+
+@dataclass(frozen=True)
+class ShellState:
+    """This is a shell that waits at its prompt, and what its terminal shows."""
+
+    script: str
+    """It restores the folder, variables, functions, aliases, options, traps and umask."""
+    history: bytes
+    status: int
+    contents: Contents
+    prompt: str
+    """The part of the cursor's line that the shell draws."""
+    scratch: str
+    """Where there is no isolation, the sandbox's own paths begin with this."""
+
+    @property
+    def unrestorable(self) -> list[str]:
+        lines = self.script.partition("builtin cd")[0].splitlines()
+        return [line.removeprefix("#! ") for line in lines]
+
+
+async def save(terminal: Terminal, sandbox: Sandbox) -> ShellState | None:
+    """None unless the shell is at its prompt, and answers."""
+    if not terminal.can_save_state or not (before := await terminal.contents()):
+        return None
+    if not await terminal.send_unrecorded(_SAVE, _TIMEOUT):
+        await terminal.send_unrecorded("\x15", 0)  # Whatever the key left on the line goes.
+        return None
+    script, history, after = await asyncio.gather(
+        _saved_script(terminal, sandbox),
+        sandbox.download(f"{terminal.scratch}.history", _MAX_STATE),
+        terminal.contents(),
+    )
+    if not (script and after):
+        return None
+    lines = (history and history.whole_file()) or b""
+    scratch = sandbox.facts.tools.scratch
+    state = ShellState(script, lines, terminal.last_status, before, after.cursor_line, scratch)
+    if after != before:  # The shell has drawn its prompt over a line that did not end.
+        await repaint(terminal, sandbox, state)
+    return state
+
+
+async def repaint(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> None:
+    await _run_then_save(terminal, sandbox, _painting(state))
+
+
+async def enter_folder_again(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> bool:
+    """For a shell whose sandbox has been given another root file system."""
+    return await _run_then_save(terminal, sandbox, _ENTER_AGAIN + _painting(state))
+
+
+async def restore(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> str | None:
+    """Give a new shell that state, and say what differs if it then has another."""
+    script = state.script.replace(state.scratch, sandbox.facts.tools.scratch)
+    whole = (
+        '__tbench_only_define=1 . "$__tbench_script"\n'
+        'builtin history -c; HISTTIMEFORMAT= builtin history -r "$__tbench_scratch.earlier"\n'
+        f"{script}builtin return {state.status}\n"
+    )
+    await _upload(terminal, sandbox, restore=whole, earlier=state.history, first=_painting(state))
+    for keys in ('. "$__tbench_scratch.restore" 2>/dev/null && :\n', _RUN_THEN_SAVE):
+        if not await terminal.send_unrecorded(keys, _TIMEOUT):
+            return "the new shell does not answer"
+    found = await _saved_script(terminal, sandbox) or ""
+    differing = sorted({*script.splitlines()} ^ {*found.splitlines()})
+    return f"the shell differs in `{differing[0][:200]}`" if differing else None
+
+
+async def _run_then_save(terminal: Terminal, sandbox: Sandbox, script: str) -> bool:
+    await _upload(terminal, sandbox, first=script)
+    return await terminal.send_unrecorded(_RUN_THEN_SAVE, _TIMEOUT)
+
+
+async def _saved_script(terminal: Terminal, sandbox: Sandbox) -> str | None:
+    found = await sandbox.download(f"{terminal.scratch}.state", _MAX_STATE)
+    script = ((found and found.whole_file()) or b"").decode(errors="surrogateescape")
+    return script if script.endswith(_END) else None
+
+
+async def _upload(terminal: Terminal, sandbox: Sandbox, **files: str | bytes) -> None:
+    folder, name = posixpath.split(terminal.scratch)
+    entries = (
+        Entry(f"{name}.{end}", t.encode(errors="surrogateescape") if isinstance(t, str) else t)
+        for end, t in files.items()
+    )
+    await sandbox.upload(Tree(tuple(entries)), folder)
+
+
+def _painting(state: ShellState) -> str:
+    """A command that draws the terminal's contents, but for the prompt."""
+    contents = state.contents
+    lines, unended = "\n".join(contents.lines), contents.cursor_line.removesuffix(state.prompt)
+    drawn = f"\x1b[H\x1b[2J\x1b[3J{lines}\x1b[{contents.row + 1}H\x1b[K{unended}"
+    return f"builtin printf %s {shlex.quote(drawn)} >/dev/tty\n"
