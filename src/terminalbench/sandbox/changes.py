@@ -76,10 +76,9 @@ def find_changes(
             existed = bool(below or before)
             if stat.S_ISDIR(mode):
                 complete &= found.path.count("/") < MAX_DEPTH
-                is_same = before is not None and before[0] == found.status.st_ino
                 hides = bool(below) and (found.hides_below or _is_opaque(_place(found)))
                 holders[found.path] = () if hides else below
-                if hides and not is_same:
+                if hides and before != signature(found.status):
                     changes.append(Change("/" + found.path, "deleted"))
                     existed, before = False, None
                 if not existed:
