@@ -33,6 +33,8 @@ def _join(user: object) -> None:
     with _lock:
         if not ray.is_initialized():
             quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+            # Even so, Ray would tell of a lost node on standard output, which --json needs.
+            ray._private.worker._worker_logs_enabled = False
             try:
                 ray.init("auto", **quiet)
             except (ConnectionError, RuntimeError, ValueError) as error:
@@ -49,4 +51,5 @@ def _leave(user: object) -> None:
     with _lock:
         if _users == {user}:
             ray.shutdown()
+            ray._private.worker._worker_logs_enabled = True
         _users.discard(user)

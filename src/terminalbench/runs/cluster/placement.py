@@ -18,7 +18,7 @@ from ray.util.scheduling_strategies import (
 
 from terminalbench import __version__
 from terminalbench.core.aio import uninterrupted
-from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.cluster.connection import connection
 from terminalbench.runs.cluster.handle import WorkerHandle
 from terminalbench.runs.cluster.reservations import Block, Needs, Reservations
@@ -55,6 +55,8 @@ class Role:
     follow: Callable[[WorkerHandle], Awaitable[None]]
     """This runs for as long as each worker lives."""
     waits_for_model: bool
+    make_room: Callable[[int], None] = lambda count: None
+    """When the cluster is full, this may release up to so many places."""
 
 
 @dataclass(eq=False)
@@ -96,7 +98,7 @@ class Cluster:
             [Path(os.path.abspath(path)) for path in private],
             role.briefing,
         )
-        self._shipper, self._reservations = Shipper(setup), Reservations()
+        self._shipper, self._reservations = Shipper(setup), Reservations(role.make_room)
         self.workers: list[WorkerHandle] = []
         self._background: set[asyncio.Task[None]] = set()
         self._is_closed = False
@@ -128,18 +130,25 @@ class Cluster:
                 return f"{wanted:g} {unit}, and the cluster has {had:g}"
         return None
 
-    async def place(self, task: Task, near: WorkerHandle | None = None) -> Place:
-        """Wait for room. It is in the worker `near` if that one's node has any."""
+    async def place(self, task: Task) -> Place:
+        """Wait for room on any node."""
         await self._shipper.shipment(task)  # Nothing is reserved while an image is built.
-        needs, block = self.needs(task), None
-        self._check_open()
-        if near and not needs.gpus:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_NEARBY_SECONDS):
-                    block = await self._reservations.take(needs, near.node)
-        block = block or await self._reservations.take(needs)
-        self._check_open()
-        place = Place(worker := self._worker_for(block, near), block)
+        block = await self._reservations.take(self.needs(task))
+        return await self._occupy(self._worker_for(block), block, task)
+
+    async def place_in(self, worker: WorkerHandle, task: Task) -> Place | None:
+        """None if that worker's node has no room."""
+        if not worker.is_shared:
+            return None
+        try:
+            async with asyncio.timeout(_NEARBY_SECONDS):
+                block = await self._reservations.take(self.needs(task), worker.node)
+        except TimeoutError:
+            return None
+        return await self._occupy(worker, block, task)
+
+    async def _occupy(self, worker: WorkerHandle, block: Block, task: Task) -> Place:
+        place = Place(worker, block)
         worker.load += 1
         if worker.idle:
             worker.idle.cancel()
@@ -175,28 +184,21 @@ class Cluster:
 
     async def close(self) -> None:
         self._is_closed = True
+        self._reservations.refuse_more()
         for worker in [*self.workers]:
             self._retire(worker)
         await asyncio.gather(*self._background, return_exceptions=True)
         await self._reservations.close()
         await self._shipper.close()
 
-    def _check_open(self) -> None:
-        if self._is_closed:
-            raise Fault(Party.HARNESS, "The cluster was closed.")
-
-    def _worker_for(self, block: Block, near: WorkerHandle | None) -> WorkerHandle:
+    def _worker_for(self, block: Block) -> WorkerHandle:
         options: dict[str, Any] = {"num_gpus": block.needs.gpus}
         if block.needs.gpus:  # Ray assigns GPUs to a process, so such a trial has its own.
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(block.group, 0)
         else:
-            here = [one for one in self.workers if one.node == block.node and one.is_shared]
-            if (
-                found := near
-                if near in here
-                else next((w for w in here if w.load < MAX_LOAD), None)
-            ):
-                return found
+            for worker in self.workers:
+                if worker.node == block.node and worker.is_shared and worker.load < MAX_LOAD:
+                    return worker
             options["scheduling_strategy"] = NodeAffinitySchedulingStrategy(block.node, soft=False)
         actor = self._actor_class.options(**_ACTOR_OPTIONS, **options).remote()
         worker = WorkerHandle(actor, block.node, self._on_loss, is_shared=not block.needs.gpus)

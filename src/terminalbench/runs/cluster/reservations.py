@@ -8,7 +8,7 @@ import asyncio
 import logging
 import math
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,7 +24,9 @@ log = logging.getLogger(__name__)
 _REVIEW_INTERVAL = 0.5
 _LONGEST_REUSE = 30
 """Seconds. An older block goes back to Ray once it is empty, so that other users get a turn."""
-_PATIENCE = 20
+_MAKE_ROOM_AFTER = 2
+_WARN_AFTER = 20
+_CLOSED = "The pool was closed while this waited for room."
 _MAX_BLOCK_MEMORY = 4 * 2**30
 _PRECISION = 10_000
 """Ray counts resources in so many parts."""
@@ -95,7 +97,9 @@ class _Queue:
 class Reservations:
     """This gives out places in blocks, which it takes from Ray and returns as they are needed."""
 
-    def __init__(self) -> None:
+    def __init__(self, make_room: Callable[[int], None]) -> None:
+        """`make_room` is told how many callers have long been waiting."""
+        self._make_room = make_room
         self._queues: dict[tuple[Needs, str | None], _Queue] = {}
         self._blocks: dict[Needs, list[Block]] = {}
         """Those that were granted and may be given out, oldest first."""
@@ -103,9 +107,12 @@ class Reservations:
         self._live: set[Block] = set()
         self._reviewing = asyncio.create_task(self._review())
         self._has_warned = False
+        self._is_open = True
 
     async def take(self, needs: Needs, node: str | None = None) -> Block:
         """Wait for a place, which is the caller's until `give_back`."""
+        if not self._is_open:
+            raise Fault(Party.HARNESS, _CLOSED)
         queue = self._queues.setdefault((needs, node), _Queue())
         if not queue.waiting:
             queue.served_at = running_time()
@@ -140,10 +147,13 @@ class Reservations:
                 if not block.taken:
                     self._end(block)
 
+    def refuse_more(self) -> None:
+        self._is_open = False
+        for queue in self._queues.values():
+            self._refuse(queue, Fault(Party.HARNESS, _CLOSED))
+
     async def close(self) -> None:
         self._reviewing.cancel()
-        for queue in self._queues.values():
-            self._refuse(queue, Fault(Party.HARNESS, "The cluster was closed."))
         for block in [*self._live]:
             self._end(block)
         await asyncio.wait([self._reviewing, *self._holding])
@@ -208,15 +218,18 @@ class Reservations:
                 while queue.requests and queue.shortfall + queue.requests[-1].places <= 0:
                     self._end(queue.requests.pop())
                 self._request(needs, node)
-                if queue.waiting and now - queue.served_at > _REVIEW_INTERVAL:
+                if queue.waiting and (stalled := now - queue.served_at) > _REVIEW_INTERVAL:
                     self._halve_smallest(queue, node)
-                if queue.waiting and now - queue.served_at > _PATIENCE and not self._has_warned:
-                    self._has_warned = True
-                    log.warning(
-                        "Waiting for room on the cluster: %d more sandboxes need %s each. "
-                        "Add nodes, or reserve less with --overcommit.",
-                        *(len(queue.waiting), needs),
-                    )
+                    if node is None:
+                        self._report_stall(needs, len(queue.waiting), stalled)
+
+    def _report_stall(self, needs: Needs, count: int, seconds: float) -> None:
+        if seconds > _MAKE_ROOM_AFTER:
+            self._make_room(count)
+        if seconds > _WARN_AFTER and not self._has_warned:
+            self._has_warned = True
+            advice = "Add nodes, or reserve less with --overcommit."
+            log.warning("The cluster is full, and %d wait for %s each. %s", count, needs, advice)
 
     def _halve_smallest(self, queue: _Queue, node: str | None) -> None:
         """A node may have room for some of a block, and not for all of it."""

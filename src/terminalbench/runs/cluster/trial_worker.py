@@ -4,8 +4,8 @@ import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from terminalbench.runs.cluster.messages import (
     draft_of,
 )
 from terminalbench.runs.cluster.worker import Worker
+from terminalbench.runs.loading import passed_variables
 from terminalbench.runs.records import result_files
 from terminalbench.runs.setup import RunSetup, set_up_run
 from terminalbench.tasks.load import TaskSet
@@ -91,7 +92,6 @@ class TrialWorker(Worker):
     setup: RunSetup
 
     async def set_up(self, briefing: WorkerSetup) -> RunSetup:
-        os.environ.update(briefing.variables)
         config = briefing.unpacked(self.scratch)
         self._meter = WorkerMeter(briefing.cost_limit)
         self._mirrors: dict[Path, _Mirror] = {}
@@ -99,7 +99,8 @@ class TrialWorker(Worker):
         opening = set_up_run(
             config, TaskSet("", ()), self._meter, earlier=briefing.model, inputs=briefing.inputs
         )
-        setup = await self.stack.enter_async_context(opening)
+        with _variables(briefing.variables):
+            setup = await self.stack.enter_async_context(opening)
         if setup.configured.prompt_digest != briefing.prompt_digest:
             raise UsageError(f"{setup.agent.name} is not the driver's. Install the same one there.")
         await setup.prepare()
@@ -150,6 +151,19 @@ class TrialWorker(Worker):
             draft_of(trial.directory, name).write_bytes(text.encode(errors="replace"))
         steps = (replace(one, verdict=replace(one.verdict, output="")) for one in record.steps)
         return replace(record, trajectory={}, steps=tuple(steps))
+
+
+@contextmanager
+def _variables(given: Mapping[str, str]) -> Iterator[None]:
+    """Only for a while, since the node's own HOME or PATH may be among them."""
+    earlier = passed_variables(given)
+    os.environ.update(given)
+    try:
+        yield
+    finally:
+        for name in given:
+            del os.environ[name]
+        os.environ.update(earlier)
 
 
 def _is_ours(marker: Path) -> bool:

@@ -33,6 +33,10 @@ class Raised:
     args: tuple[object, ...]
     attributes: dict[str, Any]
 
+    @classmethod
+    def of(cls, error: Exception) -> "Raised":
+        return cls(type(error), error.args, vars(error))
+
     def error(self) -> Exception:
         error = self.kind.__new__(self.kind, *self.args)
         vars(error).update(self.attributes)
@@ -77,7 +81,7 @@ class Worker:
                 raise Fault(Party.HARNESS, "Its worker was told to stop.")
             return work.result()
         except self.expected as error:
-            return Raised(type(error), error.args, vars(error))
+            return Raised.of(error)
 
     async def cancel(self, number: int) -> None:
         self._cancelled.add(number)
