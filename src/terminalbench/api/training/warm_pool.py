@@ -32,13 +32,19 @@ from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
-_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "executor")
+_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id")
 
 
 class WarmPool:
     """This holds a dataset's back ends, and the sandboxes that wait for a trainer."""
 
-    def __init__(self, tasks: str | os.PathLike[str], ready: int, options: EvalOptions) -> None:
+    def __init__(
+        self,
+        tasks: str | os.PathLike[str],
+        ready: int,
+        options: EvalOptions,
+        loaded: TaskSet | None = None,
+    ) -> None:
         """`ready` sandboxes are kept started, for the tasks that were taken last."""
         given = checked_options(options)
         for name in given:
@@ -46,7 +52,7 @@ class WarmPool:
                 raise UsageError(f"{name} is for a run with an agent of ours. Leave it out.")
         self._keeps_logs = "results_dir" in given
         self._config = make_config(os.fspath(tasks), layers=[{"keep_changes_mb": 0}, given])
-        self._loaded: TaskSet = load_tasks(self._config, has_agent=False)
+        self._loaded: TaskSet = loaded or load_tasks(self._config, has_agent=False)
         refuse_inputs("An episode", AS_TEXT, self._loaded.tasks, AgentInputs())
         self.tasks = {task.id: task for task in self._loaded.tasks}
         self._ready = ready
@@ -57,8 +63,9 @@ class WarmPool:
         self._stack = AsyncExitStack()
         self._setup: TrialSetup | None = None
 
-    async def open(self) -> None:
-        self._setup = await self._stack.enter_async_context(
+    async def open(self, setup: TrialSetup | None = None) -> TrialSetup:
+        """A cluster's worker brings its own `setup`, and adds to `tasks` as they arrive."""
+        self._setup = setup or await self._stack.enter_async_context(
             set_up_trials(self._config, self._loaded)
         )
         # More at once would only make each of them late.
@@ -68,6 +75,7 @@ class WarmPool:
             if self._keeps_logs
             else self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-"))
         )
+        return self._setup
 
     async def close(self) -> None:
         self._setup = None
