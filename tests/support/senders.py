@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager, nullcontext
 from support.model_server import ModelServer
 from terminalbench.models.client import Model
 from terminalbench.models.gateway.server import Gateway
+from terminalbench.models.model import Reply
 from terminalbench.models.settings import resolve_model
 from terminalbench.models.usage import Usage
 
@@ -34,7 +35,10 @@ class Notes:
 
     def asked(self, prompt):
         self.prompts.append(prompt)
-        return lambda reply, cut_off=False: reply and self.replies.append(reply)
+        return lambda reply, cut_off=False: isinstance(reply, Reply) and self.replies.append(reply)
+
+    async def stored_reply(self, request):
+        return None
 
 
 @asynccontextmanager

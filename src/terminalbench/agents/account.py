@@ -1,11 +1,16 @@
 """The sender of model requests reaches a trial's clock, budget and record through this."""
 
 from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING
 
+from terminalbench.agents.replay.trial import ReplayedTrial
 from terminalbench.models.model import Reply
 from terminalbench.models.usage import Usage
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trial import Trial
+
+if TYPE_CHECKING:
+    from terminalbench.models.request import Request
 
 CUT_OFF = {"cut_off": True, "tokens_estimated": True}
 MAX_LOST = 10
@@ -44,6 +49,10 @@ class TrialAccount:
 
     def note_translation(self, description: str) -> None:
         self._trial.note_translation(description)
+
+    async def stored_reply(self, request: "Request") -> Reply | None:
+        trial = self._trial
+        return await trial.stored_reply(request) if isinstance(trial, ReplayedTrial) else None
 
     def end_with_refusal(self, reply: Reply) -> StopReason:
         """Record the model's refusal, or the provider's block, which made no call of the model."""

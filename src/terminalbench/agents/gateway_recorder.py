@@ -148,9 +148,14 @@ class GatewayRecorder(TrialAccount):
                 step = record.add_user(text) if message.role == "user" else record.add_system(text)
             exchange.steps.append(step)
 
-    def _answer(self, exchange: _Exchange, reply: Reply | None, *, cut_off: bool = False) -> None:
-        if reply is None:
+    def _answer(
+        self, exchange: _Exchange, reply: Reply | Failure, *, cut_off: bool = False
+    ) -> None:
+        if isinstance(reply, Failure):
             self._unanswered[exchange.parent, exchange.history] = exchange
+            before = exchange.steps or (exchange.parent.steps if exchange.parent else [])
+            if before and not reply.cause.passes:
+                self._trajectory.note_failure(before[-1], reply.cause.name.lower())
             return
         follows = exchange.parent.reply_step if exchange.parent else 0
         calls, extra = _recorded(reply.calls), CUT_OFF if cut_off else None

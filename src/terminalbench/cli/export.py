@@ -53,6 +53,12 @@ def main(args: argparse.Namespace) -> int:
     if kind == "chat":
         _export_chat(stores, args)
         return 0
+    for store in stores:
+        if store.plan.retry:
+            raise UsageError(
+                f"{store.directory}: is a retry, whose attempts would count as a score in {kind}. "
+                "Leave it out. Its conversations can be exported, and details/ has the rest."
+            )
     if kind == "harbor":
         _export_job(stores, args.output)
         return 0
@@ -85,7 +91,11 @@ def _export_chat(stores: "list[RunStore]", args: argparse.Namespace) -> None:
     from terminalbench.runs.reading.conversations import conversations
 
     least = 1 if args.min_reward is None else args.min_reward
-    found = (one for run in stores for one in conversations(run, least, args.keep_flagged))
+    found = (
+        one | {"retry": run.plan.retry} if run.plan.retry else one
+        for run in stores
+        for one in conversations(run, least, args.keep_flagged)
+    )
     if (first := next(found, None)) is None:
         raise UsageError(
             f"No attempt by a model has a reward of {least:g} or more"

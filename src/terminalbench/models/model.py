@@ -108,11 +108,15 @@ class Reply:
     garbled: bool = False
     """The server could not parse what the model wrote."""
     id: str | None = None
+    replayed_from: str | None = None
+    """The model that gave it in a stored attempt. Its usage was paid for there."""
 
     @property
     def message(self) -> Message:
         """The reply as it goes back to the model, its tool calls included."""
-        return Message("assistant", self.text, self.verbatim)
+        if self.verbatim:
+            return Message("assistant", self.text, self.verbatim)
+        return Message("assistant", self.text, calls=self.calls, reasoning=self.reasoning)
 
 
 class ContextOverflow(Exception):

@@ -38,8 +38,11 @@ class Listener(Protocol):
     def has_begun(self) -> bool:
         """Some of it has gone out, so the request cannot be tried again."""
 
-    def expect(self, protocol: ApiProtocol, headers: Mapping[str, str]) -> None:
-        """A try has been accepted. Whatever an earlier one left unsent is void."""
+    def expect(self, protocol: ApiProtocol | None, headers: Mapping[str, str]) -> None:
+        """A try has been accepted. Whatever an earlier one left unsent is void.
+
+        There is no `protocol` for a stored reply.
+        """
 
     async def receive(self, events: Sequence[tuple[bytes, Json]], assembly: Assembly) -> None:
         """Raises `ConnectionError` once the agent has hung up."""

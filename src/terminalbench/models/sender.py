@@ -65,6 +65,9 @@ class Account(Protocol):
 
     def note_translation(self, description: str) -> None: ...
 
+    async def stored_reply(self, request: Request) -> Reply | None:
+        """The reply of an earlier attempt, while that is being replayed."""
+
 
 class Sender:
     """This serves one agent in one trial, and remembers the changes that the server asked for."""
@@ -99,6 +102,8 @@ class Sender:
 
         None if the listener hung up.
         """
+        if stored := await self._account.stored_reply(request):
+            return stored
         if refresh := self.endpoint.meter.refresh:
             with self._account.awaiting_provider():
                 began = running_time()

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from typing import Any, NoReturn
 
 from terminalbench.reports.diagnostics import Diagnostic, InvalidReport, bounded
@@ -43,10 +44,22 @@ def _read(path: str | os.PathLike[str]) -> bytes:
                 if len(data) <= MAX_BYTES:
                     return data
     except OSError as error:
+        if _is_retry(os.path.dirname(path)):
+            fix = "A retry goes on from a turn of another attempt. Name a run of `tbench eval`."
+            raise _UnreadableJson("a run's report", "a retry, which is no score", fix) from None
         fix = f"Check that {os.fspath(path)} exists and that you may read it."
         raise _UnreadableJson("a readable file", error.strerror or str(error), fix) from None
     fix = "Check that this is a report. If it is, keep its bulky data in another file."
     raise _UnreadableJson(f"at most {MAX_BYTES // 2**20} MiB", "a larger file", fix)
+
+
+def _is_retry(folder: str) -> bool:
+    with (
+        suppress(OSError, ValueError, AttributeError),
+        open(f"{folder or '.'}/run.json", "rb") as plan,
+    ):
+        return bool(json.load(plan).get("retry"))
+    return False
 
 
 def _parse(data: bytes) -> Any:

@@ -13,6 +13,7 @@ from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.values import Json, known, shorten
 from terminalbench.runs.plan import PlannedTask
+from terminalbench.runs.retry_summary import retry_summary
 from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
 
@@ -21,6 +22,9 @@ _REFUSALS_LISTED = 5
 
 def write_report(store: RunStore) -> None:
     plan = store.plan
+    if plan.retry:  # It gets no report, so nothing can compare, rank or gate it.
+        publish(store.directory / "summary.md", retry_summary(store))
+        return
     run: Json = {
         "id": store.directory.absolute().name,
         "timestamp": plan.created,

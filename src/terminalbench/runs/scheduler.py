@@ -48,6 +48,10 @@ class Scheduler:
     """This decides what runs next, what is tried again, and when the run must stop."""
 
     def __init__(self, setup: RunSetup, executor: Executor, store: RunStore) -> None:
+        if store.plan.retry:  # Also when it is resumed.
+            from terminalbench.runs.replaying import replaying_executor
+
+            executor = replaying_executor(setup, store)
         self._setup, self._executor, self._store = setup, executor, store
         self._tasks = {task.id: task for task in setup.tasks.tasks}
         self._planned = {task.id: task for task in store.plan.tasks}

@@ -9,6 +9,9 @@ from enum import StrEnum
 
 from terminalbench.core.errors import Party
 
+INEXACT_REPLAY = "inexact-replay"
+"""The kind of flag of a retry that went on from another state than the stored one."""
+
 
 class StopReason(StrEnum):
     """This says why the agent stopped working. The tests run after each of them."""

@@ -15,6 +15,8 @@ SCHEMA_VERSION = "ATIF-v1.7"
 NEW_CONTEXT = {"new_context": True}
 """In a step's `extra`: the model saw none of the steps before it."""
 
+_MAX_FAILURES = 100
+
 Json = dict[str, Any]
 
 
@@ -59,6 +61,8 @@ class Trajectory:
         on_charge: Callable[[float], None] | None = None,
     ) -> None:
         self.usage = Usage()
+        self.replayed = Usage()
+        """What the replayed turns used in their own attempt. It is no part of `usage`."""
         self.turns = 0
         """Agent steps so far."""
         self._agent = _plain(
@@ -102,6 +106,13 @@ class Trajectory:
         step = self._steps[step_id - 1]
         self._steps[step_id - 1] = step | {"extra": step.get("extra", {}) | NEW_CONTEXT}
 
+    def note_failure(self, step_id: int, cause: str) -> None:
+        """A request that ended with this step, or its results, got an error that the agent saw."""
+        step = self._steps[step_id - 1]
+        extra = step.get("extra", {})
+        causes = [*extra.get("failed_requests", ()), cause][:_MAX_FAILURES]
+        self._steps[step_id - 1] = step | {"extra": extra | {"failed_requests": causes}}
+
     def name_model(self, step_id: int, name: str) -> None:
         """For a step of another model than the run's."""
         self._steps[step_id - 1] = self._steps[step_id - 1] | {"model_name": _plain(name)}
@@ -129,13 +140,16 @@ class Trajectory:
         follows: int | None = None,
     ) -> int:
         """`follows` is the reply before it, if not the latest, and 0 if there is none."""
+        extra = (extra or {}) | _oddities(reply)
+        if reply.replayed_from:
+            return self._add_replayed(reply, calls, extra)
         return self.add_agent(
             reply.text,
             calls,
             usage=reply.usage,
             reasoning=reply.reasoning,
             sampled=reply.sampled,
-            extra=(extra or {}) | {"refused": True} if reply.refused else extra,
+            extra=extra or None,
             follows=follows,
         )
 
@@ -198,6 +212,18 @@ class Trajectory:
             **_present(subagent_trajectories=others or None),
         }
 
+    def _add_replayed(self, reply: Reply, calls: Sequence[RecordedCall], extra: Json) -> int:
+        """Its metrics stand apart, so that no reader counts them again."""
+        fields = _present(
+            model_name=reply.replayed_from,
+            reasoning_content=reply.reasoning or None,
+            tool_calls=_calls(calls, self.turns),
+            extra=extra | {"replayed": {"metrics": _metrics(reply.usage)}},
+        )
+        self.turns += 1
+        self.replayed += reply.usage
+        return self._add("agent", reply.text, is_copied_context=True, **fields)
+
     def _conversations(self) -> tuple[list[Json], list[Json]]:
         """The main one's steps, and the others as trajectories. Each numbers its steps from 1."""
         aside = {step_id for side in self._side_conversations for step_id in side.step_ids}
@@ -252,6 +278,22 @@ class Trajectory:
     def _announce(self, index: int = -1) -> None:
         if self._on_step:
             self._on_step(self._steps[index])
+
+
+def is_replayed(step: Json) -> bool:
+    """Whether it is a turn that a retry took from a stored attempt."""
+    return "replayed" in step.get("extra", {})
+
+
+def is_turn(step: Json) -> bool:
+    """Whether it has a number for readers. A history that the agent was given has none."""
+    return step["source"] == "agent" and (is_replayed(step) or not step.get("is_copied_context"))
+
+
+def _oddities(reply: Reply) -> Json:
+    found = {name: getattr(reply, name) for name in ("refused", "truncated", "garbled")}
+    found["malformed"] = [call.id for call in reply.calls if call.is_malformed]
+    return {name: value for name, value in found.items() if value}
 
 
 def _calls(calls: Sequence[RecordedCall], batch: object) -> list[Json] | None:

@@ -202,7 +202,7 @@ class HarborAgent:
 
     def _check_usage(self, trial: Trial, session: Session, context: Mapping[str, Any]) -> None:
         """A model can edit its agent's logs, so once it was asked they take no verdict away."""
-        seen = trial.trajectory.usage if self._model else Usage()
+        seen = trial.trajectory.usage + trial.trajectory.replayed if self._model else Usage()
         read, written = (max(context.get(f"n_{n}_tokens") or 0, 0) for n in ("input", "output"))
         if session.requests:
             is_unseen = read > _MISCOUNT * seen.prompt_tokens > 0

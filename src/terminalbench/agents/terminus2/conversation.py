@@ -4,9 +4,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING
 
+from terminalbench.agents.replay.trial import ReplayedTrial
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.params import Terminus2Params
-from terminalbench.models.model import ContextOverflow, Message, Reply
+from terminalbench.models.model import ContextOverflow, Message, Prompt, Reply
 from terminalbench.trial.trial import Trial
 
 if TYPE_CHECKING:
@@ -45,6 +46,10 @@ class Conversation:
     async def ask(self, prompt: str) -> Reply:
         """The model's next turn, which the caller must charge. Raises `ContextOverflow`."""
         self._opening = self._opening or prompt
+        if isinstance(self._trial, ReplayedTrial) and (
+            stored := await self._replay(self._trial, prompt)
+        ):
+            return stored
         nearly_full = self._is_nearly_full(prompt)
         if not nearly_full:
             try:
@@ -60,12 +65,27 @@ class Conversation:
                 continue
         return await self._take_turn(await last_resort())
 
+    async def _replay(self, trial: ReplayedTrial, prompt: str) -> Reply | None:
+        """The context is summarised where it was, whatever room the live model has."""
+        from terminalbench.models.request import Request
+
+        messages = [*self._history, Message("user", prompt)]
+        if (reply := await trial.stored_reply(Request(Prompt(messages)))) is None:
+            return None
+        if (summary := trial.replayer.summary) and summary.messages:
+            await self._screen()  # The next output is counted from this look.
+            messages = self._record(summary.description, summary.messages)
+        return self._remember(messages, reply)
+
     async def _take_turn(self, messages: list[Message]) -> Reply:
-        reply = await self._sender.complete(messages)
+        return self._remember(messages, await self._sender.complete(messages))
+
+    def _remember(self, messages: list[Message], reply: Reply) -> Reply:
         # Providers refuse to take back reasoning that led to no answer.
         answered = reply.text.strip() and not reply.truncated
-        verbatim = reply.verbatim if self._params.interleaved_thinking and answered else ()
-        self._history = [*messages, Message("assistant", _never_empty(reply.text), verbatim)]
+        thinks = self._params.interleaved_thinking and answered
+        said = reply.message if thinks else Message("assistant", _never_empty(reply.text))
+        self._history = [*messages, said]
         self._tokens = reply.usage.prompt_tokens + reply.usage.completion_tokens
         return reply
 

@@ -57,7 +57,7 @@ class Relay:
     def has_begun(self) -> bool:
         return self._sink is not None
 
-    def expect(self, protocol: ApiProtocol, headers: Mapping[str, str]) -> None:
+    def expect(self, protocol: ApiProtocol | None, headers: Mapping[str, str]) -> None:
         self.is_translating = protocol != self._protocol
         self._headers = {
             name.lower(): value

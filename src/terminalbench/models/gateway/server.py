@@ -41,10 +41,9 @@ _SILENT = logging.Logger("gateway", logging.CRITICAL + 1)
 
 
 class Recorder(Protocol):
-    """This records the reply to one request."""
+    """This records the reply to one request, or why it got none."""
 
-    def __call__(self, reply: Reply | None, *, cut_off: bool = False) -> None:
-        """None if the request failed."""
+    def __call__(self, reply: Reply | Failure, *, cut_off: bool = False) -> None: ...
 
 
 class TrialRecorder(Account, Protocol):
@@ -194,7 +193,7 @@ class Gateway:
         try:
             reply = await self._sender.send(Request(reader.prompt, original, relay, self._replies))
         except Failure as failure:
-            record(None)
+            record(failure)
             if route.is_billed and not failure.cause.passes:
                 self._note_outcome(failure)
             elif failure.cause.passes and relay.has_begun:
@@ -216,8 +215,8 @@ class Gateway:
             return await relay.fail(unread, is_translated=True)
         return await relay.finish(reply)
 
-    def _charge(self, reply: Reply | None, *, cut_off: bool = False) -> None:
-        if reply:
+    def _charge(self, reply: Reply | Failure, *, cut_off: bool = False) -> None:
+        if isinstance(reply, Reply):
             self._recorder.charge(reply.usage)
 
     def _note_outcome(self, failure: Failure | None) -> None:

@@ -1,0 +1,1 @@
+"""This replays the turns of a stored attempt, and then hands over to a live model."""

@@ -1,0 +1,265 @@
+"""This answers an agent's requests with the stored replies, until the live model takes over.
+
+Each request is matched with the next stored one of some conversation, and checked against it.
+Replies go out in the stored order, and no request reaches the live model before the last has.
+"""
+
+import asyncio
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import NoReturn
+
+from terminalbench.agents.replay.outputs import Outputs, words_of
+from terminalbench.agents.replay.pacing import Pacing
+from terminalbench.agents.replay.stored import StoredAttempt, StoredTurn, Summary
+from terminalbench.core import timers
+from terminalbench.core.errors import Fault, Party
+from terminalbench.models.failures import Failure
+from terminalbench.models.model import Message, Prompt, Reply, ToolCall
+from terminalbench.models.request import Request
+from terminalbench.trial.outcome import INEXACT_REPLAY, BudgetSpent, Flag, StopReason
+from terminalbench.trial.trial import Trial
+
+ADVICE = "To go on all the same, add --allow-differences."
+
+_GRACE = 10
+"""Seconds that a request may come later than twice its stored time."""
+_MAX_FLAGS = 5
+_OWN_ENDINGS = (StopReason.COMPLETED, StopReason.ERROR, StopReason.SHELL_EXITED)
+_PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
+
+
+@dataclass(frozen=True)
+class ReplayPlan:
+    """This says how much of a stored attempt is replayed, and for which model."""
+
+    stored: StoredAttempt
+    turn: int
+    allows_differences: bool
+    is_same_model: bool
+    is_same_task: bool
+    translations: Collection[str]
+    """Those that the stored attempt's requests went through."""
+    doubts: Sequence[str] = ()
+    """Why the replay may be inexact, whatever it shows."""
+
+    def replayer(self, trial: Trial) -> "Replayer":
+        return Replayer(self, trial)
+
+
+class Replayer:
+    """This replays the turns of a plan in one trial."""
+
+    def __init__(self, plan: ReplayPlan, trial: Trial) -> None:
+        self._plan, self._trial = plan, trial
+        self._outputs, self.pacing = Outputs(), Pacing(trial)
+        self._due = {turn: asyncio.Event() for turn in plan.stored.turns[: plan.turn]}
+        """The turns that are yet to be replayed, in order."""
+        self._open = list(plan.stored.requests)
+        """The stored requests that none has been matched with."""
+        self._call_ids: set[str] = set()
+        self._is_live = self._lacks_reasoning = False
+        self._flags = self._task_step = 0
+        self.summary: Summary | None = None
+        """What the latest reply answered, if terminus2 had summarised for it."""
+        for doubt in plan.doubts:
+            self._differs(doubt)
+
+    @property
+    def next_turn(self) -> StoredTurn | None:
+        return next(iter(self._due), None)
+
+    async def answer(self, request: Request) -> Reply | None:
+        """None if the live model is to answer. Raises a `Fault` where the replay is not exact."""
+        original, prompt, arrival = request.original, request.prompt, timers.running_time()
+        if original and not original.is_turn:
+            if original.is_billed and self._due:
+                self._refuse("had the provider compact its conversation")
+            return None
+        if prompt.follows and not self._is_live:
+            self._refuse("has the provider keep its conversation (previous_response_id)")
+
+        turn = self._match(prompt)
+        if turn:
+            self._open.remove(turn)
+            self._check(turn, prompt)
+            if turn.failure and self._due:
+                raise Failure(turn.failure, "did not take this request in the stored attempt")
+        await self._await_turns_before(turn)
+        if turn and turn in self._due:
+            return await self._replay(turn, request, arrival)
+        if self._due:
+            await self._end_as_stored(turn, arrival)
+        if turn and not self._is_live:
+            self.pacing.set_clock(turn.asked.clock)
+        self._is_live = True
+        return None
+
+    def end_step(self, how: str) -> None:
+        """The agent has stopped working on this step of the task."""
+        self._skip([turn for turn in self._due if turn.task_step == self._task_step], how)
+
+    def graded(self, reward: float | None, *, goes_on: bool) -> None:
+        if first := self.next_turn:
+            was, step = self._plan.stored.steps[self._task_step].reward, self._task_step + 1
+            if not goes_on:
+                self._skip([*self._due], f"The task ended after its step {step}")
+            elif reward != was and self._plan.is_same_task:
+                self._differs(
+                    f"Before turn {first.number}, step {step} of the task has the reward "
+                    f"{reward}, where it had {was}."
+                )
+        self._task_step += 1
+
+    def _match(self, prompt: Prompt) -> StoredTurn | None:
+        shown = _since_last_reply(prompt)
+        ids = {message.call_id for message in shown if message.call_id}
+        candidates = [
+            turn
+            for turn in self._open
+            if turn.task_step == self._task_step
+            and (turn.follows is None or self._was_replayed(turn.follows))
+            and (prompt.tools or not (turn.step and self._plan.stored.reply_to(turn).calls))
+            # Once the model is live, only the results of replayed calls are left to check.
+            and (not self._is_live or any(message.call_id in ids for message in turn.shown))
+        ]
+        if len(candidates) < 2:
+            return next(iter(candidates), None)
+        words = _words(shown)
+
+        def likeness(turn: StoredTurn) -> tuple[float, bool, float]:
+            theirs = _words(turn.shown)
+            shared = len(words & theirs) / (len(words | theirs) or 1)
+            return shared, turn.failure is not None, -turn.number
+
+        return max(candidates, key=likeness)
+
+    def _was_replayed(self, turn: StoredTurn) -> bool:
+        return turn.number <= self._plan.turn and turn not in self._due
+
+    def _check(self, turn: StoredTurn, prompt: Prompt) -> None:
+        if prompt.tools and not turn.follows:
+            return  # It has only the task and the agent's own words, which may name the model.
+        stored, shown = (
+            [message.text for message in messages if message.role != "system"]
+            for messages in (turn.shown, _since_last_reply(prompt))
+        )
+        # An agent that drops a reply repeats what came before it.
+        shown = shown[max(len(shown) - len(stored), 0) :]
+        before = turn.follows.step if turn.follows else {}
+        now = self._trial.settings.redactor.text("\n".join(shown))
+        commands = str(before.get("tool_calls") or before.get("message", ""))
+        if difference := self._outputs.difference("\n".join(stored), now, commands):
+            if turn.follows:
+                self._differs(f"Turn {turn.follows.number} differs. {difference}")
+            else:
+                self._differs(f"The opening of a conversation differs. {difference}")
+
+    async def _await_turns_before(self, turn: StoredTurn | None) -> None:
+        earlier = [
+            one
+            for one in self._due
+            if one.task_step == self._task_step and (not turn or one.number < turn.number)
+        ]
+        if not earlier:
+            return
+        expected = max(earlier[-1].answered.passed - self._trial.clock.elapsed, 0)
+        try:
+            async with timers.timeout(2 * expected + _GRACE):
+                for done in [self._due[one] for one in earlier]:
+                    await done.wait()
+        except TimeoutError:
+            self._skip([one for one in earlier if one in self._due], "The agent went on")
+
+    async def _replay(self, turn: StoredTurn, request: Request, arrival: float) -> Reply:
+        reply = self._reply(turn, request)
+        await self.pacing.advance(turn.asked, turn.answered, arrival)
+        self._done(turn)
+        if turn.extra.get("cut_off"):
+            if request.listener:
+                request.listener.cut_off(reply)
+            else:
+                self._trial.trajectory.add_reply(reply, (), turn.extra)
+            if (later := self.next_turn) and later.task_step > self._task_step:
+                await self._end_as_stored(None, arrival)
+            await asyncio.Future()  # The agent had given this request up.
+        self.summary = turn.summary
+        if request.listener:
+            request.listener.expect(None, {})
+        return reply
+
+    def _reply(self, turn: StoredTurn, request: Request) -> Reply:
+        reply, prompt = self._plan.stored.reply_to(turn), request.prompt
+        known = {tool.name for tool in prompt.tools}
+        answered = {result.call_id for result in turn.results}
+        for call in reply.calls:
+            if request.original and call.name not in known and call.id not in answered:
+                self._refuse(f"used the provider's own tool {call.name} in turn {turn.number}")
+        if prompt.options.get("tool_choice") == "none" and not (reply.text or reply.calls):
+            self._refuse(f"had the provider compact its conversation in turn {turn.number}")
+        return replace(
+            reply,
+            text=self._outputs.renamed(reply.text),
+            calls=tuple(map(self._call, reply.calls)),
+            reasoning=reply.reasoning and self._reasoning(reply, request),
+        )
+
+    def _call(self, call: ToolCall) -> ToolCall:
+        """Another provider may refuse an id that the first one made."""
+        is_usable = _PORTABLE_ID.fullmatch(call.id) and call.id not in self._call_ids
+        id = call.id if self._plan.is_same_model or is_usable else f"call_r{len(self._call_ids)}"
+        self._call_ids.add(id)
+        return replace(call, id=id, arguments=self._outputs.renamed(call.arguments))
+
+    def _reasoning(self, reply: Reply, request: Request) -> str:
+        """Only Chat Completions takes it back with no signature, and those are not stored."""
+        protocol = request.original.protocol if request.original else "openai-chat"
+        was_translated = f"{protocol} to openai-chat" in self._plan.translations
+        if self._plan.is_same_model and (protocol == "openai-chat" or was_translated):
+            return reply.reasoning
+        if not self._lacks_reasoning:
+            self._trial.note("The model is not given the reasoning of the replayed turns.")
+        self._lacks_reasoning = True
+        return ""
+
+    async def _end_as_stored(self, turn: StoredTurn | None, arrival: float) -> NoReturn:
+        """This request got no reply, in a step of the task that comes before the last replayed."""
+        stored = self._plan.stored.steps[self._task_step]
+        if stored.stop_reason in _OWN_ENDINGS:  # The agent did not wait for it.
+            expected = max(stored.stopped.passed - self._trial.clock.elapsed, 0)
+            await asyncio.sleep(2 * expected + _GRACE)
+            self._differs(f"The agent goes on where it had ended step {self._task_step + 1}.")
+        elif turn:
+            await self.pacing.advance(turn.asked, stored.stopped, arrival)
+        raise BudgetSpent(stored.stop_reason or StopReason.ERROR)
+
+    def _skip(self, turns: Sequence[StoredTurn], how: str) -> None:
+        if turns:
+            self._differs(f"{how}, and did not come to turn {turns[0].number}.")
+        for turn in turns:
+            self._done(turn)
+
+    def _done(self, turn: StoredTurn) -> None:
+        if done := self._due.pop(turn, None):
+            done.set()
+
+    def _differs(self, finding: str) -> None:
+        if not self._plan.allows_differences:
+            raise Fault(Party.HARNESS, f"The replay is not exact. {finding} {ADVICE}")
+        self._flags += 1
+        if self._flags <= _MAX_FLAGS:
+            self._trial.flag(Flag(INEXACT_REPLAY, f"The replay is not exact. {finding}"))
+
+    def _refuse(self, what: str) -> NoReturn:
+        cause = f"The agent {what}. The provider's part is not stored, so it cannot be replayed."
+        raise Fault(Party.HARNESS, f"{cause} Choose an earlier --turn.", stops_run=True)
+
+
+def _since_last_reply(prompt: Prompt) -> Sequence[Message]:
+    replies = (n for n, message in enumerate(prompt.messages, 1) if message.role == "assistant")
+    return prompt.messages[max(replies, default=0) :]
+
+
+def _words(messages: Sequence[Message]) -> set[str]:
+    return {word for one in messages for word in words_of(f"{one.call_id or ''} {one.text}")}
