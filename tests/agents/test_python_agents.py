@@ -130,7 +130,7 @@ def test_several_agents_and_models_end_with_their_comparison(tmp_path):
     with ModelServer(solve) as server:
         flags = ("--model-base-url", server.url, "--max-turns=5", "--run-id=x")
         said = tbench("eval", "task", "nop,tools", "m1,m2", *flags, cwd=tmp_path).stdout
-    assert [request.body["model"] for request in server.requests] == ["m1", "m1", "m2", "m2"]
+    assert sorted(request.body["model"] for request in server.requests) == ["m1", "m1", "m2", "m2"]
     assert {run.parent.name for run in tmp_path.glob("results/task/*/x")} == {"nop", "m1", "m2"}
     assert "COMPARABLE" in said and "tools + m2" in said
 

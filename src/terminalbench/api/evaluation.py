@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any, TypedDict, get_type_hints
 
 from terminalbench.core.errors import UsageError, suggest
 from terminalbench.runs.config import SETTINGS, RunConfig, make_config
+from terminalbench.runs.launch import run_series
 from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.rows import Row, Slot
 from terminalbench.runs.run import RunEnding
-from terminalbench.runs.series import PlannedRun, run_series
+from terminalbench.runs.series import PlannedRun
 from terminalbench.trial.outcome import flag_kinds
 
 _FOR_THE_COMMAND = ("progress", "fail_under")

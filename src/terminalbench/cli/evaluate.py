@@ -15,7 +15,7 @@ from terminalbench.runs.experiment import Settings
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = (
-        "%(prog)s TASKS [HARNESS [MODEL]] [options]\n       %(prog)s --config JOB [options]"
+        "%(prog)s TASKS [HARNESS [MODEL]] [options]\n       %(prog)s --config FILE [options]"
     )
     parser.epilog = (
         "Exit codes: 0 every trial has a verdict; 1 one has none, or accuracy is under "
@@ -46,7 +46,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="FILE",
         action="append",
         type=Path,
-        help="YAML or JSON: our settings, or a job file of Harbor's; flags win over it",
+        help="YAML or JSON: our settings, an experiment, or Harbor's job file; flags win over it",
     )
     add("--dry-run", action="store_true", help="check everything, say what would run, and stop")
     groups = add_settings(parser, lambda *_: True)
@@ -74,14 +74,9 @@ def _evaluate(args: argparse.Namespace) -> int:
     hide_from_process_list(args.model_api_key)
 
     from terminalbench.cli.progress import watcher
-    from terminalbench.cli.results import conclude
-    from terminalbench.runs.series import (
-        announce,
-        choose_experiment,
-        configure_series,
-        load_series,
-        run_series,
-    )
+    from terminalbench.cli.series import conclude_series
+    from terminalbench.runs.launch import run_series
+    from terminalbench.runs.series import choose_experiment, configure_series, load_series
 
     flags = _flags(args)
     for secret in make_config("", layers=flags).secret_variables().values():
@@ -90,22 +85,15 @@ def _evaluate(args: argparse.Namespace) -> int:
     experiment = choose_experiment(files, args.tasks, args.harness, args.model)
     configured = configure_series(experiment, files, flags)
     watch = watcher(configured[0][1].progress, as_json=args.json)
-    series = load_series(configured, asker())
+    goes_on = files.is_experiment or args.tasks is None
+    series = load_series(configured, asker(), goes_on=goes_on)
     if args.dry_run:
         from terminalbench.cli.dry_run import describe
 
-        for number, run in enumerate(series):
-            announce(series, number)
-            run_interruptibly(describe(run.config, run.tasks, as_json=args.json))
+        run_interruptibly(describe(series, goes_on=goes_on, as_json=args.json))
         return 0
-    endings = run_interruptibly(run_series(series, watch, is_job=files.job is not None))
-    if len(series) == 1:
-        return conclude(endings[0], as_json=args.json)
-
-    from terminalbench.cli.series import conclude_series
-
-    unrun = [run.config for run in series[len(endings) :]]
-    return conclude_series(endings, unrun, as_json=args.json)
+    endings = run_interruptibly(run_series(series, watch, goes_on=goes_on))
+    return conclude_series(endings, as_json=args.json)
 
 
 def _flags(args: argparse.Namespace) -> list[Settings]:

@@ -90,6 +90,10 @@ def _print_totals(store: RunStore, tally: Counts, rows: Collection[Row]) -> None
         unfinished = tally.total - len(rows)
         note = f", of which {unfinished} did not finish" if unfinished else ""
         print(f"No verdict: {tally.errors}{note}")
+    if taken := sum(bool(row.origin) for row in rows):
+        print(f"Made by earlier runs: {taken} of {tally.total} attempts")
+    if shard := store.plan.config.shard:
+        print(f"Shard: {shard}. `tbench merge` joins it with the others.")
     if flagged := sum(bool(row.flags) for row in rows):
         print(f"Flagged: {flagged}")
     if discarded := sum(len(row.discarded) for row in rows):
@@ -103,6 +107,8 @@ def _print_totals(store: RunStore, tally: Counts, rows: Collection[Row]) -> None
         read = sum(row.metrics.prompt_tokens for row in rows)
         written = sum(row.metrics.completion_tokens for row in rows)
         cost = "unknown" if store.spent is None else f"${store.spent:.4f}"
+        if taken and store.spent is not None:
+            cost += f", of which ${store.estimated_cost():.4f} in this run"
         print(f"Tokens: {read:,} in, {written:,} out. Cost: {cost}")
     print(f"Results: {console.harmless(str(store.directory))}")
 

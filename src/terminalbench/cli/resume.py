@@ -1,11 +1,14 @@
-"""`tbench resume` goes on with a run that was interrupted."""
+"""`tbench resume` goes on with a run or an experiment that was interrupted."""
 
 import argparse
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core.console import asker
+from terminalbench.core.errors import UsageError
 from terminalbench.core.settings import Effect
 from terminalbench.runs.config import RunConfig
 
@@ -14,6 +17,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = "As RUN, a file in the results' folder `experiments` resumes all of its runs."
     add_run_arguments(parser)
     add_settings(parser, lambda _, setting: setting.effect is Effect.NONE)
 
@@ -38,15 +42,33 @@ def main(args: argparse.Namespace) -> int:
     hide_from_process_list(args.model_api_key)
 
     from terminalbench.cli.progress import watcher
-    from terminalbench.cli.results import conclude
-    from terminalbench.runs.loading import reload_tasks, warn_of_added_tasks
-    from terminalbench.runs.run import resume_run
+    from terminalbench.cli.series import conclude_series
+    from terminalbench.runs.launch import resume_series
+    from terminalbench.runs.series import reload_series
+    from terminalbench.runs.series_file import read_series
     from terminalbench.runs.store import RunStore
 
-    with RunStore.open(args.run, to_write=True) as store:
-        config = changed_config(store, args)
-        watch = watcher(config.progress, as_json=args.json)
-        tasks = reload_tasks(store.plan, config, asker(), has_agent=True)
-        warn_of_added_tasks(store.plan, config)
-        ending = run_interruptibly(resume_run(store, config, tasks, watch))
-    return conclude(ending, as_json=args.json)
+    with ExitStack() as stack:
+        runs = read_series(args.run) if args.run.is_file() else [args.run]
+        stores = [stack.enter_context(RunStore.open(run, to_write=True)) for run in runs]
+        _refuse_one_for_all(stores, args)
+        stored = [(store.plan, changed_config(store, args)) for store in stores]
+        watch = watcher(stored[0][1].progress, as_json=args.json)
+        endings = run_interruptibly(resume_series(stores, reload_series(stored, asker()), watch))
+    return conclude_series(endings, as_json=args.json)
+
+
+def _refuse_one_for_all(stores: Sequence["RunStore"], args: argparse.Namespace) -> None:
+    """One address or key must not stand in for those of several models."""
+    plans = [store.plan for store in stores]
+    addresses = {plan.model["base_url"] for plan in plans if plan.model}
+    for flag, is_given, values in [
+        ("--tasks", args.tasks, {plan.options["tasks"] for plan in plans}),
+        ("--model-base-url", args.model_base_url, addresses),
+        ("--model-api-key", args.model_api_key, {url.split("/")[2] for url in addresses}),
+    ]:
+        if is_given and len(values) > 1:
+            raise UsageError(
+                f"{flag}: would hold for runs that have several: {', '.join(sorted(values))}. "
+                "Resume each run by itself."
+            )

@@ -24,12 +24,15 @@ from terminalbench.core.settings import (
 )
 from terminalbench.runs.artifacts import artifact_list
 from terminalbench.runs.mounts import mount_list
+from terminalbench.runs.shards import shard_name
 from terminalbench.runs.variables import as_control, as_stored, to_mask
 from terminalbench.tasks.network import normalise_host
-from terminalbench.trial.config import TrialConfig
+from terminalbench.trial.config import TrialConfig, whole_paths
 
 RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}
 """AgentCompass's sets of prebuilt images."""
+NO_KEY = "EMPTY"
+"""As a model's key, it keeps the provider's variable from being sent."""
 
 
 def _hosts(value: Any) -> tuple[str, ...]:
@@ -59,6 +62,8 @@ class RunConfig(TrialConfig):
         "run only tasks of this difficulty", Effect.SELECTION)
     n_tasks: int | None = setting(None, count, "tasks --n-tasks N",
         "run only the first N of those", Effect.SELECTION)
+    shard: str | None = setting(None, shard_name, "tasks --shard I/N",
+        "run only part I of N of those; `tbench merge` joins the parts", Effect.SELECTION)
     extra_instructions: tuple[str, ...] = setting((), texts, "tasks --extra-instruction TEXT",
         "add this paragraph to every instruction; repeat it for several", Effect.OVERRIDE)
     registry_url: str | None = setting(None, text, "tasks --registry-url URL",
@@ -145,6 +150,9 @@ class RunConfig(TrialConfig):
         "the run lands in DIR/<dataset>/<model or harness>/<ID>", Effect.PLAN)
     run_id: str | None = setting(None, folder_name, "results --run-id ID",
         "(default: the date and time)", Effect.PLAN)
+    from_runs: tuple[str, ...] = setting((), whole_paths, "results --from RUN",
+        "take over each attempt that still holds from this run, or from the runs below a folder",
+        Effect.PLAN)
     fail_under: float | None = setting(None, fraction, "results --fail-under X",
         "exit with 1 below this accuracy (default: 0, and 1 for one TaskSpec file)", Effect.NONE)
     progress: str = setting("auto", text, "results --progress MODE",

@@ -1,33 +1,32 @@
 """This reads `--config` and `--benchmark-params`, in our spelling, AgentCompass's and Harbor's."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.errors import UsageError
 from terminalbench.core.variables import expand_variable
 from terminalbench.runs.config import SETTINGS, VARIABLES, merge
+from terminalbench.runs.config_keys import (
+    ALIASES,
+    read_name,
+    read_settings,
+    reject_unknown,
+    table,
+)
 from terminalbench.runs.experiment import Experiment, Settings
+from terminalbench.runs.experiment_file import LISTS, Entry, has_lists, read_list
 
-_ALIASES = {
-    "task": "sample_ids",
-    "sandbox": "env",
-    "agent_timeout_multiplier": "execute_timeout_multiplier",
-    "run_timeout_multiplier": "execute_timeout_multiplier",
-    "evaluation_timeout_multiplier": "verifier_timeout_multiplier",
-    "run_timeout_seconds": "agent_timeout",
-    "evaluation_timeout_seconds": "verifier_timeout",
-}
 _BENCHMARK_PARAMS = (
     *("sample_ids", "exclude", "category", "difficulty", "repo_url"),
     *("execute_timeout_multiplier", "verifier_timeout_multiplier"),
 )
 _SECTIONS = ("benchmark", "harness", "benchmarks", "harnesses", "execution", "runtime")
-_NAMES = ("tasks", "harness", "model")
+_NAMES = (*LISTS, *LISTS.values())
 
 
 def benchmark_params(given: object, where: str) -> Settings:
-    return _settings(given, where, _BENCHMARK_PARAMS)
+    return read_settings(given, where, _BENCHMARK_PARAMS)
 
 
 class ConfigFiles:
@@ -37,24 +36,43 @@ class ConfigFiles:
         documents = [(path, _document(path)) for path in paths]
         jobs = [(path, document) for path, document in documents if _is_job(document)]
         self._own = [(path, _expand(one, path)) for path, one in documents if not _is_job(one)]
+        with_lists = [n for n, (_, one) in enumerate(self._own, 1) if one.keys() & LISTS]
+        self._defaults = max(with_lists, default=0)
+        """So many of our files lie below the settings of the lists' entries."""
         self.job: Experiment | None = None
+        if jobs and with_lists:
+            raise UsageError(
+                f"{self._own[with_lists[0] - 1][0]}: is an experiment, and {jobs[0][0]} is a job "
+                "of Harbor's. Give one of them."
+            )
         if jobs:
             from terminalbench.runs.jobs.job_file import read_job
 
             self.job = read_job(jobs)
 
-    def named(self, key: str) -> str | None:
-        """`tasks`, `harness` or `model`, as the command line would have it."""
+    @property
+    def is_experiment(self) -> bool:
+        return bool(self.job or self._defaults)
+
+    def named(self, key: str) -> str | list[Entry]:
+        """The list `key`, or in its place a TASKS, HARNESS or MODEL as on the command line."""
         for path, document in reversed(self._own):
-            value = document.get(key)
-            if value is not None and not (key == "harness" and isinstance(value, dict)):
-                if not isinstance(value, str) or not value.strip():
-                    raise UsageError(f"{path}: {key}: must be text, not {repr(value)[:200]}.")
-                return value
-        return None
+            listed, one = document.get(key), document.get(single := LISTS[key])
+            one = None if single == "harness" and isinstance(one, dict) else one
+            if key in document and one is not None:
+                raise UsageError(f"{path}: has both {key} and {single}. Keep one of them.")
+            if key in document:
+                return read_list(key, listed, f"{path}: {key}")
+            if one is not None:
+                return read_name(one, f"{path}: {single}")
+        return []
+
+    def defaults(self, dataset: str, harness: str) -> Settings:
+        """An experiment's own, over which its entries' settings win."""
+        return merge(_own_settings(*one, dataset, harness) for one in self._own[: self._defaults])
 
     def settings(self, dataset: str, harness: str) -> Settings:
-        return merge(_own_settings(path, one, dataset, harness) for path, one in self._own)
+        return merge(_own_settings(*one, dataset, harness) for one in self._own[self._defaults :])
 
 
 def read_config(path: Path, dataset: str, harness: str) -> Settings:
@@ -66,12 +84,14 @@ def _document(path: Path) -> dict[str, Any]:
 
     if (content := read_document(path)) is None:  # Or a failed export would run every task.
         raise UsageError(f"{path}: is empty. Fill it in, or leave out --config.")
-    return _table(content, f"{path}")
+    return table(content, f"{path}")
 
 
 def _is_job(document: dict[str, Any]) -> bool:
     """By most of its keys, so that a stray one is named as unknown in the format that was meant."""
-    ours = {*SETTINGS, *_ALIASES, *_SECTIONS, *_NAMES}
+    if has_lists(document):
+        return False
+    ours = {*SETTINGS, *ALIASES, *_SECTIONS, *LISTS.values()}
     own = {key for key in document if key.replace("-", "_") in ours}
     tasks = document.get("tasks")
     lists_tasks = isinstance(tasks, list) and any(isinstance(task, dict) for task in tasks)
@@ -89,52 +109,27 @@ def _own_settings(path: Path, document: dict[str, Any], dataset: str, harness: s
         if key in _NAMES and not (key == "harness" and isinstance(value, dict)):
             continue
         if key in ("benchmark", "harness"):
-            section = _table(value, where)
-            _reject_unknown(section, where, ("params",))
+            section = table(value, where)
+            reject_unknown(section, where, ("params",))
             value, where = section.get("params"), f"{where}.params"
         elif key in ("benchmarks", "harnesses"):
             name = dataset if key == "benchmarks" else harness
-            value, where = _table(value, where).get(name), f"{where}.{name}"
+            value, where = table(value, where).get(name), f"{where}.{name}"
 
         if key.startswith("benchmark") and key in _SECTIONS:
             layers.append(benchmark_params(value, where))
         elif key.startswith("harness") and key in _SECTIONS:
             layers.append(
-                {"harness_params": SETTINGS["harness_params"].checked(_table(value, where), where)}
+                {"harness_params": SETTINGS["harness_params"].checked(table(value, where), where)}
             )
         elif key in _SECTIONS:
-            section = _table(value, where)
-            attempts = _table(section.pop("attempts", None), f"{where}.attempts")
-            layers.append(_settings(attempts, f"{where}.attempts", ("k",)))
-            layers.append(_settings(section, where, SETTINGS))
+            section = table(value, where)
+            attempts = table(section.pop("attempts", None), f"{where}.attempts")
+            layers.append(read_settings(attempts, f"{where}.attempts", ("k",)))
+            layers.append(read_settings(section, where, SETTINGS))
         else:
-            layers.append(_settings({key: value}, f"{path}", [*SETTINGS, *_SECTIONS, *_NAMES]))
+            layers.append(read_settings({key: value}, f"{path}", [*SETTINGS, *_SECTIONS, *_NAMES]))
     return merge(layers)
-
-
-def _settings(given: object, where: str, allowed: Iterable[str]) -> Settings:
-    spelt = {key: key.replace("-", "_") for key in _table(given, where)}
-    names = {key: _ALIASES.get(name, name) for key, name in spelt.items()}
-    _reject_unknown(names.values(), where, allowed)
-    return {
-        names[key]: SETTINGS[names[key]].checked(value, f"{where}: {key}")
-        for key, value in _table(given, where).items()
-        if value is not None
-    }
-
-
-def _reject_unknown(keys: Iterable[str], where: str, allowed: Iterable[str]) -> None:
-    known = list(allowed)
-    for key in keys:
-        if key not in known:
-            hint = suggest(key, known) or f" It may have: {', '.join(known)}."
-            raise UsageError(f"{where}: has the unknown key {key!r}.{hint}")
-
-
-def _table(value: object, where: str) -> dict[str, Any]:
-    if value is not None and not isinstance(value, dict):
-        raise UsageError(f"{where}: must hold keys and values, not {repr(value)[:100]}.")
-    return {str(key): item for key, item in (value or {}).items()}
 
 
 def _expand(value: Any, path: Path) -> Any:

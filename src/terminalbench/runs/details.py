@@ -60,6 +60,7 @@ def _attempt(store: RunStore, task_id: str, number: int) -> Json | None:
         "attempt": number,
         **last.record.to_json(),
         "folder": last.folder.relative_to(store.directory).as_posix(),
+        "origin": last.origin and {"run": last.origin.run, "attempt": last.origin.attempt},
         "tries": [_try(one) for one in tries],
         "verdicts": [_verdict(record.to_json()) for _, record in last.gradings],
         "verifier": last.output(),

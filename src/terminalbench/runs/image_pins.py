@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 
 from terminalbench.core.aio import Once
 from terminalbench.core.errors import Fault, UsageError
@@ -27,8 +28,8 @@ class ImagePins:
     """
 
     def __init__(self, setup: TrialSetup, store: RunStore) -> None:
-        self._setup, self._path = setup, store.directory / _FILE
-        self._pins: dict[str, str] = (read_json(self._path, FORMAT) or {}).get("images", {})
+        self._setup, self._run = setup, store.directory
+        self._pins = read_pins(self._run)
         self._checked: Once[str | None] = Once()
 
     async def refuse_changes(self) -> None:
@@ -53,13 +54,21 @@ class ImagePins:
                 continue
             if key not in self._pins:
                 self._pins[key] = now
-                publish(self._path, json.dumps({"format": FORMAT, "images": self._pins}, indent=2))
+                write_pins(self._run, self._pins)
             if (was := self._pins[key]) != now:
                 return (
                     f"The image {name} has changed since the run began, from {was[:19]} to "
                     f"{now[:19]}, so the scores would not mix. Put it back, or start a new run."
                 )
         return None
+
+
+def read_pins(run: Path) -> dict[str, str]:
+    return dict((read_json(run / _FILE, FORMAT) or {}).get("images", {}))
+
+
+def write_pins(run: Path, pins: dict[str, str]) -> None:
+    publish(run / _FILE, json.dumps({"format": FORMAT, "images": pins}, indent=2))
 
 
 def _names(task: Task) -> Iterator[str]:

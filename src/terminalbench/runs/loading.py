@@ -14,6 +14,7 @@ from terminalbench.core.errors import UsageError
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.overrides import task_overrides, with_overrides
 from terminalbench.runs.plan import Plan
+from terminalbench.runs.shards import take_shard
 from terminalbench.tasks.datasets.resolve import find_tasks, pinned_source, resolve_tasks
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.selection import Selection
@@ -53,6 +54,7 @@ def load_tasks(
         source = pinned_source(tasks) or config.tasks  # A tag may have moved since we asked.
         again = resolve_tasks(source, passed_variables((*names, *agreed)), **query)
         tasks = replace(tasks, tasks=again.tasks)
+    tasks = take_shard(tasks, config.shard) if config.shard else tasks
     warnings = [*tasks.warnings, *(warning for task in tasks.tasks for warning in task.warnings)]
     for warning in warnings[:_MAX_LISTED]:
         log.warning("%s", warning)
@@ -68,7 +70,7 @@ def reload_tasks(
     ids = [only] if only else [task.id for task in plan.tasks]
     exact = {"selection": Selection(tuple(map(glob.escape, ids)))} | _source(plan, config)
     try:
-        return load_tasks(config, ask, has_agent=has_agent, **exact)
+        return load_tasks(replace(config, shard=None), ask, has_agent=has_agent, **exact)
     except NoConsent:
         raise
     except UsageError as error:
@@ -78,7 +80,7 @@ def reload_tasks(
 
 
 def warn_of_added_tasks(plan: Plan, config: RunConfig) -> None:
-    planned = {task.id for task in plan.tasks}
+    planned = plan.shard_of or {task.id for task in plan.tasks}
     with suppress(UsageError):  # A task that was edited may no longer fit the selection.
         found = find_tasks(config.tasks, **task_query(config), **_source(plan, config)).candidates
         if added := [task.id for task in found if task.id not in planned]:

@@ -9,7 +9,9 @@ from typing import Any
 
 from terminalbench import __version__
 from terminalbench.core.errors import UsageError
-from terminalbench.runs.config import SETTINGS, RunConfig, make_config
+from terminalbench.core.redaction import Redactor
+from terminalbench.runs.config import NO_KEY, SETTINGS, RunConfig, make_config
+from terminalbench.runs.task_digests import agent_digest, tests_digest
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.datasets.resolve import pinned_source
 from terminalbench.tasks.load import TaskSet
@@ -30,6 +32,9 @@ class PlannedTask:
     """Of what the agent meets: the instructions and the environment, but not the tests."""
     category: str | None
     difficulty: str | None
+    agent_digest: str | None = None
+    """Of all that the agent is given, limits and variables too. 0.1.0 has no such two digests."""
+    tests_digest: str | None = None
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,12 @@ class Plan:
     tasks: tuple[PlannedTask, ...]
     retry: dict[str, Any] | None = None
     """The `run`, `task`, `attempt` and `turn` that it goes on from. Such a run is no score."""
+    uid: str | None = None
+    """It tells the run from every other, wherever it is moved. 0.1.0 gave none."""
+    shard_of: dict[str, str] | None = None
+    """If it is a shard: the digest of every task that was shared out, by its id."""
+    series: str | None = None
+    """The file that lists the runs with which it shares a budget, from its own folder."""
 
     @property
     def k(self) -> int:
@@ -67,21 +78,32 @@ class Plan:
 
 
 def make_plan(
-    config: RunConfig, tasks: TaskSet, agent: dict[str, Any], model: dict[str, Any] | None
+    config: RunConfig,
+    tasks: TaskSet,
+    agent: dict[str, Any],
+    model: dict[str, Any] | None,
+    redactor: Redactor,
 ) -> Plan:
-    planned = tuple(map(plan_task, tasks.tasks))
+    planned = tuple(_with_digests(task, config, redactor) for task in tasks.tasks)
     # Also those that were agreed to at a terminal.
     passed = {*config.pass_env, *(name for task in tasks.tasks for name in task.host_variables)}
     config = replace(config, pass_env=tuple(sorted(passed)))
     options = stored_config(config, tasks)
-    return Plan(now(), __version__, _dataset(tasks), agent, model, options, planned)
+    plan = Plan(now(), __version__, _dataset(tasks), agent, model, options, planned)
+    return replace(plan, uid=new_uid(), shard_of=tasks.shard_of)
 
 
-def regraded_plan(plan: Plan, config: RunConfig, tasks: TaskSet) -> Plan:
+def new_uid() -> str:
+    return os.urandom(16).hex()
+
+
+def regraded_plan(plan: Plan, config: RunConfig, tasks: TaskSet, redactor: Redactor) -> Plan:
     """With corrected tasks. A fetched dataset's version is named only while they are that one's."""
-    by_id = {task.id: plan_task(task) for task in tasks.tasks}
-    planned = tuple(by_id[task.id] for task in plan.tasks)
-    if planned != plan.tasks and tasks.commit != plan.dataset["commit"]:
+    by_id = {task.id: _with_digests(task, config, redactor) for task in tasks.tasks}
+    # What the agent was given stays what it was.
+    planned = tuple(replace(by_id[t.id], agent_digest=t.agent_digest) for t in plan.tasks)
+    is_changed = any(task.digest != by_id[task.id].digest for task in plan.tasks)
+    if is_changed and tasks.commit != plan.dataset["commit"]:
         source = {"tasks": stored_config(config, tasks)["tasks"]}
         plan = replace(plan, dataset=_dataset(tasks), options=plan.options | source)
     return replace(plan, tasks=planned)
@@ -102,10 +124,19 @@ def plan_task(task: Task) -> PlannedTask:
     return PlannedTask(task.id, task.digest, digest, task.category, task.difficulty)
 
 
+def _with_digests(task: Task, config: RunConfig, redactor: Redactor) -> PlannedTask:
+    is_reference = config.harness.removeprefix("harbor:") == "oracle"
+    return replace(
+        plan_task(task),
+        agent_digest=agent_digest(task, redactor, is_reference=is_reference),
+        tests_digest=tests_digest(task, redactor),
+    )
+
+
 def stored_config(config: RunConfig, tasks: TaskSet) -> dict[str, Any]:
     """With no key or login, and with paths and names that hold anywhere and at any time."""
     stored = asdict(config)
-    if not re.fullmatch(r"\$\{\w+\}", config.model_api_key or ""):
+    if not re.fullmatch(rf"\$\{{\w+\}}|{NO_KEY}", config.model_api_key or ""):
         stored["model_api_key"] = None
     # A folder may merely have the name of the dataset that was run.
     place = os.path.realpath(os.path.expanduser(config.tasks))
@@ -140,7 +171,8 @@ def refuse_changed_tasks(plan: Plan, tasks: Sequence[Task], run: object) -> None
                 [
                     "These tasks have changed since the run began, so their scores would not mix:",
                     *changed,
-                    f"Undo the changes, or apply corrected tests with `tbench regrade {run}`.",
+                    f"Undo the changes, apply corrected tests with `tbench regrade {run}`, or "
+                    "give this run to a new one with --from.",
                 ]
             )
         )

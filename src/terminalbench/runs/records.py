@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from terminalbench.trial.trial import EVENTS
 
 RESULT = "result.json"
 
+_ORIGIN = "origin.json"
+_ORIGIN_FORMAT = "terminalbench.origin.v1"
 _TRAJECTORY = "trajectory.json"
 _OUTPUT = "verifier.txt"
 RESULT_FILES = (_TRAJECTORY, _OUTPUT, RESULT)
@@ -60,20 +63,43 @@ def read_json(path: Path, expected_format: str) -> Json | None:
 
 
 @dataclass(frozen=True)
+class Origin:
+    """This names the run that made a try and paid for it, however often it was copied since."""
+
+    run: str
+    """Its folder, when the try was first copied."""
+    uid: str | None
+    attempt: int
+
+
+@dataclass(frozen=True)
 class Try:
     """This is the folder of one try, with each grading that it holds."""
 
     folder: Path
     gradings: list[tuple[Path, TrialRecord]]
     """The first, then each regrading. Empty if the try was interrupted."""
+    origin: Origin | None = None
+    """None for a try that this run made."""
 
     @classmethod
     def read(cls, folder: Path) -> "Try":
+        stored = read_json(folder / _ORIGIN, _ORIGIN_FORMAT)
+        origin = Origin(stored["run"], stored["uid"], stored["attempt"]) if stored else None
         if (first := read_json(folder / RESULT, FORMAT)) is None:
-            return cls(folder, [])
+            return cls(folder, [], origin)
         later = [(at, read_json(at / RESULT, FORMAT)) for at in numbered(folder, "regrade")]
         found = [(folder, first), *later]
-        return cls(folder, [(at, TrialRecord.from_json(one)) for at, one in found if one])
+        return cls(folder, [(at, TrialRecord.from_json(one)) for at, one in found if one], origin)
+
+    def copy_to(self, folder: Path, origin: Origin) -> "Try":
+        """`origin` is for a try that has none yet. A link that an agent left stays a link."""
+        shutil.copytree(self.folder, folder, symlinks=True)
+        for below, _, _ in os.walk(folder):  # The original may have been made read-only.
+            os.chmod(below, os.stat(below).st_mode | 0o700)
+        about = {"format": _ORIGIN_FORMAT, **vars(self.origin or origin)}
+        publish(folder / _ORIGIN, json.dumps(about))
+        return Try.read(folder)
 
     @property
     def record(self) -> TrialRecord | None:
@@ -116,6 +142,15 @@ class Try:
         with suppress(FileNotFoundError):
             return (self.gradings[-1][0] / _OUTPUT).read_bytes().decode(errors="replace")
         return ""
+
+
+def repeat_verdict(one: Try, task_digest: str) -> None:
+    """Record that its verdict holds for another version of the task, which has the same tests."""
+    if (latest := one.gradings[-1][1]).task_digest != task_digest:
+        (folder := next_numbered(one.folder, "regrade")).mkdir()
+        files = result_files(replace(latest, task_digest=task_digest), Redactor())
+        publish(folder / _OUTPUT, one.output())
+        publish(folder / RESULT, files[RESULT])
 
 
 def last_finished(tries: list[Try]) -> Try | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from terminalbench.core.disk_list import DiskList
 from terminalbench.runs.plan import Plan
+from terminalbench.runs.records import Origin
 from terminalbench.trial.outcome import Blame
 from terminalbench.trial.record import TrialRecord
 
@@ -28,6 +29,8 @@ class Row(TrialRecord):
     """Why each earlier try was given up."""
     failed_test: str | None = None
     """The first of them, where the tests have names."""
+    origin: Origin | None = None
+    """None unless its last try was taken over from another run."""
 
 
 class Rows(Mapping[Slot, Row]):

@@ -1,36 +1,40 @@
-"""This starts a whole run, or takes one up again."""
+"""This plans a run or takes one up again, and carries runs out."""
 
 import asyncio
 import logging
-from collections.abc import Callable
-from contextlib import AbstractContextManager, AsyncExitStack
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from terminalbench import __version__
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.runs.agent_inputs import refuse_changed_inputs
-from terminalbench.runs.config import RunConfig
+from terminalbench.runs.awaiting import regrade_awaiting
 from terminalbench.runs.details import write_details
-from terminalbench.runs.executors import Executor, open_executor
+from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.plan import (
-    Plan,
-    folder_label,
-    make_plan,
-    refuse_changed_tasks,
-    stored_config,
-)
+from terminalbench.runs.interleave import Participant, interleave
+from terminalbench.runs.plan import Plan, folder_label, make_plan, stored_config
 from terminalbench.runs.report import write_report
+from terminalbench.runs.run_controls import subject_of
 from terminalbench.runs.scheduler import Scheduler, Watcher
-from terminalbench.runs.setup import RunSetup, set_up_run
-from terminalbench.runs.store import RunStore
-from terminalbench.tasks.load import TaskSet
+from terminalbench.runs.setup import RunSetup
+from terminalbench.runs.store import RunStore, as_stored
 
 log = logging.getLogger(__name__)
 
 Watch = Callable[[int], AbstractContextManager[Watcher]]
 """Given the number of trials to run."""
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """This is a run that is ready for its trials."""
+
+    setup: RunSetup
+    executor: Executor
+    store: RunStore
 
 
 @dataclass(frozen=True)
@@ -48,29 +52,15 @@ def parent_folder(setup: RunSetup) -> Path:
     return Path(setup.config.results_dir, *map(folder_label, names)).expanduser()
 
 
-async def begin_run(setup: RunSetup, executor: Executor, watch: Watch) -> RunEnding:
+def plan_run(setup: RunSetup) -> Plan:
     config, tasks = setup.config, setup.tasks
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     digest = {"prompt_digest": setup.configured.prompt_digest}
     inputs = {"inputs": record} if (record := setup.settings.inputs.record) else {}
     model = setup.model.settings.model_dump(mode="json") if setup.model else None
-    plan = make_plan(config.without_secrets(), tasks, agent | digest | inputs, model)
-    parent = parent_folder(setup)
-    with RunStore.create(parent, config.run_id, plan, setup.settings.redactor.keys_only) as store:
-        return await _execute(setup, executor, store, watch)
-
-
-async def resume_run(store: RunStore, config: RunConfig, tasks: TaskSet, watch: Watch) -> RunEnding:
-    plan = store.plan
-    refuse_changed_tasks(plan, tasks.tasks, store.directory)
-    async with (
-        set_up_run(config, tasks, run=store.directory, earlier=plan.model) as setup,
-        AsyncExitStack() as stack,
-    ):
-        await refuse_changed_setup(setup, store)
-        executor = await stack.enter_async_context(open_executor(setup))
-        setup.meter.spent = store.estimated_cost()
-        return await continue_run(setup, executor, store, watch)
+    redactor = setup.settings.redactor
+    plan = make_plan(config.without_secrets(), tasks, agent | digest | inputs, model, redactor)
+    return as_stored(plan, redactor.keys_only)
 
 
 async def refuse_changed_setup(setup: RunSetup, store: RunStore) -> None:
@@ -79,14 +69,51 @@ async def refuse_changed_setup(setup: RunSetup, store: RunStore) -> None:
     await ImagePins(setup, store).refuse_changes()
 
 
-async def continue_run(
-    setup: RunSetup, executor: Executor, store: RunStore, watch: Watch
-) -> RunEnding:
+def take_up(setup: RunSetup, store: RunStore) -> None:
     store.redactor = setup.settings.redactor.keys_only
     options = stored_config(setup.config.without_secrets(), setup.tasks)
     store.save_plan(replace(store.plan, options=options))
     store.log("resumed")
-    return await _execute(setup, executor, store, watch)
+
+
+async def execute(runs: Sequence[Run], watch: Watch) -> list[RunEnding]:
+    """Several runs are interleaved. However they end, each has its outputs written."""
+    for explanation in dict.fromkeys(run.setup.explanation for run in runs):
+        log.info("Sandbox: %s", explanation)
+    interrupted = False
+    blocked: dict[Run, str] = {}
+    schedulers: dict[Run, Scheduler] = {}
+    try:
+        for run in runs:
+            if reason := await regrade_awaiting(run.setup, run.store):
+                blocked[run] = reason
+            else:
+                schedulers[run] = Scheduler(run.setup, run.executor, run.store)
+        with watch(sum(one.pending for one in schedulers.values())) as watcher:
+            if len(runs) > 1:
+                await interleave(_participants(runs, schedulers), watcher)
+            elif schedulers:
+                await schedulers[runs[0]].run(watcher)
+    except asyncio.CancelledError:
+        interrupted = True
+        if task := asyncio.current_task():
+            task.uncancel()
+    stopped = {run: one.stopped for run, one in schedulers.items()} | blocked
+    return [_end(run.store, stopped.get(run), interrupted) for run in runs]
+
+
+def run_labels(stores: Sequence[RunStore]) -> list[str]:
+    """They name each run's agent and model, and whatever else it takes to tell them apart."""
+    plans = [store.plan for store in stores]
+    has_several = len({plan.dataset["name"] for plan in plans}) > 1
+    labels = [
+        " ".join(filter(None, subject_of(plan))) + f" on {plan.dataset['name']}" * has_several
+        for plan in plans
+    ]
+    return [
+        label + f" ({store.run_id})" * (labels.count(label) > 1)
+        for label, store in zip(labels, stores, strict=True)
+    ]
 
 
 def write_outputs(store: RunStore) -> None:
@@ -111,18 +138,15 @@ def _refuse_changed_agent(plan: Plan, setup: RunSetup) -> None:
         )
 
 
-async def _execute(setup: RunSetup, executor: Executor, store: RunStore, watch: Watch) -> RunEnding:
-    log.info("Sandbox: %s", setup.explanation)
-    interrupted = False
-    scheduler = Scheduler(setup, executor, store)
-    try:
-        with watch(scheduler.pending) as watcher:
-            await scheduler.run(watcher)
-    except asyncio.CancelledError:
-        interrupted = True
-        if task := asyncio.current_task():
-            task.uncancel()
-    stopped = scheduler.stopped
+def _participants(runs: Sequence[Run], schedulers: dict[Run, Scheduler]) -> list[Participant]:
+    return [
+        Participant(schedulers[run], label, run.store.total, run.executor.concurrency)
+        for run, label in zip(runs, run_labels([run.store for run in runs]), strict=True)
+        if run in schedulers and schedulers[run].pending
+    ]
+
+
+def _end(store: RunStore, stopped: str | None, interrupted: bool) -> RunEnding:
     try:
         write_outputs(store)
         store.log("ended", interrupted=interrupted, stopped=stopped)

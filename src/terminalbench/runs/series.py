@@ -1,47 +1,30 @@
-"""A series is several runs, made in turn: each agent or model on each source of tasks."""
+"""A series is the runs of one command: each agent and model on each source of tasks."""
 
-import json
-import logging
 import os
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import AsyncExitStack
-from dataclasses import asdict, dataclass, replace
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import cycle, product
+from pathlib import Path
 
 from terminalbench.agents.registry import find_harness
-from terminalbench.core.errors import UsageError
-from terminalbench.core.settings import Effect, settings_of
-from terminalbench.models.usage import Meter
+from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.settings import settings_of
 from terminalbench.reports.reading import MAX_REPORTS
-from terminalbench.runs.config import RunConfig, make_config
+from terminalbench.runs.config import RunConfig, make_config, merge
 from terminalbench.runs.config_files import ConfigFiles
-from terminalbench.runs.executors import open_executor
 from terminalbench.runs.experiment import Experiment, Settings, Source, Subject
-from terminalbench.runs.loading import Ask, load_tasks
-from terminalbench.runs.plan import folder_label, refuse_changed_tasks, stored_config
-from terminalbench.runs.run import (
-    RunEnding,
-    Watch,
-    begin_run,
-    continue_run,
-    parent_folder,
-    refuse_changed_setup,
-)
-from terminalbench.runs.setup import RunSetup, set_up_run
-from terminalbench.runs.store import PLAN, RunStore
+from terminalbench.runs.experiment_file import Entry
+from terminalbench.runs.loading import Ask, load_tasks, reload_tasks, warn_of_added_tasks
+from terminalbench.runs.model_keys import refuse_stray_keys
+from terminalbench.runs.plan import Plan, folder_label
+from terminalbench.runs.store import read_plan
 from terminalbench.tasks.load import TaskSet
-
-log = logging.getLogger(__name__)
 
 _OF_THE_TASKS = [
     name for name, one in settings_of(RunConfig).items() if one.group in ("tasks", "sandbox")
 ]
-_FREE = [
-    "results_dir",
-    *(n for n, one in settings_of(RunConfig).items() if one.effect is Effect.NONE),
-]
-"""The settings in which a job may differ from the runs that it goes on with."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +33,8 @@ class PlannedRun:
 
     config: RunConfig
     tasks: TaskSet
+    name: str | None = None
+    """The id that was chosen for the whole series."""
 
 
 def choose_experiment(
@@ -57,21 +42,25 @@ def choose_experiment(
 ) -> Experiment:
     """What the command line names wins over the files."""
     job = files.job or Experiment()
-    tasks = files.named("tasks") if tasks is None else tasks
-    sources = job.sources if tasks is None else [Source(tasks)]
+    datasets = _entries(files.named("datasets"), tasks, lambda given: [given])
+    sources = [Source(one.name, one.settings) for one in datasets] or job.sources
     if not sources:
         raise UsageError(
             "No tasks were named. Give TASKS, such as demo, or a --config file that has them."
         )
-    names, models = files.named("harness") if harness is None else harness, files.named("model")
-    if names is None and models:
-        raise UsageError(f"--config: names the model {models}, but no harness. Add `harness`.")
-    if names is None:
-        subjects = job.subjects or [Subject("oracle")]
-    else:
-        if harness and all(find_harness(name).model == "none" for name in _harnesses(harness)):
-            models = None  # The file's are for the harness that it names.
-        subjects = [Subject(*pair) for pair in _pair_subjects(names, model or models)]
+    agents = _entries(files.named("agents"), harness, _harnesses)
+    models = _entries(files.named("models"), model or None, lambda given: _listed(given, "MODEL"))
+    if models and not agents:
+        raise UsageError(
+            f"--config: names the model {models[0].name}, but no harness. Add `harness`."
+        )
+    if harness and not model and all(find_harness(one.name).model == "none" for one in agents):
+        models = []  # The file's are for the harness that it names.
+    if not model:
+        _refuse_unknown_models(agents, models)
+    subjects = [*_pair_subjects(agents, models)] if agents else job.subjects or [Subject("oracle")]
+    if not subjects:
+        raise UsageError(f"--config: none of its agents runs with {model}. Name another model.")
     if len(sources) * len(subjects) > MAX_REPORTS:
         raise UsageError(
             f"That is {len(sources) * len(subjects)} runs, and at most {MAX_REPORTS} can be "
@@ -87,84 +76,88 @@ def configure_series(
         find_harness(each.harness)
     configured = []
     for source, each in product(experiment.sources, experiment.subjects):
-        shared = dict(experiment.settings)
+        shared = merge([experiment.settings, files.defaults(source.tasks, each.harness)])
         later = [files.settings(source.tasks, each.harness), *flags]
         if any(layer.get("env", shared.get("env")) != shared.get("env") for layer in later):
             shared.pop("env_params", None)  # They belong to the back end that was replaced.
         layers = [shared, source.settings, each.settings, *later]
         configured.append((source, make_config(source.tasks, each.harness, each.model, layers)))
+    refuse_stray_keys(zip(cycle(experiment.subjects), (config for _, config in configured)))
     return configured
 
 
 def load_series(
-    configured: Sequence[tuple[Source, RunConfig]], ask: Ask | None
+    configured: Sequence[tuple[Source, RunConfig]], ask: Ask | None, *, goes_on: bool = False
 ) -> list[PlannedRun]:
     """Runs that choose and change their tasks alike share one `TaskSet`."""
     loaded: dict[str, TaskSet] = {}
     series = []
     for source, config in configured:
-        key = repr([config.tasks, *(getattr(config, name) for name in _OF_THE_TASKS)])
-        if key not in loaded:
+        if (key := _tasks_key(config)) not in loaded:
             loaded[key] = load_tasks(config, ask, is_dataset=source.is_dataset)
+        series.append(PlannedRun(config, loaded[key], config.run_id))
+    return _told_apart(series, goes_on)
+
+
+def reload_series(stored: Sequence[tuple[Plan, RunConfig]], ask: Ask | None) -> list[PlannedRun]:
+    loaded: dict[str, TaskSet] = {}
+    series = []
+    for plan, config in stored:
+        if (key := _tasks_key(config) + repr([task.id for task in plan.tasks])) not in loaded:
+            loaded[key] = reload_tasks(plan, config, ask, has_agent=True)
+            warn_of_added_tasks(plan, config)
         series.append(PlannedRun(config, loaded[key]))
-    return _told_apart(series)
-
-
-async def run_series(
-    series: Sequence[PlannedRun], watch: Watch, *, is_job: bool = False
-) -> list[RunEnding]:
-    """Every run is checked before the first begins. Ctrl-C or the cost limit ends them all.
-
-    As in Harbor, a job goes on with the runs that already have its name.
-    """
-    meter = Meter(series[0].config.max_cost)
-    endings: list[RunEnding] = []
-    async with AsyncExitStack() as stack:
-        setups = [
-            await stack.enter_async_context(set_up_run(run.config, run.tasks, meter))
-            for run in series
-        ]
-        earlier = [await _earlier_run(setup, stack) if is_job else None for setup in setups]
-        meter.spent = sum(store.estimated_cost() for store in earlier if store)
-        executors = [await stack.enter_async_context(open_executor(setup)) for setup in setups]
-        for number, (setup, executor) in enumerate(zip(setups, executors, strict=True)):
-            announce(series, number)
-            if store := earlier[number]:
-                log.info("Going on with %s, which keeps its verdicts.", store.directory)
-                endings.append(await continue_run(setup, executor, store, watch))
-            else:
-                endings.append(await begin_run(setup, executor, watch))
-            if endings[-1].interrupted or (endings[-1].stopped and meter.exhausted):
-                break
-    return endings
-
-
-def announce(series: Sequence[PlannedRun], index: int) -> None:
-    if len(series) > 1:
-        run = series[index]
-        on = f" on {run.tasks.name}" * any(one.tasks.name != run.tasks.name for one in series)
-        log.info("Run %d of %d: %s%s", index + 1, len(series), subject(run.config), on)
+    return series
 
 
 def subject(config: RunConfig) -> str:
     return " ".join(filter(None, (config.harness, config.model)))
 
 
-def _pair_subjects(harnesses: str, models: str | None) -> list[tuple[str, str | None]]:
-    """Each harness with each model. Among several, one that uses no model runs once."""
-    names = _harnesses(harnesses)
-    wanted: Sequence[str | None] = _listed(models, "MODEL") if models else [None]
-    modelless = [name for name in names if find_harness(name).model == "none"]
-    if modelless == names:
-        return [(name, models or None) for name in names]
-    return [(name, model) for name in names for model in ([None] if name in modelless else wanted)]
+def _tasks_key(config: RunConfig) -> str:
+    return repr([config.tasks, *(getattr(config, name) for name in _OF_THE_TASKS)])
+
+
+def _entries(
+    in_files: str | list[Entry], given: str | None, split: Callable[[str], list[str]]
+) -> list[Entry]:
+    """A name on the command line keeps the settings that the files' list has for it."""
+    if isinstance(in_files, str):
+        return [*map(Entry, split(in_files if given is None else given))]
+    if given is None:
+        return in_files
+    return [
+        entry
+        for name in split(given)
+        for entry in [one for one in in_files if one.name == name] or [Entry(name)]
+    ]
+
+
+def _refuse_unknown_models(agents: Sequence[Entry], models: Sequence[Entry]) -> None:
+    known = [model.name for model in models]
+    for agent in agents:
+        for name in (one for one in agent.models or () if one not in known):
+            hint = suggest(name, known) or " Add it there."
+            raise UsageError(f"--config: {agent.name} has {name}, which `models` lacks.{hint}")
+
+
+def _pair_subjects(agents: Sequence[Entry], models: Sequence[Entry]) -> Iterator[Subject]:
+    """Each agent with each of its models. Among several, one that uses no model runs once."""
+    modelless = [agent for agent in agents if find_harness(agent.name).model == "none"]
+    for agent in agents:
+        if not models or agent.models == () or (agent in modelless and modelless != agents):
+            yield Subject(agent.name, None, agent.settings)
+            continue
+        for model in models:
+            if agent.models is None or model.name in agent.models:
+                yield Subject(agent.name, model.name, merge([agent.settings, model.settings]))
 
 
 def _harnesses(given: str) -> list[str]:
     return [given] if os.path.isfile(given.partition(":")[0]) else _listed(given, "HARNESS")
 
 
-def _told_apart(series: Sequence[PlannedRun]) -> list[PlannedRun]:
+def _told_apart(series: Sequence[PlannedRun], goes_on: bool) -> list[PlannedRun]:
     """Runs of one model share a folder, so a chosen id gains the harness's name, then a number."""
     subjects = {(run.config.harness, run.config.model) for run in series}
     sharing = Counter(model for _, model in subjects)
@@ -173,9 +166,13 @@ def _told_apart(series: Sequence[PlannedRun]) -> list[PlannedRun]:
     for run in series:
         config, harness = run.config, find_harness(run.config.harness)
         if run_id := config.run_id:
-            if config.model and sharing[config.model] > 1:
-                run_id = f"{run_id}-{folder_label(harness.name)}"
-            place = (*map(folder_label, (run.tasks.name, config.model or harness.name)), run_id)
+            parent = [*map(folder_label, (run.tasks.name, config.model or harness.name))]
+            ids = [run_id, f"{run_id}-{folder_label(harness.name)}"]
+            run_id = ids[bool(config.model and sharing[config.model] > 1)]
+            if goes_on:  # An agent that was added since must not rename another's run.
+                folder = Path(config.results_dir, *parent).expanduser()
+                run_id = next((one for one in ids if _is_of(folder / one, harness.name)), run_id)
+            place = (*parent, run_id)
             taken[place] += 1
             config = replace(config, run_id=run_id + f"-{taken[place]}" * (taken[place] > 1))
         if harness.model == "none" and any(sharing):  # The parameters are for the others.
@@ -184,24 +181,10 @@ def _told_apart(series: Sequence[PlannedRun]) -> list[PlannedRun]:
     return adjusted
 
 
-async def _earlier_run(setup: RunSetup, stack: AsyncExitStack) -> RunStore | None:
-    config, tasks = setup.config, setup.tasks.tasks
-    if not config.run_id or not (parent_folder(setup) / config.run_id / PLAN).is_file():
-        return None
-    store = stack.enter_context(RunStore.open(parent_folder(setup) / config.run_id, to_write=True))
-    forms = (asdict(store.plan.config), stored_config(config.without_secrets(), setup.tasks))
-    was, now = (json.loads(setup.settings.redactor.keys_only.json(form)) for form in forms)
-    changed = [name for name in now if name not in _FREE and was[name] != now[name]]
-    if [task.id for task in store.plan.tasks] != [task.id for task in tasks]:
-        changed.append("the list of tasks")
-    if changed:
-        raise UsageError(
-            f"{store.directory}: exists, and differs from this job in {', '.join(changed)}. "
-            "Choose another job_name or --run-id."
-        )
-    refuse_changed_tasks(store.plan, tasks, store.directory)
-    await refuse_changed_setup(setup, store)
-    return store
+def _is_of(run: Path, agent: str) -> bool:
+    with suppress(UsageError):
+        return bool(read_plan(run).agent["name"] == agent)
+    return False
 
 
 def _listed(given: str, what: str) -> list[str]:

@@ -1,25 +1,27 @@
-"""A run's folder holds all of it, and can be moved. Only the plan names paths outside it.
+"""A run's folder holds all of it, and can be moved. Only the plan leads to paths outside it.
 
     run.json                                the plan
     images.json                             the version of each image that it has used
     events.jsonl                            what happened, in order
     trials/<task>/attempt-<n>/try-<n>/      one try; finished once it has a result.json
+    awaiting/<task>/attempt-<n>/            taken over, and yet to be regraded
     details/<task>.json, summary.md, report.json    derived from the tries
 
 Whether a trial is finished is read from its tries alone, so no second record can disagree.
 """
 
 import fcntl
+import json
 import os
 import shutil
 import time
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, replace
 from datetime import datetime
 from itertools import chain, count
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from terminalbench.core.aio import try_lock
 from terminalbench.core.errors import UsageError
@@ -28,6 +30,7 @@ from terminalbench.core.redaction import Redactor
 from terminalbench.reports.agent.figures import Counts
 from terminalbench.runs.plan import Plan, PlannedTask, file_name
 from terminalbench.runs.records import (
+    Origin,
     Try,
     add_costs,
     last_finished,
@@ -40,9 +43,12 @@ from terminalbench.trial.log import EventLog
 
 PLAN = "run.json"
 RUN_EVENTS = "events.jsonl"
+TRIALS = "trials"
+AWAITING = "awaiting"
 FORMAT = "terminalbench.run.v1"
 
 _LOCK = ".lock"
+_DRAFT = ".draft"
 _MAX_DEPTH = 4
 
 
@@ -58,13 +64,23 @@ class RunStore:
         self._lock: int | None = None
 
     @classmethod
-    def create(cls, parent: Path, run_id: str | None, plan: Plan, redactor: Redactor) -> Self:
+    def create(
+        cls,
+        parent: Path,
+        run_id: str | None,
+        plan: Plan,
+        redactor: Redactor,
+        fill: Callable[[Path], None] | None = None,
+    ) -> Self:
+        """`fill` writes into a folder what the run starts with. It gets all of that, or no plan."""
         store = cls(_claim(parent, run_id), plan)
         store.redactor = redactor
         store._hold()
         try:
+            if fill:
+                store._fill(fill)
             store.save_plan(plan)
-        except OSError:
+        except BaseException:
             store.close()
             shutil.rmtree(store.directory, ignore_errors=True)
             raise
@@ -72,24 +88,13 @@ class RunStore:
 
     @classmethod
     def open(cls, directory: Path, *, to_write: bool = False) -> Self:
-        document = read_json(directory / PLAN, FORMAT)
-        if document is None:
-            others = (run for run in runs_below(directory) if run != directory)
-            below = sorted(others, key=lambda run: (run / PLAN).stat().st_mtime)
-            hint = f"Did you mean {below[-1]}?" if below else "Name the folder that has summary.md."
-            raise UsageError(f"{directory}: is not a run, since it has no whole {PLAN}. {hint}")
-        try:
-            del document["format"]
-            tasks = tuple(PlannedTask(**task) for task in document.pop("tasks"))
-            store = cls(directory, Plan(**document, tasks=tasks))
+        plan = read_plan(directory)
+        with _told_as_damage(directory):
+            store = cls(directory, plan)
             if to_write:
                 store._hold()
             for slot in store.slots():
                 store.refresh(slot)
-        except (KeyError, TypeError, ValueError) as error:
-            raise UsageError(
-                f"{directory}: a file of the run was edited or damaged ({error!r})."
-            ) from None
         return store
 
     def __enter__(self) -> Self:
@@ -122,10 +127,9 @@ class RunStore:
         return add_costs(chain(finished, self.spent_unfinished.values()))
 
     def estimated_cost(self) -> float:
-        """What the run's limit goes by, also where `spent` is unknown."""
-        if (spent := self.spent) is not None:
-            return spent
-        return sum(one.estimated_cost for slot in self.slots() for one in self.tries(slot))
+        """What the run's limit goes by: its own tries' cost, also where `spent` is unknown."""
+        tries = (one for slot in self.slots() for one in self.tries(slot))
+        return sum(one.estimated_cost for one in tries if not one.origin)
 
     def is_being_written(self) -> bool:
         try:
@@ -161,6 +165,23 @@ class RunStore:
         self.log("started", task=slot[0], attempt=slot[1], folder=folder.name)
         return folder
 
+    def copy_attempt(self, slot: Slot, target: Path) -> list[Try]:
+        """For another run, with every try that it has had."""
+        origin = Origin(str(self.directory.resolve()), self.plan.uid, slot[1])
+        return [one.copy_to(target / one.folder.name, origin) for one in self.tries(slot)]
+
+    def awaiting(self, task_id: str) -> list[Path]:
+        """Its attempts that were taken over, and are yet to be regraded."""
+        return numbered(self.directory / AWAITING / file_name(task_id), "attempt")
+
+    def admit(self, slot: Slot, folder: Path) -> None:
+        """Make `folder` the attempt, now that it has been regraded."""
+        self.details_path(slot[0]).unlink(missing_ok=True)
+        self._folder(slot).parent.mkdir(parents=True, exist_ok=True)
+        folder.rename(self._folder(slot))
+        if row := self.refresh(slot):
+            self.log("regraded", task=slot[0], attempt=slot[1], reward=row.reward)
+
     def refresh(self, slot: Slot) -> Row | None:
         tries = self.tries(slot)
         spent = add_costs(one.spent for one in tries)
@@ -179,12 +200,23 @@ class RunStore:
             spent=spent,
             discarded=tuple(one.fault for one in earlier if one and one.fault),
             failed_test=next((name for name, outcome in tests if outcome == "failed"), None),
+            origin=last.origin if last else None,
         )
         self.rows.put(row)
         return row
 
     def _folder(self, slot: Slot) -> Path:
-        return self.directory / "trials" / file_name(slot[0]) / f"attempt-{slot[1]}"
+        return self.directory / TRIALS / attempt_path(slot)
+
+    def _fill(self, fill: Callable[[Path], None]) -> None:
+        shutil.rmtree(draft := self.directory / _DRAFT, ignore_errors=True)  # A killed one's.
+        draft.mkdir()
+        fill(draft)
+        for entry in [*draft.iterdir()]:
+            entry.rename(self.directory / entry.name)
+        draft.rmdir()
+        for slot in self.slots():
+            self.refresh(slot)
 
     def _hold(self) -> None:
         self._lock = try_lock(self.directory / _LOCK)
@@ -197,6 +229,41 @@ class RunStore:
             )
 
 
+def read_plan(directory: Path) -> Plan:
+    document = read_json(directory / PLAN, FORMAT)
+    if document is None:
+        others = (run for run in runs_below(directory) if run != directory)
+        below = sorted(others, key=lambda run: (run / PLAN).stat().st_mtime)
+        hint = f"Did you mean {below[-1]}?" if below else "Name the folder that has summary.md."
+        raise UsageError(f"{directory}: is not a run, since it has no whole {PLAN}. {hint}")
+    with _told_as_damage(directory):
+        return _plan(document)
+
+
+def as_stored(plan: Plan, redactor: Redactor) -> Plan:
+    """As it will be read back, so that it can be compared with one that was."""
+    return _plan(json.loads(redactor.json(asdict(plan))))
+
+
+def attempt_path(slot: Slot) -> Path:
+    return Path(file_name(slot[0]), f"attempt-{slot[1]}")
+
+
+def is_vacant(directory: Path) -> bool:
+    """A run that was killed before it had a plan has nothing to lose."""
+    if not directory.is_dir():
+        return not os.path.lexists(directory)
+    return all(name == _LOCK or name.endswith(_DRAFT) for name in os.listdir(directory))
+
+
+def refuse_taken(directory: Path) -> None:
+    if not is_vacant(directory):
+        raise UsageError(
+            f"{directory}: exists. Go on with `tbench resume {directory}`, "
+            "or choose another --run-id."
+        )
+
+
 def runs_below(folder: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
     """`folder` itself, if it is a run."""
     if os.path.isfile(folder / PLAN):
@@ -206,6 +273,22 @@ def runs_below(folder: Path, depth: int = _MAX_DEPTH) -> Iterator[Path]:
             for below in sorted(folder.iterdir()):
                 if below.is_dir() and not below.name.startswith("."):
                     yield from runs_below(below, depth - 1)
+
+
+def _plan(document: dict[str, Any]) -> Plan:
+    document.pop("format", None)
+    tasks = tuple(PlannedTask(**task) for task in document.pop("tasks"))
+    return Plan(**document, tasks=tasks)
+
+
+@contextmanager
+def _told_as_damage(directory: Path) -> Iterator[None]:
+    try:
+        yield
+    except (KeyError, TypeError, ValueError) as error:
+        raise UsageError(
+            f"{directory}: a file of the run was edited or damaged ({error!r})."
+        ) from None
 
 
 def _claim(parent: Path, run_id: str | None) -> Path:
@@ -220,12 +303,7 @@ def _claim(parent: Path, run_id: str | None) -> Path:
             directory.mkdir()
             break
         except FileExistsError:
-            # A run that was killed before it had a plan has nothing to lose.
-            if run_id and directory.is_dir() and all(p.name[0] == "." for p in directory.iterdir()):
-                break
             if run_id:
-                raise UsageError(
-                    f"{directory}: exists. Go on with `tbench resume {directory}`, "
-                    "or choose another --run-id."
-                ) from None
+                refuse_taken(directory)
+                break
     return directory

@@ -26,6 +26,8 @@ class TaskSet:
     """Where a dataset was fetched from, without credentials."""
     commit: str | None = None
     """Both are lists joined by commas, in one order, when a dataset spans several."""
+    shard_of: dict[str, str] | None = None
+    """If it is a shard: the digest of every task that was shared out, by its id."""
 
 
 def task_set(found: FoundTasks, tasks: Iterable[Task]) -> TaskSet:

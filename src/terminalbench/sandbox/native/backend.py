@@ -74,7 +74,7 @@ class NativeBackend(Backend):
         self._uplink = Uplink.here()
         self._host: Image | None = None
         self._guard = StorageGuard(self._disk, _DISK_INTERVAL)
-        self._gpus = Gpus()
+        self._gpus = Gpus.shared()
 
     @classmethod
     async def open(cls, context: BackendContext) -> Self:

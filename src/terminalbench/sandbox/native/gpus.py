@@ -1,7 +1,8 @@
-"""This shares out the machine's GPUs, so that no two trials of a run use one at once."""
+"""This shares out the machine's GPUs, so that no two of our trials use one at once."""
 
 import asyncio
 import os
+import weakref
 from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -14,6 +15,7 @@ from terminalbench.sandbox.native.cdi import NO_EDITS, Edits, Gpu
 
 _reserved: ContextVar[tuple[Gpu, ...]] = ContextVar("reserved", default=())
 """All of a trial's sandboxes use these, so that its verifier never waits for its agent's."""
+_by_loop: "weakref.WeakValueDictionary[object, Gpus]" = weakref.WeakValueDictionary()
 
 
 class Gpus:
@@ -24,6 +26,11 @@ class Gpus:
         self._freed = asyncio.Event()
         self._queue = asyncio.Lock()
         self._uses: Counter[str] = Counter()
+
+    @staticmethod
+    def shared() -> "Gpus":
+        """One for all the runs that take turns on this event loop."""
+        return _by_loop.setdefault(asyncio.get_running_loop(), Gpus())
 
     def obstacle(self, count: int) -> str | None:
         """Why no sandbox can have that many, with the fix."""

@@ -1,0 +1,44 @@
+"""This says what a run has yet to do, and what that cost when it was done before."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from statistics import fmean
+
+from terminalbench.runs.launch import CheckedRun
+from terminalbench.runs.run_controls import subject_of
+from terminalbench.runs.scheduler import pending_slots
+from terminalbench.runs.store import RunStore
+
+
+def work_left(run: CheckedRun) -> dict[str, Counter[str]]:
+    """By task, how many attempts it would `take_over`, `regrade` and `run`."""
+    counts = {task.id: run.takeover.count(task.id) for task in run.plan.tasks}
+    if run.earlier:
+        pending = Counter(task_id for task_id, _ in pending_slots(run.earlier))
+        for name, count in counts.items():
+            count["regrade"] = len(run.earlier.awaiting(name))
+            count["take_over"] = run.plan.k - pending[name]
+    for count in counts.values():
+        count["run"] = run.plan.k - count.total()
+    return counts
+
+
+def likely_cost(run: CheckedRun, work: dict[str, Counter[str]]) -> float | None:
+    """In dollars: by the same agent and model's mean at each task, and else at the others."""
+    if not run.plan.model or not any(count["run"] for count in work.values()):
+        return 0
+    costs = defaultdict(list)
+    for row in (row for store in _precedents(run) for row in store.rows.values()):
+        if not row.is_unfinished and row.spent is not None:
+            costs[row.task_id].append(row.spent)
+    if not (means := {name: fmean(paid) for name, paid in costs.items()}):
+        return None
+    usual = fmean(means.values())
+    return sum(count["run"] * means.get(name, usual) for name, count in work.items())
+
+
+def _precedents(run: CheckedRun) -> Iterator[RunStore]:
+    yield from filter(None, [run.earlier])
+    for source in run.sources:
+        if subject_of(source.plan) == subject_of(run.plan):
+            yield RunStore.open(source.directory)
