@@ -27,6 +27,8 @@ class Action:
     complete: bool = False
     warnings: tuple[str, ...] = ()
     """Slips that did not stop it from running, for the model."""
+    problem: str | None = None
+    """If nothing of the reply can run, what to tell the model."""
 
 
 def check_count(commands: int) -> None:

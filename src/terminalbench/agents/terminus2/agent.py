@@ -5,6 +5,7 @@ from terminalbench.agents.inputs.accepts import AS_TEXT
 from terminalbench.agents.terminus2 import prompts
 from terminalbench.agents.terminus2.conversation import Conversation
 from terminalbench.agents.terminus2.params import Terminus2Params
+from terminalbench.agents.terminus2.text_format import TextFormat
 from terminalbench.agents.terminus2.turns import Turns
 from terminalbench.models.client import Model
 from terminalbench.models.model import ContextOverflow
@@ -24,11 +25,12 @@ class Terminus2:
         """Raises `UsageError` for a bad `prompt_template`."""
         self.model = model
         self.params = params
-        path = params.prompt_template
-        self._template = (
-            prompts.read_template(path) if path else prompts.TEMPLATES[params.parser_name]
+        self._text = TextFormat(
+            params.parser_name,
+            prompt_template=params.prompt_template,
+            max_observation_bytes=params.max_observation_bytes,
         )
-        self.prompt_digest = prompts.digest(self._template)
+        self.prompt_digest = prompts.digest(self._text.template)
 
     async def set_up(self, trial: Trial) -> None:
         """The client loads while the first sandboxes start, and on no agent's clock."""
@@ -36,9 +38,10 @@ class Terminus2:
 
     async def run(self, trial: Trial) -> StopReason:
         sender = await self.model.sender(account := TrialAccount(trial))
-        turns = Turns(trial, self.params, self._template)
+        turns = Turns(trial, self._text, until_idle=self.params.wait == "idle")
         prompt = await turns.opening()
-        conversation = Conversation(sender, self.params, self._template, trial, turns.instruction)
+        template = self._text.template
+        conversation = Conversation(sender, self.params, template, trial, turns.instruction)
         for _ in range(self.params.max_turns):
             try:
                 reply = await conversation.ask(prompt)

@@ -1,11 +1,12 @@
-"""verifiers calls this, and its arguments become a pool of rollouts."""
+"""verifiers 0.3.1 calls this, and its arguments become a pool of episodes."""
 
 import os
 import re
 from collections.abc import Sequence
 from typing import Any
 
-from terminalbench.api.training.warm_pool import WarmPool
+from terminalbench.api.training.pool import Pool
+from terminalbench.api.verifiers.tasks import read_tasks
 from terminalbench.core.errors import UsageError, needs_extra
 from terminalbench.core.settings import count
 from terminalbench.tasks.datasets.fetch import TERMINAL_BENCH_2, is_git_url
@@ -33,7 +34,7 @@ def load_environment(
     pass_env: Sequence[str] | None = None,
     allow_host: Sequence[str] | None = None,
 ) -> Any:
-    """A `verifiers.MultiTurnEnv`. docs/training.md explains the arguments."""
+    """A `verifiers.MultiTurnEnv`. docs/trainers.md explains the arguments."""
     if backend not in _BACKENDS:
         raise UsageError(f"backend: must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
     is_hosted = backend == "sandbox" or (backend == "auto" and bool(docker_image or tb_image_base))
@@ -59,10 +60,17 @@ def load_environment(
     elif is_hosted and tb_image_base:
         version = dataset.partition("==")[2] or dataset_version
         options["push_to"] = f"{tb_image_base}:{{task}}-{version}"
-    warm_pool = WarmPool(source, 0, options)
+    pool, tasks = Pool(source, **options), read_tasks(source, options)
     with needs_extra("verifiers", "The environment"):
-        from terminalbench.api.verifiers.multi_turn import TerminalEnv
-    return TerminalEnv(warm_pool, turns, removes_images=cleanup)
+        import verifiers
+    if not hasattr(verifiers, "MultiTurnEnv"):
+        raise UsageError(
+            f"load_environment needs verifiers 0.3.1, and {verifiers.__version__} is installed. "
+            "Use the taskset, as docs/trainers.md shows, or run `pip install verifiers==0.3.1`."
+        )
+    from terminalbench.api.verifiers.multi_turn import TerminalEnv
+
+    return TerminalEnv(pool, tasks, turns, removes_images=cleanup)
 
 
 def _needs_no_version(dataset: str) -> bool:

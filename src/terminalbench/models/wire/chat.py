@@ -201,7 +201,7 @@ def _read(body: Json) -> Answer:
     text = text_of(message.content) or message.refusal or ""
     reasoning = message.reasoning_content or message.reasoning or ""
     if not reasoning:
-        reasoning, text = _split_thoughts(text)
+        reasoning, text = split_thoughts(text)
     calls = tuple(
         read_call(call.id or _new_id(), call.name, call.arguments)
         for call in message.tool_calls or ()
@@ -230,7 +230,7 @@ def _sent_back(original: Json, call: ToolCall) -> Json:
     return original | written_call(call)
 
 
-def _split_thoughts(text: str) -> tuple[str, str]:
+def split_thoughts(text: str) -> tuple[str, str]:
     """A server with no reasoning parser leaves the thoughts, draft answers included, in the text.
 
     Where its template opens them, the text has only the closing tag.
