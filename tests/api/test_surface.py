@@ -42,6 +42,20 @@ CALLS = {
     **{f"Episode.{name}": "async (self)" for name in ("advance", "snapshot", "fork")},
     "Episode.finish": "async (self, stop_reason=None)",
     "Episode.close": "async (self)",
+    "TextFormat": "(parser_name='json', *, prompt_template=None, max_observation_bytes=10000)",
+    "TextFormat.opening": "(self, instruction, observation)",
+    "TextFormat.parse": "(self, reply, *, truncated=False)",
+    "TextFormat.describe": "(self, observation, action=None)",
+    "Dialogue": "(episode, text_format=None, *, until_idle=False, max_wait=inf)",
+    "Dialogue.take": "async (self, reply, *, truncated=False)",
+    "Dialogue.fork": "async (self)",
+    "AgentPool": "(tasks, harness, model, **options)",
+    "AgentPool.roll_out": "async (self, task_id)",
+    "TrlEnvironment": (
+        "(tasks, *, max_turns=20, max_tokens=None, max_wait=60, until_idle=False, "
+        "text_format=None, system_prompt=None, **options)"
+    ),
+    "TrlEnvironment.rollout": "(self, prompts, trainer)",
 }
 FIELDS = {
     "RunResult": "run_dir total evaluated errors accuracy accuracy_all stopped trials",
@@ -52,6 +66,8 @@ FIELDS = {
     "AgentSpec": "harness params",
     "Blueprint": "session agent_spec",
     "Verdict": "kind reason",
+    "Action": "keys complete warnings problem",
+    "Segment": "token_ids loss_mask logprobs",
     "AcceptanceResult": "verdict exit_code output duration_ms",
     "SessionResult": "verdict exit_code output duration_ms stop_reason trajectory",
     "Observation": "screen new_output shell_exited exit_code output",
@@ -59,6 +75,7 @@ FIELDS = {
         "reward correct stop_reason reason flags tests output trajectory raw_reward rewards"
     ),
 }
+FIELDS["AgentRollout"] = f"{FIELDS['EpisodeResult']} task_id segments"
 OTHERS = {
     "EvalOptions",
     "Fault",

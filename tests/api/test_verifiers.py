@@ -98,11 +98,16 @@ def test_a_bad_argument_is_named_at_loading(arguments, said):
 
 
 @pytest.mark.parametrize(
-    ("number", "last_line"), [(0, "0.0 1.0"), pytest.param(1, "1.0", marks=pytest.mark.slow)]
+    ("name", "word", "last_line"),
+    [
+        ("training", "Pool", "0.0 1.0"),
+        pytest.param("trainers", "Dialogue", "1.0", marks=pytest.mark.exhaustive),
+        pytest.param("trainers", "load_environment", "1.0", marks=pytest.mark.slow),
+    ],
 )
-def test_the_examples_of_the_docs_run(native, tmp_path, number, last_line):
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
-    example = re.findall(r"```python\n(.*?)```", page, re.DOTALL)[number]
+def test_the_examples_of_the_docs_run(native, tmp_path, name, word, last_line):
+    page = (Path(__file__).parents[2] / f"docs/{name}.md").read_text()
+    example = next(e for e in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if word in e)
     greets = types_then_finishes("echo 'Hello, terminal!' > hello.txt\n", duration=1)
     with ModelServer(greets) as server:
         env = os.environ | {

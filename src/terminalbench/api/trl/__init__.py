@@ -1,0 +1,1 @@
+"""This adapter gives TRL's GRPO trainer its rollouts."""
