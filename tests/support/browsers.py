@@ -4,6 +4,13 @@ import subprocess
 from contextlib import contextmanager
 
 from support.cli import TBENCH
+from terminalbench.viewer.catalogue import Catalogue
+from terminalbench.viewer.html import standalone
+
+
+def export(folder, *runs):
+    (folder / "run.html").write_text(standalone(Catalogue(runs)))
+    return (folder / "run.html").as_uri()
 
 
 @contextmanager

@@ -1,10 +1,12 @@
 import json
 
 import pytest
+from playwright.sync_api import expect, sync_playwright
 
 from support.cli import evaluate, with_model
 from support.images import BASE
 from support.model_server import Answer, ModelServer, json_reply
+from support.programs import require
 from support.tasks import SOLVE, harbor_task
 
 MARKUP = "<img src=x onerror=\"document.title='hacked'\"></script><b>bold</b>"
@@ -14,6 +16,14 @@ ok=PASSED; [ "$(cat answer)" = 42 ] || ok=FAILED
 printf '=== short test summary info ===\\nPASSED t.py::test_exists\\n%s t.py::test_value\\n' $ok
 [ $ok = PASSED ] && echo 1 > /logs/verifier/reward.txt || echo 0 > /logs/verifier/reward.txt
 """
+
+
+@pytest.fixture(scope="module")
+def browser():
+    """One for each module. It cannot last longer, since it holds the thread's event loop."""
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=require("chromium"))
 
 
 def write_tasks(folder):

@@ -1,4 +1,4 @@
-"""The viewer, in Chromium and Firefox. One module, so that Chromium starts once."""
+"""The viewer, in Chromium and Firefox."""
 
 import json
 import re
@@ -7,34 +7,23 @@ import threading
 from urllib.parse import urlsplit
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
-from support.browsers import opened, served
+from support.browsers import export, opened, served
 from support.cli import evaluate, start, tbench, wait_until, with_model
 from support.firefox import firefox
 from support.images import BASE
 from support.model_server import Answer, ModelServer, calls_then_finishes, json_reply
-from support.programs import require
 from support.tasks import ANSWERED, SOLVE, harbor_task
 
 pytestmark = pytest.mark.slow
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=require("chromium"))
-
-
-def export(folder, *runs):
-    tbench("view", *runs, "--output=run.html", cwd=folder)
-    return (folder / "run.html").as_uri()
 
 
 @pytest.fixture(scope="module")
 def exported(run_dir, tmp_path_factory):
-    return export(tmp_path_factory.mktemp("exported"), run_dir)
+    folder = tmp_path_factory.mktemp("exported")
+    tbench("view", run_dir, "--output=run.html", cwd=folder)
+    return (folder / "run.html").as_uri()
 
 
 def box(locator):

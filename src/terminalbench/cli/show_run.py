@@ -54,6 +54,8 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
     reward = "" if told["reward"] is None else f", reward {told['reward']:g}"
     yield f"{slot[0]} #{slot[1]}: {told['outcome']}{reward}"
     yield from map(_block, told["reasons"])
+    if origin := told["origin"]:
+        yield f"Taken over from attempt {origin['attempt']} of the run {origin['id']}"
     if store.plan.k > 1:
         rows = (store.rows.get((slot[0], n)) for n in range(1, store.plan.k + 1))
         yield "Attempts: " + ", ".join(f"#{row.attempt} {row.outcome}" for row in rows if row)
@@ -70,7 +72,7 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
     turns = [turn for turn in told["turns"] if turn["number"]]
     for turn in turns if in_full else turns[-_LAST_TURNS:]:
         aside = f", in the conversation {turn['conversation']}" if turn["conversation"] else ""
-        yield f"\nTurn {turn['number']} of {len(turns)}{aside}"
+        yield f"\nTurn {turn['number']} of {len(turns)}{aside}" + ", replayed" * turn["replayed"]
         yield from (_block(turn[part], lines) for part in ("reasoning", "message") if turn[part])
         for call in turn["calls"]:
             text = call["text"] if call["name"] == "keys" else f"{call['name']} {call['text']}"

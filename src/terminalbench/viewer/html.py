@@ -14,7 +14,10 @@ log = logging.getLogger(__name__)
 MAX_EMBEDDED = 200 * 2**20
 
 _PLAYER = "player/asciinema-player"
-_SCRIPTS = ("documents", "elements", "runs", "grid", "replay", "turns", "trial", "app")
+_SCRIPTS = (
+    *("documents", "elements", "runs", "audit", "grid"),
+    *("replay", "turns", "trial", "app"),
+)
 
 
 def page(embedded: str = "") -> str:

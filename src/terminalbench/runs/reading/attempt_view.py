@@ -2,10 +2,11 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import PurePath
 
 from terminalbench.runs.reading.diffs import changed_files
 from terminalbench.runs.reading.turns import bounded, read_turns
-from terminalbench.runs.records import Json, last_finished
+from terminalbench.runs.records import Json, Origin, last_finished
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.grading import pytest_summary, without_escapes
@@ -44,6 +45,7 @@ def attempt_view(store: RunStore, slot: Slot, *, is_running: bool = False) -> Js
         "outcome": record.outcome if record else "running" if is_running else "interrupted",
         "reasons": record.explanations if record else [],
         **{name: result and result[name] for name in _OF_A_RESULT},
+        "origin": told.origin and _origin(told.origin, slot[0]),
         "earlier_faults": [blame_json(one.fault) for one in earlier if one],
         "instruction": "\n\n".join(filter(None, begun)),
         "turns": read_turns(told, events, cast),
@@ -52,6 +54,11 @@ def attempt_view(store: RunStore, slot: Slot, *, is_running: bool = False) -> Js
         "changes": changed_files(told.folder, flagged),
         "cast": cast if "\n" in cast else None,
     }
+
+
+def _origin(origin: Origin, task_id: str) -> Json:
+    place = {"task": task_id, "attempt": origin.attempt}
+    return {"id": PurePath(origin.run).name, "uid": origin.uid, **place}
 
 
 def _tests(steps: Sequence[StepResult], output: str) -> list[Json]:

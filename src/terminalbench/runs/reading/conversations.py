@@ -7,7 +7,7 @@ from itertools import groupby
 from terminalbench.runs.records import Json, last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.outcome import flag_kinds
-from terminalbench.trial.trajectory import NEW_CONTEXT
+from terminalbench.trial.trajectory import NEW_CONTEXT, is_replayed
 
 FORMAT = "terminalbench.chat.v1"
 
@@ -78,6 +78,8 @@ def _messages(step: Json, types: bool) -> Iterator[Json]:
         yield {"role": step["source"], "content": step["message"]}
         return
     message = {"role": "assistant", "content": step["message"]}
+    if is_replayed(step):  # It is context, and must not be trained on.
+        message["weight"] = 0
     if reasoning := step.get("reasoning_content"):
         message["reasoning_content"] = reasoning
     if calls := not types and step.get("tool_calls"):

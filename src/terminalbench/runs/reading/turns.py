@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from terminalbench.runs.records import Json, Try
+from terminalbench.trial.trajectory import is_replayed, is_turn
 
 _MAX_TEXT = 100_000
 
@@ -17,16 +18,16 @@ def read_turns(told: Try, events: list[Json], cast: str) -> list[Json]:
     stops = [(_time(e["at"]), e["reason"]) for e in events if e["event"] == "stopped"]
     trajectory = told.trajectory() if told.gradings else None
     steps = _in_order(trajectory) if trajectory else [event["step"] for event in logged.values()]
-    replies = [step for step in steps if _is_turn(step)]
+    replies = [step for step in steps if is_turn(step)]
     markers = _markers(cast)
     turns: list[Json] = []
     number, previous = 0, None
     for step in steps:
         replied = _time(step.get("timestamp"))
         ended: float | None = _time(endings.get((step.get("timestamp"), step["source"]))) or replied
-        is_turn, stopped_by, metrics = _is_turn(step), None, step.get("metrics", {})
-        number += is_turn
-        if is_turn and _lacks_results(step):
+        is_own, stopped_by, metrics = is_turn(step), None, step.get("metrics", {})
+        number += is_own
+        if is_own and _lacks_results(step):
             stop = next((stop for stop in stops if stop[0] >= replied), (None, None))
             following = _time(replies[number].get("timestamp")) if number < len(replies) else None
             if following is None or (stop[0] and stop[0] < following):
@@ -35,23 +36,20 @@ def read_turns(told: Try, events: list[Json], cast: str) -> list[Json]:
             {
                 "source": step["source"],
                 "conversation": step.get("conversation"),
-                "number": number if is_turn else None,
+                "number": number if is_own else None,
                 "reasoning": bounded(step.get("reasoning_content", "")),
                 "message": bounded(_thought(step)),
                 **_calls_and_results(step),
-                "at": markers.get(f"turn {number}") if is_turn else None,
+                "at": markers.get(f"turn {number}") if is_own else None,
+                "replayed": is_replayed(step),
                 "timed_out": stopped_by == "timeout",
                 "model_seconds": max(0, replied - previous) if metrics and previous else 0,
-                "terminal_seconds": ended and (max(0, ended - replied) if is_turn else 0),
+                "terminal_seconds": ended and (max(0, ended - replied) if is_own else 0),
                 **{name: metrics.get(name, 0) for name in ("prompt_tokens", "completion_tokens")},
             }
         )
         previous = ended
     return turns
-
-
-def _is_turn(step: Json) -> bool:
-    return step["source"] == "agent" and not step.get("is_copied_context")
 
 
 def _results(step: Json) -> list[Json]:

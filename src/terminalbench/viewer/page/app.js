@@ -5,9 +5,7 @@
 // and `isLive()`, if it can change while the list of runs does not.
 
 const POLL_MS = 1500;
-const ALL_RUNS = ["Runs", "#runs"];
 const [trail, main, footer] = ["trail", "view", "keys"].map((id) => document.getElementById(id));
-const lastGrid = {}; // Each run's filters, for the way back from a trial.
 const positions = new Map([[location.hash, history.state?.position]]);
 let view, problem, shownRuns, visits = 0;
 
@@ -84,7 +82,7 @@ addEventListener("beforeunload", () => history.replaceState({ position: position
 
 addEventListener("hashchange", ({ oldURL }) => {
   const { hash } = new URL(oldURL), left = new URLSearchParams(hash.slice(1));
-  if (left.has("run") && !left.has("task")) lastGrid[left.get("run")] = hash;
+  if (left.has("run") && !left.has("task") && !left.has("against")) lastGrid.set(left.get("run"), hash);
   positions.set(hash, position());
   show();
 });

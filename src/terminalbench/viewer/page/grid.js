@@ -5,13 +5,14 @@ const ROWS_AT_ONCE = 150;
 const CELLS_AT_ONCE = 1500;
 const MAX_CAUSES = 50;
 
-function filterControls(tasks, choose) {
+function filterControls(run, tasks, choose) {
   const cells = tasks.flatMap((task) => task.cells);
   const choices = {
     outcome: Object.keys(OUTCOMES),
     fault: cells.map((cell) => cell.fault),
     flag: cells.flatMap((cell) => cell.flags ?? []),
     category: tasks.map((task) => task.category),
+    ...(run.audit && { audit: cells.flatMap((cell) => cell.audit ?? []) }),
   };
   const wanted = place();
   return Object.entries(choices).map(([name, seen]) => {
@@ -49,6 +50,7 @@ function matching(tasks, wanted) {
       return (
         ["outcome", "fault", "cause"].every((name) => !wanted[name] || cell[name] === wanted[name]) &&
         (!wanted.flag || Boolean(cell.flags?.includes(wanted.flag))) &&
+        (!wanted.audit || Boolean(cell.audit?.includes(wanted.audit))) &&
         words.every((word) => text.includes(word))
       );
     });
@@ -61,7 +63,7 @@ function cellLink(run, task, attempt, cell) {
   const [mark, word] = OUTCOMES[cell.outcome];
   const label = `${task}, attempt ${attempt}: ${word}${cell.why ? `. ${cell.why}` : ""}`;
   const href = link({ run: run.key, task, attempt });
-  return h(`a.cell.${cell.outcome}${cell.flags ? ".flagged" : ""}`,
+  return h(`a.cell.${cell.outcome}${cell.flags || cell.audit?.includes("suspect") ? ".flagged" : ""}`,
     { href, title: label, "aria-label": label }, mark);
 }
 
@@ -95,7 +97,7 @@ function moveInGrid(down, across) {
 function gridView(key, drawn = 0) {
   const current = loader();
   const nearEnd = new IntersectionObserver((ends) => ends.at(-1).isIntersecting && showMore());
-  let run, grid;
+  let runs, run, grid;
   const batch = () => Math.max(1, Math.min(ROWS_AT_ONCE, Math.floor(CELLS_AT_ONCE / run.k)));
 
   function showMore() {
@@ -119,21 +121,24 @@ function gridView(key, drawn = 0) {
     });
     const legend = Object.entries(OUTCOMES).map(([name, [mark, word]]) =>
       h("span", h(`span.cell.${name}`, mark), word));
+    const about = [run.dataset, run.id, run.experiment && `in the experiment ${run.experiment.name}`];
     const element = h("",
-      h("h1", subject(run), " ", stateBadge(run)), quiet(`${run.dataset} · ${run.id}`), runFigures(run),
-      h(".controls", search, filterControls(grid.tasks, choose),
+      h("header",
+        h("", h("h1", subject(run), " ", stateBadge(run)), quiet(about.filter(Boolean).join(" · ")))),
+      retryNotice(run), runFigures(run),
+      h(".controls", search, filterControls(run, grid.tasks, choose),
         h("span.quiet", { role: "status" }, `${count(trials)} of ${count(run.total)} trials`)),
       h(".results", causesPart(grid.failures, choose),
         h("", h(".grid", found.slice(0, drawn).map((row) => gridRow(run, row))),
           h("button.more", { onclick: showMore, hidden: drawn >= found.length }, "Show more"),
-          h(".legend", legend, h("span", h("span.cell.pass.flagged", "✓"), "flagged")))));
+          h(".legend", legend, h("span", h("span.cell.pass.flagged", "✓"), run.audit ? "flagged or suspect" : "flagged")))));
     return { title: subject(run), crumbs: [ALL_RUNS], element };
   }
 
   return {
-    async read(runs) {
-      const latest = findRun(runs, key);
-      [run, grid] = [latest, await current(latest.version, "grid", key)];
+    async read(latest) {
+      const found = findRun(latest, key);
+      [runs, run, grid] = [latest, found, await current(found.version, "grid", key)];
     },
     render,
     mount: () => nearEnd.observe(main.querySelector(".more")),

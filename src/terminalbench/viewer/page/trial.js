@@ -102,19 +102,21 @@ function comparisonChoice(runs, run, attempts, wanted) {
         option(link({ ...alone, beside, from }), `Attempt ${beside}: ${OUTCOMES[outcome][1]}`,
           wanted.beside === beside && wanted.from === from);
     });
-    const label = from ? `${subject(its)} (${its.id})` : "This run";
+    const label = from ? fullName(its) : "This run";
     return options.some(Boolean) && h("optgroup", { label, "data-key": its.key }, options);
   });
   const onchange = (event) => (location.hash = event.target.value);
-  return h("select", { "aria-label": "Compare with", disabled: !groups.some(Boolean), onchange },
+  return h("select.choice", { "aria-label": "Compare with", disabled: !groups.some(Boolean), onchange },
     option(link(alone), "Compare with…"), groups);
 }
 
-function sideParts({ run, cell, trial }, label) {
+function sideParts({ run, cell, trial, source }, label, goToTurn) {
   const title = h("h2.side", `${label} `, badge(trial?.outcome ?? cell.outcome));
   const absent = cell.outcome === "waiting" ? "It has not begun." : "There was no room for it in this file.";
-  if (!trial) return [h("", title, quiet(absent)), h(""), h(""), h("")];
-  return [h("", title, verdictPart(trial)), testsPart(trial), changesPart(trial), costsPart(trial)];
+  if (!trial) return [h("", title, quiet(absent)), h(""), h(""), h(""), h("")];
+  const origin = trial.origin && h("p.quiet", "Taken over from ", attemptElsewhere({ ...trial.origin, key: source?.key }), ".");
+  return [h("", title, retryNotice(run), origin, verdictPart(trial)),
+    auditPart(trial, goToTurn), testsPart(trial), changesPart(trial), costsPart(trial)];
 }
 
 function trialView({ run: key, task, attempt = "1", beside, from }) {
@@ -129,7 +131,9 @@ function trialView({ run: key, task, attempt = "1", beside, from }) {
       if (!cell) throw new Error(`The run ${run.id} has no attempt ${number} at the task ${task}.`);
       // While a run goes on, the end of another attempt is no reason to load this one again.
       const version = cell.outcome === "running" ? Date.now() : run.live ? JSON.stringify(cell) : run.version;
-      return { run, number, cell, trial: await current(version, "trial", its, task, number) };
+      const trial = await current(version, "trial", its, task, number);
+      const source = trial?.origin?.uid && latest.find((each) => each.uid === trial.origin.uid);
+      return { run, number, cell, trial, source };
     }));
     [runs, attempts, sides] = [latest, all, found];
   }
@@ -137,19 +141,19 @@ function trialView({ run: key, task, attempt = "1", beside, from }) {
   function render() {
     const [{ run }] = sides, trials = sides.map((side) => side.trial);
     const labels = sides.map((side) =>
-      from ? `${subject(side.run)} (${side.run.id}), attempt ${side.number}` : `Attempt ${side.number}`);
-    const columns = sides.map((side, index) => sideParts(side, labels[index]));
-    const [verdicts, tests, changes, costs] = columns[0].map((_, row) => columns.map((parts) => parts[row]));
+      from ? `${fullName(side.run)}, attempt ${side.number}` : `Attempt ${side.number}`);
+    const columns = sides.map((side, index) => sideParts(side, labels[index], (turn) => panel.goTo(index, turn)));
+    const [verdicts, audits, tests, changes, costs] = columns[0].map((_, row) => columns.map((parts) => parts[row]));
     const instruction = trials.find(Boolean)?.instruction;
     const cells = attempts[key].map((cell, index) => cellLink(run, task, index + 1, cell));
     cells[attempt - 1].setAttribute("aria-current", "page");
     panel ??= turnsPanel(sides.length);
     const element = h("", h("h1", task),
       h(".controls", h(".cells", cells), comparisonChoice(runs, run, attempts, { task, attempt, beside, from })),
-      h(beside ? ".pair" : "", verdicts,
+      h(beside ? ".pair" : "", verdicts, audits,
         instruction && h("section.both", h("h2", "Instruction"), h("p.prose.instruction", instruction)),
         tests, panel.render(trials, labels), changes, costs));
-    return { title: task, crumbs: [ALL_RUNS, [subject(run), lastGrid[key] ?? link({ run: key })]], element };
+    return { title: task, crumbs: runCrumbs(run), element };
   }
 
   const goTo = (number) => main.querySelectorAll(".controls .cell")[number - 1]?.click();

@@ -7,6 +7,7 @@ function turnFacts(trial, turn) {
   const { model_seconds: asked, terminal_seconds: ran } = turn;
   const unknown = trial.outcome === "running" ? "under way" : "its end was not recorded";
   return [
+    turn.replayed && "replayed",
     ran == null ? unknown : duration(asked + ran),
     turn.timed_out && "the time ran out",
     turn.completion_tokens && counted(turn.completion_tokens, "token"),
@@ -28,6 +29,7 @@ function turnCard(trial, turn, isCurrent, onclick) {
     h("button", { onclick },
       h("strong", `Turn ${turn.number}${turn.conversation ? ` (${turn.conversation})` : ""}`),
       h("span.quiet", turnFacts(trial, turn))),
+    trial.audit?.findings.some((finding) => finding.turn === turn.number) && h("span.badge.error", "suspect"),
     turn.reasoning && h("p.prose.reasoning", turn.reasoning),
     turn.message && h("p.prose", turn.message),
     turn.calls.map(call),
@@ -93,7 +95,9 @@ function turnsPanel(sideCount) {
     let screen = holder;
     if (!trial?.cast) screen = quiet("Nothing was shown in a terminal.");
     else if (turns && !markedTurns(trial).length) screen = h("details", h("summary", "What the agent's program printed"), holder);
-    return h(".side", { "data-key": side }, caption, screen);
+    const command = trial?.retry_command && current[side] > 0 &&
+      h("p.command", h("span.quiet", "To go on from this turn: "), h("code", `${trial.retry_command} --turn ${current[side]}`));
+    return h(".side", { "data-key": side }, caption, screen, command);
   }
 
   function render() {
@@ -130,6 +134,10 @@ function turnsPanel(sideCount) {
       return render();
     },
     mount,
+    goTo(side, number) {
+      select(side, number);
+      shown(".turns").scrollIntoView({ block: "center" });
+    },
     isBehind: () => sides.some((side) => replays[side].isBehind(trials[side])),
     step: (by) => sides.toReversed().forEach((side) => select(side, current[side] + by)),
     toggle: () => replays.forEach((each) => each.toggle()),
