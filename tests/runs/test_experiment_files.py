@@ -35,6 +35,7 @@ def configs(document, words=(None, None, None), **flags):
     return [one for _, one in configure_series(choose_experiment(files, *words), files, [flags])]
 
 
+@pytest.mark.slow
 def test_it_shares_a_budget_resumes_as_one_and_grows(native_image, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
     for name in "xy":
@@ -69,6 +70,9 @@ def test_it_shares_a_budget_resumes_as_one_and_grows(native_image, monkeypatch):
         assert "In all: 6 trials, for about $0.80." in run(*more, "--dry-run").out
         run(*more)
         assert attempts() == ({"x": 1, "y": 1}, {"x": 1, "y": 1})
+        moved = week | {"models": [models[1] | {"model_base_url": B["model_base_url"]}]}
+        said = run("eval", "--config", saved(moved), "--run-id=u", "--from=results", "--dry-run")
+        assert "differs in model_base_url" in said.err
     assert {request.key for request in second.requests} == {"EMPTY"}
     assert not any(KEY.encode() in (data or b"") for data in contents("results").values())
 

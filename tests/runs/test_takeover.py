@@ -50,6 +50,8 @@ def test_a_mended_task_is_regraded_and_only_new_attempts_are_paid_for(model):
     assert all(both == [1, 1] for both in rewards(second).values())
     taken, own = details(second, "mended")["attempts"]
     assert (taken["origin"], own["origin"]) == ({"run": str(first), "attempt": 1}, None)
+    [entry, *_] = json.loads((second / "report.json").read_text())["tasks"]
+    assert [trial.get("taken_from") for trial in entry["trials"]] == ["first", None]
     assert [verdict["reward"] for verdict in taken["verdicts"]] == [0, 1]
 
     shutil.rmtree(first)
@@ -118,6 +120,7 @@ def test_a_regrading_that_is_cut_off_gives_no_old_verdict_and_resumes(model, mon
     assert (rewards(second), model.attempts()) == ({"a": [0]}, {"a": 1})
 
 
+@pytest.mark.slow
 def test_only_a_setting_that_the_agent_meets_makes_it_run_again(model):
     write_task("a")
     first = model.evaluate("first")

@@ -1,5 +1,6 @@
 """This writes a run's `report.json` and `summary.md`."""
 
+import os
 from collections.abc import Iterator
 from itertools import groupby, islice
 
@@ -107,6 +108,7 @@ def reported_trial(row: Row) -> Json:
         "raw_reward": row.raw_reward if row.raw_reward != row.reward else None,
         "rewards": dict(islice(named, MAX_NAMED_REWARDS)),
         "failed_test": shorten(row.failed_test or "", 300),
+        "taken_from": row.origin and shorten(os.path.basename(row.origin.run)),
         "provider_failures": row.metrics.provider_failures,
         "provider_seconds": row.metrics.provider_seconds,
         "limits_hit": row.limits_hit,

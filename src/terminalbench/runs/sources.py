@@ -92,12 +92,22 @@ def _matching(sources: Sequence[SourceRun], plan: Plan, series: Sequence[Plan]) 
     alike = [one for one in sources if not _differences(one.plan, plan)]
     here = [one for one in alike if address_of(one.plan) == address_of(plan)]
     others = (one for one in series if address_of(one) != address_of(plan))
-    if here or any(not _differences(one, plan) for one in others):
+    if here or any(not _differences(one, plan) for one in others) or _ran_side_by_side(alike):
         return here
     if elsewhere := sorted({str(address_of(one.plan)) for one in alike}):
         where = (plan.config.model, address_of(plan), ", ".join(elsewhere))
         log.warning("%s at %s is taken to be the model that was at %s.", *where)
     return alike
+
+
+def _ran_side_by_side(sources: Sequence[SourceRun]) -> bool:
+    """Whether one experiment had them at several addresses."""
+    places = {
+        ((one.directory / one.plan.series).resolve(), address_of(one.plan))
+        for one in sources
+        if one.plan.series
+    }
+    return len(places) > len(dict(places))
 
 
 def _differences(earlier: Plan, plan: Plan) -> list[str]:

@@ -73,6 +73,7 @@ _TRIAL_NOTES = {
         "an object of numbers",
     ),
     "failed_test": TEXT,
+    "taken_from": TEXT,
     "provider_failures": _SPENT,
     "provider_seconds": _SPENT,
     "limits_hit": _array(is_text, "an array of non-empty strings"),
