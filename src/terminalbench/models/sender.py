@@ -16,6 +16,7 @@ from terminalbench.core.timers import running_time
 from terminalbench.models.adjustments import Adjustment, adjustment_for
 from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure
+from terminalbench.models.history import EncodedHistory
 from terminalbench.models.model import ContextOverflow, Json, Message, Prompt, Reply, Tool
 from terminalbench.models.providers import ApiProtocol
 from terminalbench.models.receiving import Reception
@@ -76,7 +77,7 @@ class Sender:
         self.endpoint, self._account = endpoint, account
         self._adjustments: dict[bool, list[Adjustment]] = {False: [], True: []}
         """For the bodies that an agent wrote, and for those that we wrote."""
-        self._truncation = TruncationWatch()
+        self._truncation, self._history = TruncationWatch(), EncodedHistory()
         self._under_way: dict[object, float] = {}
         self.outage: list[Failure] = []
         """The provider's failures since its last answer."""
@@ -175,7 +176,7 @@ class Sender:
         adjustments = list(self._adjustments[is_ours])
         retries, is_server_well = 0, False
         while True:
-            body, encoded = self._written(request, protocol, names[0], adjustments)
+            encoded = self._encoded(request, protocol, names[0], adjustments)
             began, ended = running_time(), endpoint.tries_ended
             try:
                 reply = await self._try(request, protocol, encoded)
@@ -190,6 +191,7 @@ class Sender:
             if failure.cause is Cause.SHARED_CONTEXT and (is_alone or is_last):
                 failure.cause = Cause.OVERFLOW
             can_repeat = not (listener and listener.has_begun)
+            body = self._written(request, protocol, names[0], adjustments)
             if can_repeat and failure.cause is Cause.UNKNOWN_MODEL and len(names) > 1:
                 del names[0]
             elif can_repeat and (
@@ -213,15 +215,25 @@ class Sender:
 
     def _written(
         self, request: Request, protocol: ApiProtocol, name: str, adjustments: list[Adjustment]
-    ) -> tuple[Json, bytes]:
+    ) -> Json:
+        body = request.body(protocol, name, self.endpoint.params) | {"model": name}
+        for adjustment in adjustments:
+            body = adjustment.apply(body)
+        return body
+
+    def _encoded(
+        self, request: Request, protocol: ApiProtocol, name: str, adjustments: list[Adjustment]
+    ) -> bytes:
+        def write(messages: Sequence[Message]) -> Json:
+            part = replace(request, prompt=replace(request.prompt, messages=messages))
+            return self._written(part, protocol, name, adjustments)
+
+        if not request.original:
+            terms = (protocol, name, tuple(adjustments), replace(request.prompt, messages=()))
+            return self._history.encode(request.prompt.messages, terms, write)
         try:
-            body = request.body(protocol, name, self.endpoint.params) | {"model": name}
-            for adjustment in adjustments:
-                body = adjustment.apply(body)
-            return body, to_json(body)
+            return to_json(self._written(request, protocol, name, adjustments))
         except (TypeError, ValueError, LookupError, AttributeError, RecursionError) as error:
-            if not request.original:
-                raise
             raise Failure(Cause.UNTRANSLATABLE, f"cannot be sent this request: {error}") from None
 
     async def _wait_out(
