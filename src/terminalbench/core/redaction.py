@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from mmap import mmap
 
 MASK = "[redacted]"
 
@@ -68,6 +71,9 @@ class Redactor:
         for secret in self._encoded:
             content = content.replace(secret, b"*" * len(secret))
         return content
+
+    def occurs_in(self, content: "bytes | mmap") -> bool:
+        return any(content.find(secret) >= 0 for secret in self._encoded)
 
     def split(self, content: bytes) -> tuple[bytes, bytes]:
         """For a stream: the part that is safe to write, and an end that may begin a key."""

@@ -2,10 +2,10 @@
 
 import os
 import stat
-import tarfile
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import nullcontext, suppress
-from itertools import islice
+from contextlib import suppress
+from itertools import islice, starmap
+from operator import itemgetter
 from typing import IO
 
 from terminalbench.sandbox.files import MAX_DEPTH, FoundFile, closing, walk_path
@@ -15,22 +15,12 @@ from terminalbench.sandbox.protocol import (
     SCRATCH_PREFIX,
     SHARED_MEMORY,
     Change,
+    ChangeKind,
     Changes,
 )
+from terminalbench.sandbox.tar_writer import TarWriter
 
 Baseline = dict[str, tuple[int, int, int]]
-
-_TAR_BLOCK = 512
-_TYPES = {
-    stat.S_IFREG: tarfile.REGTYPE,
-    stat.S_IFDIR: tarfile.DIRTYPE,
-    stat.S_IFLNK: tarfile.SYMTYPE,
-    stat.S_IFIFO: tarfile.FIFOTYPE,
-    stat.S_IFCHR: tarfile.CHRTYPE,
-    stat.S_IFBLK: tarfile.BLKTYPE,
-}
-_NOT_THE_FILES_OWN = ("trusted.", "user.overlay.", "security.selinux")
-_KEEP_ATIME = getattr(os, "O_NOATIME", 0)  # The tests may look at a file's access time.
 
 
 def take_baseline(root: Iterator[FoundFile], mounts: Mapping[str, str]) -> Baseline:
@@ -60,90 +50,47 @@ def find_changes(
     `root` walks an upper folder above `layers`, or a plain one. `mounts` has the other folders
     and files that the sandbox sees, by their paths in it.
     """
-    changes: list[Change] = []
+    changes: list[tuple[str, ChangeKind]] = []
     unseen = set(baseline)
-    holders = {"": layers}  # For each folder, the layers that have it.
-    renewed: set[str] = set()  # These folders, and all in them, count as added.
-    first_names: dict[tuple[int, int], str] = {}
+    holders = {"": layers}  # For each folder that was there before, the layers that have it.
     archived = complete = True
-    everything = _everything(root, mounts)
-    with tarfile.TarFile(fileobj=archive, mode="w", copybufsize=2**20) as tar:
-        for found in islice(everything, MAX_CHANGES + len(baseline)):
-            unseen.discard(found.path)
-            mode, parent = found.status.st_mode, found.path.rpartition("/")[0]
-            below = _showing(holders.get(parent, ()), found.path)
-            before = None if parent in renewed else baseline.get(found.path)
-            existed = bool(below or before)
-            if stat.S_ISDIR(mode):
-                complete &= found.path.count("/") < MAX_DEPTH
-                hides = bool(below) and (found.hides_below or _is_opaque(_place(found)))
-                holders[found.path] = () if hides else below
-                if hides and before != signature(found.status):
-                    changes.append(Change("/" + found.path, "deleted"))
-                    existed, before = False, None
-                if not existed:
-                    renewed.add(found.path)
-            if before == signature(found.status):
+    everything, tar = _everything(root, mounts), TarWriter(archive, limit)
+    holders |= {path[1:]: () for path in mounts}
+    for found in islice(everything, MAX_CHANGES + len(baseline)):
+        path, status = found.path, found.status
+        unseen.discard(path)
+        above = holders.get(path.rpartition("/")[0])
+        is_folder, existed = stat.S_ISDIR(status.st_mode), False
+        complete &= not is_folder or path.count("/") < MAX_DEPTH
+        if above is not None or f"/{path}" in mounts:
+            below, before = _showing(above or (), path), baseline.get(path)
+            existed, is_same = bool(below or before), before == signature(status)
+            hides = is_folder and bool(below) and (found.hides_below or _is_opaque(found.place))
+            if hides and not is_same:
+                changes.append((f"/{path}", "deleted"))
+                existed = False
+            if is_folder and existed:
+                holders[path] = () if hides else below
+            if is_same:
                 continue
-            if is_whiteout(found.status):
-                changes += [Change("/" + found.path, "deleted")] * existed
-                continue
-            if not (existed and stat.S_ISDIR(mode)):
-                changes.append(Change("/" + found.path, "modified" if existed else "added"))
-            try:
-                archived = archived and _archive(found, tar, first_names, limit)
-            except OSError:  # A running process removed or shortened it, or the disk is full.
-                archived = False
+        if is_whiteout(status):
+            changes += [(f"/{path}", "deleted")] * existed
+            continue
+        if not (existed and is_folder):
+            changes.append((f"/{path}", "modified" if existed else "added"))
+        try:
+            archived = archived and tar.add(found)
+        except OSError:  # A running process removed or shortened it, or the disk is full.
+            archived = False
+    try:
+        tar.end()
+    except OSError:
+        archived = False
     complete &= next(everything, None) is None
     if complete:
-        changes += (Change("/" + path, "deleted") for path in unseen)
-    changes.sort(key=lambda change: change.path)
-    return Changes(tuple(changes), complete, archived and complete)
-
-
-def _archive(
-    found: FoundFile, tar: tarfile.TarFile, first_names: dict[tuple[int, int], str], limit: int
-) -> bool:
-    """Add the file unless it is over the limit. A socket is left out: it ends with its process."""
-    status = found.status
-    if (kind := _TYPES.get(stat.S_IFMT(status.st_mode))) is None:
-        return True
-    info = tarfile.TarInfo(found.path)
-    info.type, info.mode = kind, stat.S_IMODE(status.st_mode)
-    info.uid, info.gid = status.st_uid, status.st_gid
-    info.pax_headers = {"mtime": _decimal(status.st_mtime_ns), **_attributes(found)}
-    if status.st_nlink > 1 and not info.isdir():
-        first = first_names.setdefault((status.st_dev, status.st_ino), found.path)
-        if first != found.path:
-            info.type, info.linkname = tarfile.LNKTYPE, first
-    if info.issym():
-        info.linkname = found.link()
-    elif info.ischr() or info.isblk():
-        info.devmajor, info.devminor = os.major(status.st_rdev), os.minor(status.st_rdev)
-    elif info.isreg():
-        info.size = status.st_size
-    if tar.offset + _TAR_BLOCK + info.size > limit:
-        return False
-    with found.open(_KEEP_ATIME) if info.isreg() else nullcontext() as content:
-        tar.addfile(info, content)
-    return True
-
-
-def _decimal(nanoseconds: int) -> str:
-    whole, fraction = divmod(abs(nanoseconds), 10**9)
-    return f"{'-' * (nanoseconds < 0)}{whole}.{fraction:09}"
-
-
-def _attributes(found: FoundFile) -> dict[str, str]:
-    """Its extended attributes, which hold its ACLs and capabilities too, as tar's headers."""
-    headers = {}
-    with suppress(OSError, AttributeError):  # Not every file system has them, nor has macOS.
-        for name in os.listxattr(place := _place(found), follow_symlinks=False):
-            if not name.startswith(_NOT_THE_FILES_OWN):
-                key = name.replace("%", "%25").replace("=", "%3D")
-                value = os.getxattr(place, name, follow_symlinks=False)
-                headers[f"SCHILY.xattr.{key}"] = os.fsdecode(value)
-    return headers
+        changes += ((f"/{path}", "deleted") for path in unseen)
+    changes.sort(key=itemgetter(0))
+    return Changes(tuple(starmap(Change, changes)), complete, archived and complete)
 
 
 def _everything(root: Iterator[FoundFile], mounts: Mapping[str, str]) -> Iterator[FoundFile]:
@@ -188,10 +135,6 @@ def _showing(layers: Sequence[str], path: str) -> list[str]:
 
 def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
-
-
-def _place(found: FoundFile) -> str:
-    return f"/proc/self/fd/{found.folder}/{found.name}"
 
 
 def _is_opaque(path: str) -> bool:

@@ -22,7 +22,7 @@ MAX_ENTRIES = 20_000
 FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class FoundFile:
     """This is a file, folder or link that `walk` found."""
 
@@ -34,13 +34,21 @@ class FoundFile:
     hides_below: bool = False
     """It is a folder of an overlay that is known to show nothing of the layers below."""
 
-    def open(self, flags: int = 0) -> IO[bytes]:
+    @property
+    def place(self) -> str:
+        """A path to it that leads through no link."""
+        return f"/proc/self/fd/{self.folder}/{self.name}"
+
+    def open(self) -> IO[bytes]:
+        return open(self.descriptor(), "rb")
+
+    def descriptor(self, flags: int = 0) -> int:
         flags |= os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
         descriptor = os.open(self.name, flags, dir_fd=self.folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise FileNotFoundError(f"{self.path} is no longer a file")
-        return open(descriptor, "rb")
+        return descriptor
 
     def link(self) -> str:
         return os.readlink(self.name, dir_fd=self.folder)

@@ -158,12 +158,15 @@ class RefusedConnection(NamedTuple):
         return f"The network policy refused {place}; --allow-host {self.host} opens it"
 
 
+ChangeKind = Literal["added", "modified", "deleted"]
+
+
 @dataclass(frozen=True)
 class Change:
     """This is one path that was added, modified or deleted."""
 
     path: str
-    kind: Literal["added", "modified", "deleted"]
+    kind: ChangeKind
 
 
 @dataclass(frozen=True)
@@ -177,6 +180,17 @@ class Changes:
     archived: bool
     """Whether the archive holds every added and modified file, with its links, times and extended
     attributes."""
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """Two lists of strings are pickled many times faster than as many objects."""
+        paths, kinds = [one.path for one in self.files], [one.kind for one in self.files]
+        return _unpickled_changes, (paths, kinds, self.complete, self.archived)
+
+
+def _unpickled_changes(
+    paths: list[str], kinds: list[ChangeKind], complete: bool, archived: bool
+) -> Changes:
+    return Changes(tuple(map(Change, paths, kinds)), complete, archived)
 
 
 MAX_CHANGES = 200_000

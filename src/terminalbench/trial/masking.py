@@ -25,7 +25,7 @@ class Masker:
     """This masks one archive, and notes where each passed value stood."""
 
     def __init__(self, redactor: Redactor) -> None:
-        self._redactor = redactor
+        self.redactor = redactor
         self._longest_first = sorted(redactor.passed.items(), key=lambda item: -len(item[1]))
         self._used: set[str] = set()
         self.lost: list[str] = []
@@ -37,9 +37,9 @@ class Masker:
             if value in named:
                 named = named.replace(value, _placeholder(name))
                 self._used.add(name)
-        masked = self._redactor.keys_only.text(named)
-        if unmask_text(masked, self._redactor.passed) != text:
-            self.lost.append(self._redactor.text(path))
+        masked = self.redactor.keys_only.text(named)
+        if unmask_text(masked, self.redactor.passed) != text:
+            self.lost.append(self.redactor.text(path))
         return masked
 
     def copy(self, archive: IO[bytes], sink: IO[bytes]) -> None:
@@ -52,10 +52,10 @@ class Masker:
                     for name, value in member.pax_headers.items()
                     if name == "mtime" or name.startswith(ATTRIBUTE)
                 }
-                if (masked := self._redactor.content(content)) != content:
+                if (masked := self.redactor.content(content)) != content:
                     headers[_PLACES] = json.dumps(places := self._places(content))
-                    if _filled(masked, places, self._redactor.passed) != content:
-                        self.lost.append(self._redactor.text(path))
+                    if _filled(masked, places, self.redactor.passed) != content:
+                        self.lost.append(self.redactor.text(path))
                 member.name, member.linkname = (
                     self.text(n, path) for n in (member.name, member.linkname)
                 )
@@ -65,7 +65,7 @@ class Masker:
 
     def checks(self, salt: str) -> dict[str, str]:
         """For each variable that was masked, a slow hash by which to know its value again."""
-        return {name: check(self._redactor.passed[name], salt) for name in sorted(self._used)}
+        return {name: check(self.redactor.passed[name], salt) for name in sorted(self._used)}
 
     def _places(self, content: bytes) -> dict[str, list[int]]:
         places = {}

@@ -3,9 +3,11 @@
 import asyncio
 import gzip
 import json
+import mmap
 import os
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, cast
@@ -25,6 +27,8 @@ FORMAT = "terminalbench.changes.v1"
 
 _RESTORE_TIMEOUT = 600
 _PATHS_AT_ONCE = 200
+_MEMBER, _COMPRESSING = 2**23, 4
+"""A gzip file may have several members, which that many threads compress at once."""
 
 
 class NotRestored(Fault):
@@ -111,9 +115,12 @@ async def keep_changes(
     """Store the list, and the files if they fit `limit`. Says whether the files were stored."""
     fits = not changes.files or os.fstat(archive.fileno()).st_size <= limit
     masker = Masker(redactor)
-    files = [[change.kind, masker.text(change.path, change.path)] for change in changes.files]
+    files = [(change.kind, change.path) for change in changes.files]
+    paths = "\0".join(path for _, path in files)
+    if is_named := redactor.text(paths) != paths:
+        files = [(kind, masker.text(path, path)) for kind, path in files]
     if changes.archived and fits and files:
-        await asyncio.to_thread(_compress, archive, directory / ARCHIVE, masker)
+        await asyncio.to_thread(_compress, archive, directory / ARCHIVE, masker, is_named)
     else:
         (directory / ARCHIVE).unlink(missing_ok=True)  # An earlier step's.
     listing = {"format": FORMAT, "complete": changes.complete, "began": began, "files": files}
@@ -130,7 +137,18 @@ async def _run(sandbox: Sandbox, program: str, *args: str, stdin: bytes = b"") -
     return result.output.strip()
 
 
-def _compress(archive: IO[bytes], target: Path, masker: Masker) -> None:
-    archive.seek(0)
-    with gzip.open(target, "wb", compresslevel=1) as compressed:
-        masker.copy(archive, cast(IO[bytes], compressed))
+def _compress(archive: IO[bytes], target: Path, masker: Masker, is_named: bool) -> None:
+    """`is_named` if a path has something to mask."""
+    archive.seek(0)  # This flushes it too.
+    with mmap.mmap(archive.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        if is_named or masker.redactor.occurs_in(whole):
+            with gzip.open(target, "wb", compresslevel=1) as compressed:
+                masker.copy(archive, cast(IO[bytes], compressed))
+            return
+
+        def member(start: int) -> bytes:
+            return gzip.compress(whole[start : start + _MEMBER], compresslevel=1)
+
+        starts = range(0, len(whole), _MEMBER)
+        with target.open("wb") as file, ThreadPoolExecutor(_COMPRESSING) as threads:
+            file.writelines((threads.map if len(starts) > 1 else map)(member, starts))
