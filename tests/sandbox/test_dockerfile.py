@@ -8,8 +8,8 @@ from terminalbench.sandbox.builders import (
     for_classic,
     needed_stages,
 )
-from terminalbench.sandbox.dockerfile import Dockerfile
 from terminalbench.sandbox.image_names import base_images
+from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Tree
 

@@ -14,11 +14,11 @@ from support.images import cache_without_images, write_rootfs
 from support.trials import open_native
 from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.builders import used_images
-from terminalbench.sandbox.dockerfile import Dockerfile
 from terminalbench.sandbox.image_archive import export_images, import_images
 from terminalbench.sandbox.image_identity import identity_of, recipe_label
 from terminalbench.sandbox.image_names import BUILT, full_name
 from terminalbench.sandbox.native import image as host
+from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Build, Environment
 from terminalbench.tasks.tree import Tree

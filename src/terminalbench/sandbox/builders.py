@@ -9,8 +9,8 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from terminalbench.sandbox.dockerfile import Dockerfile, Instruction, Stage
 from terminalbench.sandbox.launch import HOSTNAME
+from terminalbench.tasks.dockerfile import Dockerfile, Instruction, Stage
 
 EMPTY = "tbench-empty"
 """The name of a build context, or of a stage, that has nothing to copy."""

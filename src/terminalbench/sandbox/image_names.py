@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from terminalbench.core.errors import Fault, Party, UsageError
-from terminalbench.sandbox.dockerfile import Dockerfile
+from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.task import Build
 
 OURS = "localhost/terminalbench-"

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.tasks.build_context import without_unread_tests
 from terminalbench.tasks.documents import (
     BOM,
     as_saved_on_unix,
@@ -164,9 +165,10 @@ class TaskFolder:
             raise UsageError(f"{self.root / context}: the build context is missing. Add it.")
         rules = [f"{dockerfile}.dockerignore", posixpath.join(context, ".dockerignore")]
         ignore = next((dockerignore(self.text(file)) for file in rules if self.has(file)), None)
-        return Build(
-            self.tree(context, ignore=ignore), text, label=f"the image of {self.root.name}"
-        )
+        files = self.tree(context, ignore=ignore)
+        if posixpath.normpath(context) == ".":
+            files = without_unread_tests(files, text)
+        return Build(files, text, label=f"the image of {self.root.name}")
 
     def _locate(self, path: str) -> Path:
         inner = self.within(path)

@@ -22,11 +22,11 @@ from terminalbench.sandbox.docker.engine import UNREACHABLE, Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for, logins_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
 from terminalbench.sandbox.docker.routing import Routing
-from terminalbench.sandbox.dockerfile import Dockerfile
 from terminalbench.sandbox.image_identity import RECIPE, identity_of, recipe_label
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.sandbox.network.builds import advice, build_policy, refuse_closed_downloads
 from terminalbench.sandbox.remote import archives
+from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree

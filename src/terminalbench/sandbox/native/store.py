@@ -23,7 +23,6 @@ from terminalbench.core.aio import Once, locked, try_lock
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
 from terminalbench.core.publish import publish
-from terminalbench.sandbox.dockerfile import Dockerfile
 from terminalbench.sandbox.image_identity import (
     Config,
     bases_of,
@@ -50,6 +49,7 @@ from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.builds import build_policy, refuse_closed_downloads
 from terminalbench.sandbox.protocol import Tools
+from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
