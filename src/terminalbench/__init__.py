@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from terminalbench.api.trl.environment import TrlEnvironment
     from terminalbench.api.verifiers.environment import load_environment
     from terminalbench.core.errors import Fault, UsageError
+    from terminalbench.reports.comparison.compare import NotComparable, compare
 
 __version__ = "0.1.0"
 
@@ -66,6 +67,7 @@ __all__ = [
     "Fault",
     "ForkError",
     "LoadedTask",
+    "NotComparable",
     "Observation",
     "Pool",
     "Provider",
@@ -82,6 +84,7 @@ __all__ = [
     "UsageError",
     "Verdict",
     "build_session",
+    "compare",
     "evaluate",
     "evaluate_async",
     "load_environment",
@@ -99,6 +102,7 @@ _HOMES = (
     "api.specs",
     "agents.python.context",
     "api.evaluation",
+    "reports.comparison.compare",
     "api.session",
     "api.training.episode",
     "api.training.pool",

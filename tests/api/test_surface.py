@@ -15,6 +15,10 @@ PLACE = "sandbox_mode='auto', image=None"
 CALLS = {
     "evaluate": "(tasks, harness='oracle', model=None, **options)",
     "evaluate_async": "async (tasks, harness='oracle', model=None, **options)",
+    "compare": (
+        "(sources, *, labels=None, baseline=None, vary=(), common=False, threshold=None, "
+        "beyond_noise=False, min_shared=50.0, threshold_points=5.0, latest=())"
+    ),
     "RunResult.details": "(self, task_id)",
     "AgentContext.run": "async (self, command, *, timeout=None, user=None, cwd=None, env=None)",
     "AgentContext.upload": "async (self, source, target)",

@@ -11,7 +11,8 @@ from terminalbench.core.errors import UsageError
 from terminalbench.core.flag_values import amount, percentage
 from terminalbench.emulator.files import stamped
 from terminalbench.reports.comparison.compare import REGRESSION, NotComparable, compare
-from terminalbench.reports.comparison.render import render
+from terminalbench.reports.comparison.render import render, render_refusal
+from terminalbench.reports.comparison.threshold import DEFAULT_MIN_SHARED
 from terminalbench.reports.emulator.regression import DEFAULT_POINTS
 from terminalbench.reports.importers.folder import is_foreign
 from terminalbench.reports.reading import REPORT_NAME, locate
@@ -40,10 +41,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--baseline", metavar="LABEL|FILE", help="what the others are set against (the first)")
     add("--label", action="append", help="a name for each report, in their order")
     add(
+        "--vary",
+        metavar="KEY",
+        action="append",
+        default=[],
+        help="let this setting differ, named as in a config file; repeat it for several",
+    )
+    add(
         "--common-tasks",
         "--common-rows",
         action="store_true",
-        help="compare only the tasks, or an emulator's rows, that every report measured",
+        help="compare only the unedited tasks, or an emulator's rows, that every report measured",
     )
     add(
         "--threshold",
@@ -51,6 +59,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
         type=percentage,
         help=f"exit {REGRESSION} if a median is worse by more than PCT percent, or an accuracy by "
         "more than PCT points",
+    )
+    add(
+        "--beyond-noise",
+        action="store_true",
+        help="with --threshold: a fall in accuracy counts only if it is also beyond noise",
+    )
+    add(
+        "--min-shared",
+        metavar="PCT",
+        type=percentage,
+        default=DEFAULT_MIN_SHARED,
+        help="with --threshold and --common-tasks: exit 8 if less than this share of the "
+        f"baseline's tasks is left ({DEFAULT_MIN_SHARED:g})",
     )
     add(
         "--threshold-points",
@@ -81,14 +102,19 @@ def main(args: argparse.Namespace) -> int:
             args.reports,
             labels=args.label,
             baseline=args.baseline,
+            vary=args.vary,
             common=args.common_tasks,
             threshold=args.threshold,
+            beyond_noise=args.beyond_noise,
+            min_shared=args.min_shared,
             threshold_points=args.threshold_points,
             latest=args.latest,
         )
     except NotComparable as refusal:
         if format == "json":
             _write(output, json.dumps(refusal.answer, indent=2) + "\n")
+        elif format == "markdown" and output != "-":
+            _write(output, render_refusal(str(refusal)))
         print(refusal, file=sys.stderr)
         if refusal.exit_code in (3, 4) and is_foreign(Path(refusal.answer["source"]).parent):
             print("\nThis is another harness's run. Use `tbench import` first.", file=sys.stderr)

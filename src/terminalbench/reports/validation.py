@@ -1,6 +1,7 @@
 """These functions validate a report of either kind, load one, and gate a pair."""
 
 import os
+from collections.abc import Sequence
 
 from terminalbench.reports.agent import gate as agent_gate
 from terminalbench.reports.agent import rules as agent_rules
@@ -33,11 +34,12 @@ def load_report(path: str | os.PathLike[str]) -> Json:
     return report
 
 
-def gate(first: Json, second: Json) -> Decision:
-    """Decide whether two conformant reports may be compared."""
+def gate(first: Json, second: Json, vary: Sequence[str] = ()) -> Decision:
+    """Decide whether two conformant reports may be compared. `vary` is for those of agents."""
     if first["$schema"] != second["$schema"]:
         finding = mismatch("$schema", first["$schema"], second["$schema"])
         fix = "Compare agents with agents, and emulators with emulators."
         return Decision([Reason("TBC-SCHEMA-MISMATCH", "/$schema", finding, fix)])
-    kind = agent_gate if is_agent_report(first) else emulator_gate
-    return Decision(list(kind.reasons_against(first, second)))
+    if is_agent_report(first):
+        return Decision(list(agent_gate.reasons_against(first, second, vary)))
+    return Decision(list(emulator_gate.reasons_against(first, second)))

@@ -6,8 +6,12 @@ written here because loading SciPy takes half a second.
 """
 
 import math
+from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+from operator import add
 from typing import NamedTuple
 
 Tally = tuple[int, int]
@@ -16,6 +20,12 @@ Interval = tuple[float, float]
 
 _Z_975 = 1.959963984540054
 _Z_80 = 0.8416212335729143
+_LEVEL = 0.05
+_FEWEST_CHANGES = 6
+"""Fewer changed tasks can never reach that level."""
+_WEIGHT_STEPS = 60
+_MAX_EXACT_WORK = 500_000
+"""Past this, about a hundred tasks or more have changed, and the normal curve is close."""
 
 
 def standard_error(tallies: Sequence[Tally]) -> float | None:
@@ -65,41 +75,92 @@ def pass_all_k(tallies: Sequence[Tally], k: int) -> float | None:
 
 
 class Difference(NamedTuple):
-    """A difference is the mean change in pass rate between two runs, paired by task."""
+    """A difference is the mean change in a score between two runs, paired by task."""
 
     mean: float
     interval: Interval
+    """It holds 0 exactly when the p-value is over 0.05."""
+    p_value: float
     detectable: float | None
     """The smallest true gap that would show four times in five. None if no gap would."""
 
     @property
     def is_within_noise(self) -> bool:
-        return self.interval[0] <= 0 <= self.interval[1]
+        return self.p_value > _LEVEL
 
 
 def paired_difference(changes: Sequence[float]) -> Difference:
-    """Estimate the difference between two runs from each task's change in pass rate."""
-    tasks = len(changes)
+    """Estimate the difference between two runs from each task's change, from -1 to 1."""
+    mean = math.fsum(changes) / len(changes)
+    sign = -1 if mean < 0 else 1
+    gains = [sign * change for change in changes]
+    p_value, least = _sign_flip_test(gains)
+    low, high = t_interval(gains)
+    # The test settles on which side of 0 the nearer bound lies.
+    low = max(low, least) if p_value <= _LEVEL else min(low, least)
+    interval = (low, high) if sign > 0 else (-high, -low)
+    return Difference(mean, interval, p_value, _detectable(changes))
+
+
+def t_interval(changes: Sequence[float]) -> Interval:
+    """Bound the mean change, with one imagined task flipped each way (Bonett and Price, 2012)."""
+    if (tasks := len(changes)) < 2:
+        return -1, 1
+    centre = math.fsum(changes) / (tasks + 2)
+    square = (math.fsum(change**2 for change in changes) + 2) / (tasks + 2)
+    reach = t_quantile(0.975, tasks - 1) * math.sqrt((square - centre**2) / (tasks + 2))
+    return max(-1, centre - reach), min(1, centre + reach)
+
+
+def _sign_flip_test(gains: Sequence[float]) -> tuple[float, float]:
+    """Give the two-sided p-value of a mean of 0 or more, and the part of it beyond chance.
+
+    If the runs were alike, each change would as likely have had the other sign. With changes of
+    one size, this is the exact sign test.
+    """
+    if not (moved := [gain for gain in gains if abs(gain) > 1e-9]):
+        return 1, 0
+    largest = max(map(abs, moved))
+    # The test stays exact with any weights that ignore the signs, so they may be rounded.
+    rounded = [max(1, round(abs(gain) / largest * _WEIGHT_STEPS)) for gain in moved]
+    unit = math.gcd(*rounded)
+    weights = [weight // unit for weight in rounded]
+    against = sum(weight for weight, gain in zip(weights, moved, strict=True) if gain < 0)
+    at_most, total = _chance_of_at_most(weights), sum(weights)
+    by_chance = bisect_right(range(total // 2 + 1), _LEVEL / 2, key=at_most)
+    # Halfway between the last sum that is within noise and the first that is not.
+    beyond = 2 * (by_chance - 0.5 - against) / total * math.fsum(map(abs, moved))
+    p_value = 2 * at_most(against) if 2 * against < total else 1
+    return p_value, max(-len(gains), min(beyond, math.fsum(moved))) / len(gains)
+
+
+def _chance_of_at_most(weights: Sequence[int]) -> Callable[[int], float]:
+    """For a sum that takes each weight on the toss of a coin, up to half of their total."""
+    total = sum(weights)
+    if total * len(weights) > _MAX_EXACT_WORK:
+        scale = math.hypot(*weights) / math.sqrt(2)
+        return lambda most: math.erfc((total / 2 - most - 0.5) / scale) / 2
+    ways = [1] + [0] * (total // 2)
+    for weight in weights:
+        ways[weight:] = map(add, ways[weight:], ways[:])
+    cumulative = [*accumulate(ways)]
+    return lambda most: cumulative[most] / (1 << len(weights))
+
+
+def _detectable(changes: Sequence[float]) -> float | None:
+    if (tasks := len(changes)) < _FEWEST_CHANGES:
+        return None
     mean = math.fsum(changes) / tasks
-    if tasks < 2:
-        return Difference(mean, (-1, 1), None)
     variance = math.fsum((change - mean) ** 2 for change in changes) / tasks
-    quantile = t_quantile(0.975, tasks - 1)
 
-    def bounds(mean: float, variance: float) -> Interval:
-        # With one imagined task flipped each way (Bonett and Price, 2012).
-        centre = mean * tasks / (tasks + 2)
-        square = ((variance + mean**2) * tasks + 2) / (tasks + 2)
-        reach = quantile * math.sqrt((square - centre**2) / (tasks + 2))
-        return max(-1, centre - reach), min(1, centre + reach)
-
-    def shows(gap: float) -> bool:
+    def shows(step: int) -> bool:
+        gap = step / 1000
         # A gap brings variance of its own, most of all when whole tasks flip.
-        spread = max(variance, gap * (1 - gap))
-        return bounds(gap, spread)[0] > _Z_80 * math.sqrt(spread * tasks) / (tasks + 2)
+        spread = min(max(variance, gap * (1 - gap)), 1 - gap**2)
+        by_chance = _Z_975 * math.sqrt((spread + gap**2) * tasks) + 0.5
+        return gap * tasks - by_chance > _Z_80 * math.sqrt(spread * tasks)
 
-    detectable = next(filter(shows, (step / 1000 for step in range(1, 1001))), None)
-    return Difference(mean, bounds(mean, variance), detectable)
+    return bisect_left(range(1001), True, key=shows) / 1000
 
 
 def _pooled(tallies: Sequence[Tally]) -> Tally:
@@ -127,6 +188,7 @@ def beta_quantile(probability: float, a: float, b: float) -> float:
     return (low + high) / 2
 
 
+@cache
 def t_quantile(probability: float, freedom: int) -> float:
     """Return a quantile of Student's distribution, for a probability above one half."""
     share = beta_quantile(2 * probability - 1, 0.5, freedom / 2)

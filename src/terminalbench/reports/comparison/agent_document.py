@@ -1,11 +1,13 @@
 """This module lays out a comparison of agent runs as a document: findings, charts and tasks."""
 
+import re
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import compress
 
 from terminalbench.reports.comparison import sections
 from terminalbench.reports.comparison.agents import pass_rate
-from terminalbench.reports.decision import some
+from terminalbench.reports.decision import quote, some
 from terminalbench.reports.document import Block, Bullets, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import (
     NOTHING,
@@ -21,11 +23,13 @@ from terminalbench.reports.values import Json
 
 _MAX_TASKS = 600
 _MAX_FLIPS = 60
+_DIGEST = re.compile(r"\b([0-9a-f]{12})[0-9a-f]{52}\b")
 
 
 def blocks(comparison: Json) -> Iterator[Block]:
     yield from sections.opening(comparison, "runs", "task", len(comparison["tasks"]))
     yield from _findings(comparison)
+    yield from _unlike(comparison)
     yield from _overview(comparison)
     yield from _glance(comparison["entries"])
     yield from _accuracy(comparison["entries"])
@@ -47,13 +51,35 @@ def blocks(comparison: Json) -> Iterator[Block]:
     )
 
 
+def _unlike(comparison: Json) -> Iterator[Block]:
+    settings = {one["key"]: one for one in (*comparison["varied"], *comparison["parameters"])}
+    rows = [[key, *map(_setting, one["values"])] for key, one in settings.items() if _differs(one)]
+    if rows:
+        yield Heading("What differed")
+        yield Table(("Setting", *sections.labels(comparison)), rows, len(rows[0]))
+
+
+def _differs(setting: Json) -> bool:
+    return any(value != setting["values"][0] for value in setting["values"])
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "the default" if value is None else _DIGEST.sub(r"\1", quote(value))
+
+
 def _overview(comparison: Json) -> Iterator[Block]:
     labels = sections.labels(comparison)
     marks, rows = [], []
     for difference in comparison["differences"]:
         index, plain, strict = (difference[n] for n in ("entry", "accuracy", "accuracy_all"))
-        for paired in filter(None, [plain] if plain == strict else [plain, strict]):
-            label = labels[index] + ("" if paired is plain else ", errors as failures")
+        kinds = {
+            "": plain,
+            ", errors as failures": strict != plain and strict,
+            ", mean reward": difference["reward"],
+        }
+        for label, paired in ((labels[index] + kind, one) for kind, one in kinds.items() if one):
             gap, interval = (
                 points(paired["difference"]),
                 " to ".join(map(points, paired["interval"])),
@@ -75,6 +101,7 @@ def _overview(comparison: Json) -> Iterator[Block]:
                     label,
                     Cell(gap, "within noise" if is_noise else "", not is_noise),
                     interval,
+                    _p_value(paired).removeprefix("p ").removeprefix("= "),
                     f"{least * 100:.1f}" if least else "none",
                     str(paired["tasks"]),
                 ]
@@ -82,14 +109,14 @@ def _overview(comparison: Json) -> Iterator[Block]:
     yield Heading(f"Relative to {sections.baseline(comparison)}")
     text = (
         "The mean change in each task's pass rate, in points, with its 95% interval. "
-        "An interval that includes 0 is within noise."
+        "A difference is within noise if its interval includes 0, which is when p is over 0.05."
     )
     if len(labels) > 2:
         text += " Each is for one pair: among many pairs, one in twenty misses by chance."
     yield Paragraph(text)
     bounds = [bound for mark in marks for bound in (mark.value, *mark.interval)]
     axis = charts.difference_axis([bound for bound in bounds if bound is not None])
-    head = ("Run", "Difference", "95% interval", "Smallest detectable gap", "Tasks")
+    head = ("Run", "Difference", "95% interval", "p", "Smallest detectable gap", "Tasks")
     yield Chart(partial(charts.dots, marks, axis), [Table(head, rows)])
 
 
@@ -215,6 +242,9 @@ def _findings(comparison: Json) -> Iterator[Paragraph]:
     yield from _regressions(comparison)
     for difference in comparison["differences"]:
         yield _verdict(comparison, difference)
+    for setting in comparison["varied"]:
+        if doubt := _without_effect(setting, sections.labels(comparison)):
+            yield Paragraph(doubt, f"{setting['key']}:", "caution")
     for entry in comparison["entries"]:
         if caveats := [*_caveats(entry)]:
             yield Paragraph(" ".join(caveats), f"{entry['label']}:", "caution")
@@ -224,7 +254,8 @@ def _regressions(comparison: Json) -> Iterator[Paragraph]:
     if (threshold := comparison["threshold"]) is None:
         return
     if not comparison["regressions"]:
-        text = f"No accuracy fell by more than {threshold:g} points."
+        beyond = " and beyond noise" if comparison["beyond_noise"] else ""
+        text = f"No accuracy fell by more than {threshold:g} points{beyond}."
         yield Paragraph(text, "No regression.", "good")
     for found in comparison["regressions"]:
         how = " with errors counted as failures" if found["name"] == "accuracy_all" else ""
@@ -240,19 +271,26 @@ def _regressions(comparison: Json) -> Iterator[Paragraph]:
 def _verdict(comparison: Json, difference: Json) -> Paragraph:
     label, base = sections.labels(comparison)[difference["entry"]], sections.baseline(comparison)
     paired, strict = difference["accuracy"], difference["accuracy_all"]
+    unlike = "".join(_unlike_pair(comparison, difference["entry"]))
     if not paired:
-        return Paragraph("No task has a verdict in both.", f"{label} against {base}:", "caution")
-    text = f"{_gap(paired)}, paired over {count(paired['tasks'], 'task')}."
+        text = f"No task has a verdict in both.{unlike}"
+        return Paragraph(text, f"{label} against {base}:", "caution")
+    text = (
+        f"{_gap(paired)}, paired over {count(paired['tasks'], 'task')}: "
+        f"{difference['better']:,} better and {difference['worse']:,} worse.{unlike}"
+    )
     if strict != paired:
         noise = ", within noise" if strict["within_noise"] else ""
         text += f" With errors counted as failures: {_gap(strict)}{noise}."
-    if least := paired["detectable"]:
-        text += (
-            f" The smallest gap that these runs would reliably detect is {least * 100:.1f} points."
-        )
-    else:
-        text += " These are too few tasks to detect any gap reliably."
+    if reward := difference["reward"]:
+        noise = "within" if reward["within_noise"] else "beyond"
+        text += f" Mean reward: {_gap(reward)}, {noise} noise."
     if paired["within_noise"]:
+        if least := paired["detectable"]:
+            gap = f"{least * 100:.1f} points"
+            text += f" The smallest gap that these runs would reliably detect is {gap}."
+        else:
+            text += " These are too few tasks to detect any gap reliably."
         return Paragraph(text, f"{label} is within noise of {base}.", "even")
     if paired["difference"] > 0:
         return Paragraph(text, f"{label} is ahead of {base}.", "good")
@@ -261,7 +299,41 @@ def _verdict(comparison: Json, difference: Json) -> Paragraph:
 
 def _gap(paired: Json) -> str:
     low, high = map(points, paired["interval"])
-    return f"{points(paired['difference'])} points (95% interval {low} to {high})"
+    return (
+        f"{points(paired['difference'])} points (95% interval {low} to {high}, {_p_value(paired)})"
+    )
+
+
+def _p_value(paired: Json) -> str:
+    return "p < 0.001" if paired["p_value"] < 0.001 else f"p = {paired['p_value']:.3f}"
+
+
+def _unlike_pair(comparison: Json, index: int) -> Iterator[str]:
+    """Name all that differs between one run and the baseline, beside its agent and model."""
+    named = {one["key"] for one in comparison["varied"]}
+    others = [one for one in comparison["parameters"] if one["key"] not in named]
+    for lead, settings in (("Varied", comparison["varied"]), ("Agent parameters differ", others)):
+        said = []
+        for one in settings:
+            now, was = (one["values"][side] for side in (index, comparison["baseline"]))
+            if now != was:
+                said.append(f"{one['key']} is {_setting(now)}, against {_setting(was)}")
+            elif one.get("tasks_changed") and not _differs(one):
+                said.append(f"{one['key']} differs on {count(one['tasks_changed'], 'task')}")
+        if said:
+            yield f" {lead}: {'; '.join(said)}."
+
+
+def _without_effect(setting: Json, labels: list[str]) -> str | None:
+    if lacking := [*compress(labels, setting["not_enforced"])]:
+        return f"The limit was not enforced as declared in {', '.join(lacking)}."
+    if setting["tasks_changed"]:
+        return None
+    if not _differs(setting):
+        return "It was allowed to differ, but is the same in every run."
+    return (
+        "It differs, but changed no task's conditions." if setting["tasks_changed"] == 0 else None
+    )
 
 
 def _caveats(entry: Json) -> Iterator[str]:

@@ -1,10 +1,12 @@
 """This module compares agent runs by figures. Tasks are paired, so their difficulty cancels."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
+from terminalbench.reports.agent import varied
 from terminalbench.reports.agent.build import CONTROLS, NOT_RUN
 from terminalbench.reports.agent.estimates import paired_difference
-from terminalbench.reports.agent.figures import figures, share, tally
+from terminalbench.reports.agent.figures import share
 from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
 from terminalbench.reports.values import Json
 
@@ -17,23 +19,7 @@ _RANKED = {
 _CLAIMS = ("observed_boundary", "limitations", "excluded_claims")
 
 
-def narrowed(entries: list[LabelledReport]) -> tuple[list[LabelledReport], list[str]]:
-    """Keep only the tasks that have a verdict in every report, and list the ids of the rest."""
-    listed = [entry.report["tasks"] for entry in entries]
-    shared = set.intersection(*({t["id"] for t in tasks if tally(t)[1]} for tasks in listed))
-    if not shared:
-        return entries, []
-
-    def narrow(entry: LabelledReport) -> LabelledReport:
-        tasks = [task for task in entry.report["tasks"] if task["id"] in shared]
-        result = entry.report["results"][0] | {"figures": figures(tasks)}
-        return entry._replace(report=entry.report | {"tasks": tasks, "results": [result]})
-
-    others = {task["id"] for tasks in listed for task in tasks} - shared
-    return [*map(narrow, entries)], sorted(others)
-
-
-def side_by_side(entries: Sequence[LabelledReport], base: int) -> Json:
+def side_by_side(entries: Sequence[LabelledReport], base: int, vary: Sequence[str] = ()) -> Json:
     by_id = [{task["id"]: task for task in entry.report["tasks"]} for entry in entries]
     tasks = [
         {
@@ -52,32 +38,28 @@ def side_by_side(entries: Sequence[LabelledReport], base: int) -> Json:
     contests = [ranks(each, True) for each in rates if any(each) and None not in each]
     for entry, wins in zip(described, tally_wins(contests, len(entries)), strict=True):
         entry["wins"] = wins
-    report = entries[base].report
+    report, reports = entries[base].report, [entry.report for entry in entries]
+    unlike = [*_unlike_controls(by_id)]
+    controls = {
+        "counting": report["run"]["counting"]["value"],
+        **_controls(report["tasks"], unlike),
+    }
+    if any(other["run"]["counting"] != report["run"]["counting"] for other in reports):
+        del controls["counting"]
     return {
         "kind": "agents",
         "entries": described,
-        "controls": {"counting": report["run"]["counting"]["value"], **_controls(report["tasks"])},
+        "controls": controls,
+        "varied": [one for key in vary for one in _varied(key, reports, unlike)],
+        "parameters": _side_by_side([*map(varied.parameters, reports)]),
         **{name: report["results"][0]["measurement"][name] for name in _CLAIMS},
         "differences": [
-            _against_baseline(tasks, base, index) for index in range(len(entries)) if index != base
+            _against_baseline(tasks, base, index) | {"reward": _rewards(by_id[base], by_id[index])}
+            for index in range(len(entries))
+            if index != base
         ],
         "tasks": tasks,
     }
-
-
-def regressions(comparison: Json, points: float) -> list[Json]:
-    """Find falls under either denominator, so that errors on failed tasks cannot hide one."""
-    found = []
-    for difference in comparison["differences"]:
-        for name in ("accuracy", "accuracy_all"):
-            paired = difference[name]
-            if paired and (drop := round(-paired["difference"] * 100, 6)) > points:
-                where = {"entries": [difference["entry"]], "name": name}
-                found.append(
-                    where | {"worse_by_points": drop, "within_noise": paired["within_noise"]}
-                )
-                break
-    return found
 
 
 def pass_rate(verdicts: list[bool | None]) -> float | None:
@@ -99,10 +81,65 @@ def _describe(entry: LabelledReport) -> Json:
     }
 
 
-def _controls(tasks: list[Json]) -> Json:
-    """Give each control's value, or None if it differs between tasks. Runs never differ in it."""
-    seen = {name: [task["controls"][name]["value"] for task in tasks] for name in CONTROLS}
-    return {name: own[0] if own.count(own[0]) == len(own) else None for name, own in seen.items()}
+def _unlike_controls(by_id: Sequence[Json]) -> Iterator[tuple[str, str]]:
+    """List each control in which the runs differ, such as `resources.cpus`, with its task."""
+    for task in by_id[0]:
+        for name in CONTROLS:
+            values = [tasks[task]["controls"][name]["value"] for tasks in by_id]
+            if all(isinstance(value, dict) for value in values):
+                yield from ((f"{name}.{field}", task) for field in varied.differing(values))
+            elif values.count(values[0]) < len(values):
+                yield name, task
+
+
+def _controls(tasks: list[Json], unlike: Sequence[tuple[str, str]]) -> Json:
+    """Give the controls that the runs share. A value that differs between tasks is None."""
+    moved, held = {control for control, _ in unlike}, {}
+    for name in (name for name in CONTROLS if name not in moved):
+        own = [task["controls"][name]["value"] for task in tasks]
+        own = [
+            {key: inner for key, inner in value.items() if f"{name}.{key}" not in moved}
+            if isinstance(value, dict)
+            else value
+            for value in own
+        ]
+        if any(own):
+            held[name] = own[0] if own.count(own[0]) == len(own) else None
+    return held
+
+
+def _side_by_side(sides: Sequence[Json]) -> list[Json]:
+    """Give each key that differs, with its value in each run. None is the default."""
+    return [{"key": k, "values": [side.get(k) for side in sides]} for k in varied.differing(sides)]
+
+
+def _varied(key: str, reports: Sequence[Json], unlike: Sequence[tuple[str, str]]) -> list[Json]:
+    """Give the settings under `key` that differ, or else `key` itself."""
+    sides = [varied.parameters(r) | varied.settings(r) | varied.subject(r) for r in reports]
+    found = [one for one in _side_by_side(sides) if varied.is_varied(one["key"], [key])]
+    found = found or [{"key": key, "values": [side.get(key) for side in sides]}]
+    for one in found:
+        moved = {task for control, task in unlike if varied.is_moved(control, [one["key"]])}
+        one["tasks_changed"] = len(moved) if one["key"] in varied.MOVES else None
+        one["not_enforced"] = [varied.is_unenforced(one["key"], report) for report in reports]
+    return found
+
+
+def _rewards(old: Json, new: Json) -> Json | None:
+    """The change in mean reward, if partial rewards make that another matter than accuracy."""
+    sides = [
+        [[t["reward"] for t in tasks[name]["trials"] if t["reward"] is not None] for name in old]
+        for tasks in (old, new)
+    ]
+    seen = {reward for side in sides for rewards in side for reward in rewards}
+    if seen <= {0, 1} or min(seen) < 0 or max(seen) > 1:
+        return None
+    changes = [
+        math.fsum(now) / len(now) - math.fsum(was) / len(was)
+        for was, now in zip(*sides, strict=True)
+        if was and now
+    ]
+    return _paired(changes) if changes else None
 
 
 def _against_baseline(tasks: list[Json], base: int, index: int) -> Json:
@@ -132,6 +169,7 @@ def _paired(changes: list[float]) -> Json:
         "tasks": len(changes),
         "difference": round(difference.mean, 9),
         "interval": [round(bound, 9) for bound in difference.interval],
+        "p_value": float(f"{difference.p_value:.6g}"),
         "within_noise": difference.is_within_noise,
         "detectable": difference.detectable,
     }

@@ -3,7 +3,7 @@
 import json
 
 from terminalbench.reports.comparison import agent_document, emulator_document
-from terminalbench.reports.document import Paragraph, markdown
+from terminalbench.reports.document import Heading, Paragraph, markdown
 from terminalbench.reports.page.html import page
 from terminalbench.reports.values import Json, printable
 
@@ -18,3 +18,9 @@ def render(comparison: Json, format: str = "markdown") -> str:
         return "".join(printable(f"{each.lead} {each.text}") + "\n" for each in findings)
     write = {"markdown": markdown, "html": page}[format]
     return write([*kind.blocks(comparison)])
+
+
+def render_refusal(explanation: str) -> str:
+    """Render as Markdown why there is no comparison."""
+    parts = (" ".join(part.split()) for part in explanation.split("\n\n"))
+    return markdown([Heading("Not compared", 1), *map(Paragraph, parts)])

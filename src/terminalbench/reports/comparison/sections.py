@@ -5,9 +5,17 @@ from functools import partial
 
 from terminalbench.reports.decision import quote, some
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
-from terminalbench.reports.numbers import count
+from terminalbench.reports.numbers import count, number
 from terminalbench.reports.page import charts
 from terminalbench.reports.values import Json
+
+_MAX_LEFT_OUT = 60
+_LIMITS = {
+    "cpus": ("{} CPU", "no CPU limit"),
+    "memory_mb": ("{} MB of memory", "no memory limit"),
+    "storage_mb": ("{} MB of storage", "no storage limit"),
+    "processes": ("{} processes", "no limit on processes"),
+}
 
 
 def labels(comparison: Json) -> list[str]:
@@ -29,11 +37,19 @@ def opening(comparison: Json, what: str, noun: str, kept: int) -> Iterator[Block
     if (left_out := comparison["left_out"]) is not None:
         text = f"None had to be left out: each {noun} was measured in every report."
         if left_out:
-            text = (
-                f"Every figure here covers {count(kept, noun)} of {kept + len(left_out):,}. "
-                f"Not measured in every report, and so left out: {some(left_out, 12)}."
-            )
+            text = f"Every figure here covers {count(kept, noun)} of {kept + len(left_out):,}. "
+            if comparison["kind"] == "agents":
+                text += f"The rest are left out. {left_out_tasks(comparison)}"
+            else:
+                text += f"Not measured in every report, and so left out: {some(left_out, 12)}."
         yield Paragraph(text, f"Shared {noun}s only.", "caution")
+
+
+def left_out_tasks(comparison: Json) -> str:
+    reasons = comparison["left_out_by_reason"].items()
+    return " ".join(
+        f"{why.capitalize()}: {some(ids, _MAX_LEFT_OUT)}." for why, ids in reasons if ids
+    )
 
 
 def ranked(text: str, rank: int | None) -> Cell:
@@ -64,7 +80,7 @@ def win_tally(comparison: Json, columns: dict[str, str], meaning: str) -> Iterat
 def provenance(comparison: Json, fields: Sequence[str]) -> Iterator[Block]:
     yield Heading("What was held equal")
     controls = comparison["controls"].items()
-    yield Table(("Control", "Value"), [(name, _control(v)) for name, v in controls], 2)
+    yield Table(("Control", "Value"), [(name, _control(name, v)) for name, v in controls], 2)
     yield Heading("Reports")
     head = ("Report", *(name.capitalize() for name in fields))
     rows = [
@@ -75,9 +91,24 @@ def provenance(comparison: Json, fields: Sequence[str]) -> Iterator[Block]:
     yield Paragraph(f"Written by {comparison['producer']}.")
 
 
-def _control(value: object) -> str:
+def _control(name: str, value: object) -> str:
     if value is None:
         return "each task's own, and the same in every run"
     if isinstance(value, dict):
-        return ", ".join(f"{name} {quote(inner)}" for name, inner in value.items())
+        return ", ".join(_field(name, key, inner) for key, inner in value.items())
     return value if isinstance(value, str) else quote(value)
+
+
+def _field(control: str, name: str, value: object) -> str:
+    if control == "resources" and name in _LIMITS and isinstance(value, int | float | None):
+        limited, unlimited = _LIMITS[name]
+        plural = "s" * (name == "cpus" and value != 1)
+        return unlimited if value is None else limited.format(number(value)) + plural
+    parts = value if isinstance(value, list) else [value]
+    return f"{name} {' then '.join(_part(control, part) for part in parts)}"
+
+
+def _part(control: str, value: object) -> str:
+    if control == "timeouts" and isinstance(value, int | float | None):
+        return "without a limit" if value is None else f"{number(value)} s"
+    return "none" if value is None else value if isinstance(value, str) else quote(value)
