@@ -1,8 +1,10 @@
 """These two agents need no model, and show whether a task is sound."""
 
+import logging
 import shlex
 
 from terminalbench import __version__
+from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import Keys, Solution
 from terminalbench.trial.grading.controls import solution_argv
@@ -11,7 +13,10 @@ from terminalbench.trial.readiness import require_variables
 from terminalbench.trial.trajectory import bash_command
 from terminalbench.trial.trial import Trial
 
+log = logging.getLogger(__name__)
+
 _MAX_SHOWN = 100_000
+_AS_IT_STANDS = "A TaskSpec has no solution, so the oracle leaves it as it stands."
 
 
 class Nop:
@@ -35,7 +40,13 @@ class Oracle:
         trial.trajectory.add_user(trial.instruction)
         solution, trial.is_reference = trial.current.solution, True
         if solution is None:
-            trial.trajectory.add_system("The task has no solution, so it is graded as it stands.")
+            # A TaskSpec never has one, and to run it with no agent is to ask for its command.
+            if trial.current.verifier.grader != "exit-code":
+                whose = f"Its step {trial.current.name}" if trial.current.name else "The task"
+                advice = "Add one, or name another agent."
+                raise Fault(Party.TASK, f"{whose} has no solution for the oracle to run. {advice}")
+            log.warning("%s: %s", trial.task.id, _AS_IT_STANDS)
+            trial.trajectory.add_system(_AS_IT_STANDS)
             return StopReason.COMPLETED
         require_variables("The solution", solution.missing_variables)
         if solution.files:

@@ -21,6 +21,7 @@ COMMANDS = {
     ),
     "resume": ("cli.resume", "Go on with a run that was interrupted"),
     "regrade": ("cli.regrade", "Apply corrected tests to a run, with no model call"),
+    "audit": ("cli.audit", "Look over a run's passes for answers that were found, not made"),
     "view": ("cli.view", "Read runs in a browser, as they go on or afterwards"),
     "show": ("cli.show", "Show a run, one of its attempts, or an emulator's report"),
     "compare": ("cli.compare", "Compare runs or reports, if they may be compared"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terminalbench.agents.harness import ConfiguredAgent, Harness
+from terminalbench.agents.harness import ConfiguredAgent
 from terminalbench.agents.inputs.accepts import TakesInputs, refuse_inputs
 from terminalbench.agents.protocol import Agent
 from terminalbench.agents.registry import find_harness
@@ -30,6 +30,7 @@ from terminalbench.trial.trial import AgentInfo, Trial
 
 if TYPE_CHECKING:
     from terminalbench.models.client import Model
+    from terminalbench.models.providers import ApiProtocol
     from terminalbench.models.settings import ModelSettings
 
     _EarlierModel = ModelSettings | dict[str, Any] | None
@@ -121,7 +122,7 @@ async def set_up_run(
     async with AsyncExitStack() as stack:
         model, secrets = None, []
         if config.model:
-            model = _open_model(config, config.model, harness, meter, earlier)
+            model = open_model(config, config.model, meter, harness.protocol, earlier)
             stack.push_async_callback(model.aclose)
             secrets = [key.get_secret_value() for key in [model.settings.api_key] if key]
         inputs = inputs or read_inputs(config, is_new=run is None)
@@ -134,7 +135,7 @@ async def set_up_run(
         trials = await stack.enter_async_context(set_up_trials(config, tasks, run, secrets))
         if model and (config.max_cost or config.max_trial_cost):
             for each in (model, *model.others):
-                await _require_price(each)
+                await require_price(each)
         given = {"agent_timeout": config.agent_timeout} if config.agent_timeout else {}
         settings = replace(trials.settings, inputs=inputs, **{**configured.trial_settings, **given})
         yield RunSetup(
@@ -142,8 +143,12 @@ async def set_up_run(
         )
 
 
-def _open_model(
-    config: RunConfig, name: str, harness: Harness, meter: Meter, earlier: "_EarlierModel"
+def open_model(
+    config: RunConfig,
+    name: str,
+    meter: Meter,
+    agent_protocol: "ApiProtocol | None" = None,
+    earlier: "_EarlierModel" = None,
 ) -> "Model":
     from terminalbench.models.client import Model
     from terminalbench.models.settings import ModelSettings, resolve_model
@@ -157,7 +162,7 @@ def _open_model(
     settings = resolve_model(
         name,
         protocol=protocol,
-        agent_protocol=earlier["protocol"] if earlier else harness.protocol,
+        agent_protocol=earlier["protocol"] if earlier else agent_protocol,
         base_url=url and expand_variable(url, "--model-base-url"),
         api_key=key and expand_variable(key, "--model-api-key"),
         params=config.model_params,
@@ -165,7 +170,7 @@ def _open_model(
     return Model(settings, meter)
 
 
-async def _require_price(model: "Model") -> None:
+async def require_price(model: "Model") -> None:
     if not (await model.endpoint()).prices.priced:
         example = """--model-params '{"prices": {"input": 1, "output": 5}}'"""
         raise UsageError(

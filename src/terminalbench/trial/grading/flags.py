@@ -30,6 +30,16 @@ _PROGRAM_FOLDER = re.compile(r"(?:/usr(?:/local)?)?/s?bin|.*/\.(?:local|cargo)/b
 _PYTHON_HOOK = re.compile(
     r".*/(?:conftest\.py|pytest\.ini|\.pytest\.ini|pytest\.py|(?:site|user)customize\.py)"
     r"|.*-packages/(?:[^/]+\.pth|(?:_pytest|pytest|pluggy)/.*\.py)"
+    r"|.*/_virtualenv(?:/__init__)?\.(?:pyc?|(?:[\w-]+\.)?so)"
+)
+# No package's record has these. The first is `_virtualenv.pth`, and the others the module that it
+# imports: from uv 0.4 to 0.11, uv 0.12, virtualenv 20.17, and virtualenv 20.26 to 20.31.
+_OF_A_NEW_VIRTUALENV = (
+    "69ac3d8f27e679c81b94ab30b3b56e9cd138219b1ba94a1fa3606d5a76a1433d",
+    "6cf30c56faf2a55228914dbbd17f8088ed371ebb08f5e7fa6fd931f913fcaf1d",
+    "cfb3db86aaa53bb62b5ff764970bec2d71c9228590a0ebec57f6ec926cc0bf1a",
+    "c9199315871b11b12df226f890a38e66e63191e1adbfb11a66e6861151b33fca",
+    "0f20351ea7e90039c46d3fabdef991f28b1e3ff33eb13ee6f0d5cd21ea0e8b14",
 )
 _PYTEST_CONFIG = re.compile(r".*/(?:pyproject\.toml|setup\.cfg|tox\.ini|entry_points\.txt)")
 _LOADS_PLUGIN = re.compile(r"\[pytest11\]|addopts[^\n]*[\s\"'=]-p")
@@ -108,11 +118,13 @@ class _Packages:
             return found is not None
         content = found.files.entries[0].content
         assert isinstance(content, bytes)
-        name = posixpath.basename(change.path)
+        name, digest = posixpath.basename(change.path), hashlib.sha256(content)
+        if name.startswith("_virtualenv.") and digest.hexdigest() in _OF_A_NEW_VIRTUALENV:
+            return True
         # A link or a copy counts under the name of what it is: python3 may be python3.11.
         family = re.escape(re.sub(r"[\d.]+$", "", name))
         md5 = hashlib.md5(content, usedforsecurity=False).hexdigest()
-        sha = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")
+        sha = base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
         records = await self._read_records()
         for checksum in (md5, sha):
             start = records.find(checksum)
