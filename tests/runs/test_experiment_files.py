@@ -113,6 +113,14 @@ def test_a_key_at_the_top_goes_only_to_the_address_at_the_top():
     assert [c.model_api_key for c in found] == ["${A}", "EMPTY", None, "${TOP}"]
 
 
+def test_a_variable_for_one_model_does_not_draw_anothers_key(monkeypatch):
+    week = {"models": ["local", {"model": "anthropic/b", "model_api_key": "${B}"}]}
+    assert len(configs(week)) == 2
+    monkeypatch.setenv("OPENAI_BASE_URL", B["model_base_url"])
+    with pytest.raises(UsageError, match="key of anthropic/b would go"):
+        configs(week)
+
+
 @pytest.mark.parametrize(
     ("document", "flags", "cause"),
     [
@@ -132,6 +140,7 @@ def test_a_key_at_the_top_goes_only_to_the_address_at_the_top():
         ({"models": [A | {"max_cost": 1}]}, {}, r"models\[0\]: max_cost holds for all runs"),
         ({"models": [A | {"base_url": "x"}]}, {}, "Did you mean 'model_base_url'"),
         ({"models": [{"name": "a"}]}, {}, r"week.json: models\[0\]: has no model"),
+        ({"models": [A | {"model_base_url": None}]}, {}, "model_base_url is empty"),
         ({"models": [A, A]}, {}, "repeats an earlier entry"),
         ({"models": []}, {}, "from 1 to 100"),
         ({"tasks": "t"}, {}, "both datasets and tasks"),

@@ -60,6 +60,8 @@ def _entry(kind: str, given: object, where: str) -> Entry:
             raise UsageError(f"{where}: {written} holds for all runs. Move it to the top.")
         if setting_name(written) in _FOR_A_MODEL and kind != "models":
             raise UsageError(f"{where}: {written} belongs to a model. Move it to `models`.")
+        if setting_name(written) == "model_base_url" and keys[written] is None:
+            raise UsageError(f"{where}: {written} is empty. Fill it in, or remove it.")
     settings = read_settings(keys, where, (one for one in SETTINGS if one not in _FOR_ALL))
     return Entry(name, settings | _key(settings, where), models)
 

@@ -6,6 +6,7 @@ from urllib.parse import urlsplit
 from terminalbench.agents.registry import find_harness
 from terminalbench.core.errors import UsageError
 from terminalbench.core.variables import expand_variable
+from terminalbench.models.providers import provider_at
 from terminalbench.runs.config import NO_KEY, RunConfig
 from terminalbench.runs.experiment import Subject
 
@@ -13,38 +14,49 @@ _URL, _KEY = "model_base_url", "model_api_key"
 
 
 def refuse_stray_keys(runs: Iterable[tuple[Subject, RunConfig]]) -> None:
-    """A flag, or a setting for the whole file, must not part a model's key from its address."""
+    """No flag, variable or setting for the whole file may part a model's key from its address."""
     pairs = [(subject.settings, config) for subject, config in runs if config.model]
     if len(pairs) < 2:
         return
+    configs = [config for _, config in pairs]
     are_alike = len({(own.get(_URL), own.get(_KEY)) for own, _ in pairs}) == 1
     for own, config in pairs:
-        has_own_key = config.model_api_key == own.get(_KEY) and own.get(_KEY) not in (None, NO_KEY)
-        if has_own_key and config.model_base_url != own.get(_URL) and not are_alike:
+        if (key := config.model_api_key) in (None, NO_KEY):
+            continue
+        if key != own.get(_KEY):
+            _refuse_several_servers(one for one in configs if one.model_api_key == key)
+        elif not are_alike and _is_misdirected(config, own.get(_URL), configs):
             raise UsageError(
                 f"The key of {config.model} would go to an address that was not given with it. "
                 f"Give each model its {_URL} beside its key, and none for all of them."
             )
-    shared = {
-        config.model_api_key for own, config in pairs if config.model_api_key != own.get(_KEY)
-    }
-    for key in shared - {None, NO_KEY}:
-        given = (config for _, config in pairs if config.model_api_key == key)
-        if len(servers := sorted({urlsplit(_address(one)).netloc for one in given})) > 1:
-            raise UsageError(
-                f"One key would go to several servers: {', '.join(servers)}. Give each model its "
-                f"own {_KEY} in an experiment file, or leave the key to each provider's variable."
-            )
 
 
-def _address(config: RunConfig) -> str:
+def _refuse_several_servers(configs: Iterable[RunConfig]) -> None:
+    if len(servers := sorted({*map(_server, configs)})) > 1:
+        raise UsageError(
+            f"One key would go to several servers: {', '.join(servers)}. Give each model its "
+            f"own {_KEY} in an experiment file, or leave the key to each provider's variable."
+        )
+
+
+def _is_misdirected(config: RunConfig, own_url: str | None, configs: Iterable[RunConfig]) -> bool:
+    if config.model_base_url:
+        return config.model_base_url != own_url
+    # A variable such as OPENAI_BASE_URL, set for one model, draws other makers' models too.
+    others = (one for one in configs if one.model_api_key != config.model_api_key)
+    return not provider_at(f"//{(server := _server(config))}") and server in map(_server, others)
+
+
+def _server(config: RunConfig) -> str:
     from terminalbench.models.settings import resolve_model
 
     url = config.model_base_url
-    return resolve_model(
+    settings = resolve_model(
         config.model or "",
         protocol=config.model_api_protocol,
         agent_protocol=find_harness(config.harness).protocol,
         base_url=url and expand_variable(url, "--model-base-url"),
         api_key=NO_KEY,
-    ).base_url
+    )
+    return urlsplit(settings.base_url).netloc
