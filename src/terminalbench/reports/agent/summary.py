@@ -27,6 +27,9 @@ def _blocks(report: Json) -> Iterator[Block]:
     yield Paragraph(agent, "Agent:")
     if translation := report["run"]["overrides"].get("value", {}).get("translation"):
         yield Paragraph(str(translation), "Translated:")
+    origins = Counter(trial.get("taken_from") for task in tasks for trial in task["trials"])
+    if taken := [f"{number} from {run}" for run, number in origins.items() if run]:
+        yield Paragraph(", ".join(taken[:_MAX_LISTED]), "Taken over:")
     yield Paragraph(str(figures["total"]), "Total:")
     yield Paragraph(f"{figures['evaluated']}/{figures['total']}", "Evaluated:")
     yield Paragraph(str(figures["errors"]), "Error:")
