@@ -37,6 +37,7 @@ def folder(tmp_path_factory, native_image):
         harbor_task(folder / "tasks/other", instruction="Write 42 to answer, please.")
         for more in (f"--run-id=grown --from={FIRST}", "--run-id=small --override-memory-mb=512"):
             tbench("eval", "tasks", "tools", "a", *flags, *more.split(), cwd=folder)
+        tbench("audit", FIRST, "--model=judge", *flags, cwd=folder, expect=None)
     return folder
 
 
@@ -60,3 +61,28 @@ def test_an_experiments_runs_stand_together_and_an_attempt_leads_to_its_origin(b
         page.get_by_label("sum, attempt 1").click()
         page.get_by_role("link", name="attempt 1 at sum, in the run first").click()
         expect(page.locator("main")).not_to_contain_text("Taken over")
+
+
+def test_an_audit_leads_to_the_turn_and_an_opinion_is_marked(browser, exported):
+    with opened(browser, exported) as page:
+        open_run(page, "tools · atasks · first")
+        expect(page.locator(".figures")).to_contain_text("1 suspect1 model-labelled as found")
+        page.get_by_label("audit", exact=True).select_option("suspect")
+        page.locator(".row .cell.flagged").click()
+        finding, opinion = page.locator(".sign").first, page.locator(".sign").last
+        expect(finding).to_contain_text("cat .data/expected.txt")
+        expect(opinion).to_contain_text("model-labelled found, by judge: It <b>read</b>")
+        finding.get_by_role("button", name="Go to turn 1").click()
+        expect(page.locator(".turn[aria-current]")).to_contain_text("suspect")
+
+
+def test_a_refused_comparison_offers_to_vary_the_setting_and_leave_out_the_task(browser, exported):
+    with opened(browser, exported) as page:
+        open_run(page, "small")
+        page.get_by_label("Compare with").select_option(label="tools · b (first)")
+        expect(page.locator("h2")).to_have_text("NOT_COMPARABLE")
+        expect(page.locator("main")).not_to_contain_text("%")
+        page.get_by_role("link", name="with override_memory_mb varied, on the tasks").click()
+        expect(page.locator(".finding", has_text="left out")).to_contain_text("Edited: other")
+        expect(page.locator(".finding", has_text="override_memory_mb").first).to_contain_text("512")
+        expect(page.locator("main")).to_contain_text("no CPU limit")

@@ -166,6 +166,10 @@ def test_a_run_is_followed_as_it_goes_and_nothing_moves(native_image, browser, t
             expect(page.locator(".player")).to_contain_text("end-2")
             expect(page.locator("main")).to_contain_text("recorded when the agent stops")
 
+            follower = page.context.new_page()
+            follower.goto(page.url)
+            follower.get_by_role("button", name="Follow the newest turn").click()
+
             first = page.get_by_role("button", name="Turn 1")
             first.click()
             page.locator(".turns").evaluate("list => { list.scrollTop = 20; scrollTo(0, 300) }")
@@ -183,6 +187,8 @@ def test_a_run_is_followed_as_it_goes_and_nothing_moves(native_image, browser, t
         expect(page.locator(".player")).to_contain_text("end-1")
         expect(page.locator(".player")).not_to_contain_text("end-2")
 
+        expect(follower.locator(".turn[aria-current]")).to_contain_text("Turn 4")
+        expect(follower.locator(".player")).to_contain_text("end-4")
         expect(grid.locator("h1")).not_to_contain_text("running")
         grid.keyboard.type("sk")
         expect(grid.get_by_role("searchbox")).to_have_value("task")

@@ -10,6 +10,7 @@ from terminalbench.core.errors import UsageError
 from terminalbench.runs.plan import Plan
 from terminalbench.runs.records import Json
 from terminalbench.runs.store import PLAN, runs_below
+from terminalbench.viewer.comparison import comparison
 from terminalbench.viewer.watched_run import WatchedRun, stamp
 
 log = logging.getLogger(__name__)
@@ -53,6 +54,9 @@ class Catalogue:
                 return self.runs[key].grid()
             case ["trial", key, task_id, number] if key in self.runs and _NUMBER.fullmatch(number):
                 return self.runs[key].attempt_view((task_id, int(number)))
+            case ["comparison", a, b, tasks, *vary] if {a, b} <= self.runs.keys():
+                stores = [self.runs[key].store for key in (a, b)]
+                return comparison(stores, vary, common=tasks == "common")
         return None
 
     def _overview(self, key: str) -> Json:

@@ -5,17 +5,21 @@ import gzip
 import hashlib
 import json
 import logging
+from collections.abc import Iterator
 from importlib.resources import files
+from itertools import permutations
 
+from terminalbench.runs.records import Json
 from terminalbench.viewer.catalogue import Catalogue
 
 log = logging.getLogger(__name__)
 
 MAX_EMBEDDED = 200 * 2**20
 
+_MAX_COMPARED = 6
 _PLAYER = "player/asciinema-player"
 _SCRIPTS = (
-    *("documents", "elements", "runs", "audit", "grid"),
+    *("documents", "elements", "runs", "audit", "grid", "comparison"),
     *("replay", "turns", "trial", "app"),
 )
 
@@ -51,7 +55,8 @@ def page(embedded: str = "") -> str:
 
 def standalone(catalogue: Catalogue) -> str:
     """Each document is packed on its own, so that a large run opens as quickly as a small one."""
-    packed = {"runs": _packed(catalogue.overviews())}
+    packed = {"runs": _packed(runs := catalogue.overviews())}
+    packed |= {"\0".join(request): _packed(one) for request, one in _comparisons(catalogue, runs)}
     trials: list[tuple[str, str, str, int]] = []
     for key, watched in catalogue.runs.items():
         packed[f"grid\0{key}"] = _packed(grid := watched.grid())
@@ -75,6 +80,18 @@ def standalone(catalogue: Catalogue) -> str:
         room -= len(content)
     text = json.dumps(packed).replace("<", "\\u003c")
     return page(f'<script id="embedded" type="application/json">{text}</script>')
+
+
+def _comparisons(catalogue: Catalogue, runs: list[Json]) -> Iterator[tuple[list[str], object]]:
+    """Those of the newest runs, each as it is first asked for and as a refusal offers it."""
+    scored = sorted((run for run in runs if not run["retry"]), key=lambda run: run["created"])
+    for a, b in permutations(scored[-_MAX_COMPARED:], 2):
+        if a["dataset"] == b["dataset"]:
+            pair = ["comparison", a["key"], b["key"]]
+            yield [*pair, "all"], (answer := catalogue.document(*pair, "all"))
+            if isinstance(answer, dict) and (offer := answer.get("offer")):
+                request = [*pair, "common" if offer["common"] else "all", *offer["vary"]]
+                yield request, catalogue.document(*request)
 
 
 def _packed(document: object) -> str:

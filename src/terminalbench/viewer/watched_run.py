@@ -1,10 +1,15 @@
 """This follows one run as it changes, and gives the documents about it."""
 
 import json
+import logging
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
+from terminalbench.core.errors import UsageError
 from terminalbench.reports.agent.breakdown import cause_of
+from terminalbench.runs.audit.stored import AUDIT, read_audit
 from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import overview
 from terminalbench.runs.records import Json
@@ -13,7 +18,18 @@ from terminalbench.runs.rows import Slot
 from terminalbench.runs.series_file import read_series, series_of
 from terminalbench.runs.store import PLAN, RUN_EVENTS, RunStore
 
+log = logging.getLogger(__name__)
+
 _MAX_REASON = 200
+_FOUND = "model-labelled found"
+
+
+class _Derived(NamedTuple):
+    """This is worked out from all of a run's trials, once after each change."""
+
+    overview: Json
+    failures: list[Json]
+    audits: dict[Slot, Json]
 
 
 class WatchedRun:
@@ -28,19 +44,20 @@ class WatchedRun:
         self._task_ids = {task.id for task in self.store.plan.tasks}
         self._experiment = _experiment(self.store)
         self._is_live = False
-        self._totals: tuple[Json, list[Json]] | None = None
+        self._audited = stamp(directory / AUDIT)
 
     def catch_up(self) -> None:
-        is_live = self.store.is_being_written()
+        state = self.store.is_being_written(), stamp(self.store.directory / AUDIT)
         touched = self._new_events()
         for slot in touched:
             self.store.refresh(slot)
-        if touched or is_live != self._is_live:
-            self._is_live, self._totals = is_live, None
+        if touched or state != (self._is_live, self._audited):
+            self._is_live, self._audited = state
+            vars(self).pop("_derived", None)
 
     def overview(self) -> Json:
-        version = f"{self._planned} {self._read} {self._is_live}"
-        return self._counted()[0] | {
+        version = f"{self._planned} {self._audited} {self._read} {self._is_live}"
+        return self._derived.overview | {
             "live": self._is_live,
             "version": version,
             "experiment": self._experiment,
@@ -49,7 +66,7 @@ class WatchedRun:
     def grid(self) -> Json:
         planned = self.store.plan.tasks
         tasks = [{"id": t.id, "category": t.category, "cells": self.cells(t.id)} for t in planned]
-        return {"tasks": tasks, "failures": self._counted()[1]}
+        return {"tasks": tasks, "failures": self._derived.failures}
 
     def cells(self, task_id: str) -> list[Json]:
         """Empty if the run has no such task."""
@@ -59,14 +76,22 @@ class WatchedRun:
     def attempt_view(self, slot: Slot) -> Json | None:
         if slot[0] not in self._task_ids:
             return None
-        return attempt_view(self.store, slot, is_running=self._is_running(slot))
+        view = attempt_view(self.store, slot, is_running=self._is_running(slot))
+        return view and view | {"audit": self._derived.audits.get(slot)}
 
-    def _counted(self) -> tuple[Json, list[Json]]:
-        if self._totals is None:
-            rewards = run_breakdown(self.store)._asdict()
-            failures = [group._asdict() for group in rewards.pop("failures")]
-            self._totals = overview(self.store) | rewards, failures
-        return self._totals
+    @cached_property
+    def _derived(self) -> _Derived:
+        rewards = run_breakdown(self.store)._asdict()
+        failures = [group._asdict() for group in rewards.pop("failures")]
+        facts, passes = overview(self.store) | rewards, []
+        try:
+            if audit := read_audit(self.store):
+                passes = audit["passes"]
+                found = sum(_FOUND in _audit_marks(one) for one in passes)
+                facts["audit"] = {"counts": audit["counts"], "labelled_found": found}
+        except UsageError as error:  # The other runs must still be shown.
+            log.warning("%s", error)
+        return _Derived(facts, failures, {(one["task_id"], one["attempt"]): one for one in passes})
 
     def _is_running(self, slot: Slot) -> bool:
         return self._is_live and slot in self._running
@@ -83,6 +108,7 @@ class WatchedRun:
             "cause": cause and str(cause),
             "fault": row.fault and row.fault.party.value,
             "flags": sorted({flag.kind for flag in row.flags}),
+            "audit": (audit := self._derived.audits.get(slot)) and _audit_marks(audit),
             "why": "; ".join(row.explanations)[:_MAX_REASON],
         }
         return {name: value for name, value in facts.items() if value}
@@ -111,6 +137,12 @@ def _experiment(store: RunStore) -> Json | None:
     if (path := series_of(store)) is None:
         return None
     return {"key": str(hash(path.resolve())), "name": path.stem, "runs": len(read_series(path))}
+
+
+def _audit_marks(audit: Json) -> list[str]:
+    """The choices of the page's filter that it matches."""
+    label = (audit["opinion"] or {}).get("label")
+    return [audit["status"], *([f"model-labelled {label}"] if label else [])]
 
 
 def stamp(file: Path) -> tuple[int, int] | None:

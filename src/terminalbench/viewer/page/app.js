@@ -11,6 +11,7 @@ let view, problem, shownRuns, visits = 0;
 
 function viewFor(wanted, position) {
   if (!wanted.run) return runsView();
+  if (wanted.against) return comparisonView(wanted);
   return wanted.task ? trialView(wanted) : gridView(wanted.run, position?.rows);
 }
 

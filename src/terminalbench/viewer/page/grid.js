@@ -124,7 +124,8 @@ function gridView(key, drawn = 0) {
     const about = [run.dataset, run.id, run.experiment && `in the experiment ${run.experiment.name}`];
     const element = h("",
       h("header",
-        h("", h("h1", subject(run), " ", stateBadge(run)), quiet(about.filter(Boolean).join(" · ")))),
+        h("", h("h1", subject(run), " ", stateBadge(run)), quiet(about.filter(Boolean).join(" · "))),
+        !run.retry && baselineChoice(runs, run)),
       retryNotice(run), runFigures(run),
       h(".controls", search, filterControls(run, grid.tasks, choose),
         h("span.quiet", { role: "status" }, `${count(trials)} of ${count(run.total)} trials`)),

@@ -36,7 +36,7 @@ function replay(onTurn) {
     const { width } = JSON.parse(cast.slice(0, cast.indexOf("\n")));
     const stage = element.appendChild(h(".stage", { style: `--columns:${+width}` }));
     player = AsciinemaPlayer.create({ data: cast }, stage, {
-      preload: true, controls: true, fit: "width", terminalFontFamily: "var(--mono)",
+      preload: true, controls: true, fit: "width", cursorMode: "steady", terminalFontFamily: "var(--mono)",
       markers: marked.map((each) => [each.at, `Turn ${each.number}`]),
     });
     for (const name of ["playing", "pause", "ended"]) {
