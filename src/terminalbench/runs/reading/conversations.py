@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from itertools import groupby
 
 from terminalbench.runs.records import Json, last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.outcome import flag_kinds
+from terminalbench.trial.segments import segments_of
 from terminalbench.trial.trajectory import NEW_CONTEXT, is_replayed
 
 FORMAT = "terminalbench.chat.v1"
@@ -45,7 +45,7 @@ def _parts(every_step: list[Json], earlier: list[Json], types: bool) -> Iterator
         while messages[-1]["role"] != "assistant":
             messages.pop()
         place = {"part": number, "parts": len(parts)} if len(parts) > 1 else {}
-        segments = {"segments": found} if (found := list(_segments(steps))) else {}
+        segments = {"segments": found} if (found := [*map(vars, segments_of(steps))]) else {}
         yield {"messages": messages, **place, **segments}
 
 
@@ -99,21 +99,3 @@ def _messages(step: Json, types: bool) -> Iterator[Json]:
 def _call(call: Json) -> Json:
     function = {"name": call["function_name"], "arguments": json.dumps(call["arguments"])}
     return {"id": call["tool_call_id"], "type": "function", "function": function}
-
-
-def _segments(steps: list[Json]) -> Iterator[Json]:
-    """Each is one sequence of the server's tokens, with a mask of those that were sampled."""
-    sampled = (step["metrics"] for step in steps if "extra" in step.get("metrics", ()))
-    for _, turns in groupby(sampled, lambda metrics: metrics["extra"]["segment"]):
-        ids: list[int] = []
-        mask: list[int] = []
-        logprobs: list[float | None] = []
-        for turn in turns:
-            given, made = len(turn["prompt_token_ids"]) - len(ids), turn["completion_token_ids"]
-            theirs = turn.get("logprobs", ())
-            ids = turn["prompt_token_ids"] + made
-            mask += [0] * given + [1] * len(made)
-            logprobs += [None] * given + (
-                theirs if len(theirs) == len(made) else [None] * len(made)
-            )
-        yield {"token_ids": ids, "loss_mask": mask, "logprobs": logprobs}
