@@ -131,3 +131,30 @@ def test_the_real_trainer_takes_steps_on_them(python_with_trl, tmp_path):
     harbor_task(tmp_path / "tasks/answer", instruction="Write 42.")
     harbor_task(tmp_path / "tasks/broken", instruction="Write 42.", test="true")
     subprocess.run([python_with_trl, program], cwd=tmp_path, check=True)
+
+
+TINY = """
+from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
+
+tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained("tiny")
+tokenizer.save_pretrained("tiny")
+"""
+
+
+@pytest.mark.exhaustive
+@pytest.mark.timeout(1800)
+def test_the_docs_example_runs_in_two_processes_of_which_one_ends_early(python_with_trl, tmp_path):
+    harbor_task(tmp_path / "tasks/answer")
+    harbor_task(tmp_path / "tasks/unbuildable", dockerfile="COPY missing /")
+    page = (Path(__file__).parents[2] / "docs/trainers.md").read_text()
+    [example] = [e for e in re.findall(r"(?s)```python\n(.*?)```", page) if "GRPOConfig" in e]
+    small = "num_generations=2, per_device_train_batch_size=2, max_completion_length=2, max_steps=1"
+    example = re.sub("num_generations=.*512", f"{small}, use_cpu=True, bf16=False", example)
+    (tmp_path / "train.py").write_text(re.sub('"Qwen/.*"', '"tiny"', example))
+    subprocess.run([python_with_trl, "-c", TINY], cwd=tmp_path, check=True)
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [python_with_trl, *launch, "--nproc-per-node=2", "train.py"]
+    said = subprocess.check_output(command, cwd=tmp_path, text=True)
+    assert "'faults': '0.5'" in said and "'completions/max_length': '20'" in said, said

@@ -40,7 +40,7 @@ def vf_eval(run, folder, replies, flags=""):
 
     def script(messages):
         task = re.search("The task:\n(.*)", messages[0]["content"])[1]
-        return replies[task][len(messages) // 2]
+        return replies[task].pop(0)
 
     command = re.search(r"(?s)\n(vf-eval terminalbench --env.*?)\n```", PAGE)[1]
     with ModelServer(script) as server:
@@ -96,7 +96,7 @@ def test_vf_eval_gives_rewards_and_keeps_faults_apart(run, tmp_path):
 
 @pytest.mark.exhaustive
 def test_verifiers_own_time_limits_give_no_false_zero(run, tmp_path):
-    replies = {"thinks": [SOLVES, HANG], "slow-tests": [DONE, DONE], "outage": [Status(503)]}
+    replies = {"thinks": [SOLVES, HANG], "slow-tests": [DONE, DONE], "outage": [Status(503), HANG]}
     for name in replies:
         test = {"test": "sleep 100"} if name == "slow-tests" else {}
         harbor_task(tmp_path / "tasks" / name, instruction=name, **test)
@@ -108,6 +108,7 @@ def test_verifiers_own_time_limits_give_no_false_zero(run, tmp_path):
         "outage": (False, []),
     }
     assert traces["thinks"]["info"]["terminalbench"]["stop_reason"] == "timeout"
+    assert "Time ran out after" in traces["outage"]["errors"][0]["message"]
 
 
 @pytest.mark.exhaustive
