@@ -102,6 +102,14 @@ def test_rewards_masks_and_tokens_line_up(tmp_path):
     assert "\n<end>\n1\n2\n" in text
 
 
+def test_a_task_that_does_not_start_costs_only_its_own_rollout(tmp_path):
+    harbor_task(tmp_path / "sound", instruction="sound")
+    harbor_task(tmp_path / "unbuildable", dockerfile="COPY missing /")
+    with tb.TrlEnvironment(tmp_path, max_turns=1, until_idle=True) as env:
+        batch = env.rollout(["unbuildable", "sound"], Trainer({"sound": [f"{SOLVES}<end>"]}))
+    assert [result and result.reward for result in batch["episode_result"]] == [None, 1]
+
+
 def test_training_stops_when_nothing_gets_a_verdict(tmp_path, monkeypatch):
     monkeypatch.setattr("terminalbench.api.trl.environment.MAX_BATCHES_WITHOUT_VERDICT", 2)
     with tb.TrlEnvironment(harbor_task(tmp_path / "task"), max_tokens=300) as env:

@@ -55,9 +55,9 @@ class _Completion:
         self._grading: asyncio.Task[EpisodeResult] | None = None
         self._turns = 0
 
-    async def start(self, pool: Pool) -> None:
+    async def start(self, pool: Pool, episode: Episode | None) -> None:
         rules = self._rules
-        self._dialogue = rules.converse(await pool.reset(self.task_id))
+        self._dialogue = rules.converse(episode or await pool.reset(self.task_id))
         opening = rules.template.opening(self._dialogue.prompt, rules.system_prompt)
         if len(opening) > rules.max_prompt_tokens:
             raise Fault(
@@ -171,7 +171,8 @@ class TrlEnvironment:
         batch = [_Completion(task_id, rules) for task_id in prompts]
         end = min(rules.template.stop_ids)
         try:
-            self._together(each.survive(each.start(self._pool)) for each in batch)
+            starts = zip(batch, self._wait(self._reset_all(prompts)), strict=True)
+            self._together(each.survive(each.start(self._pool, one)) for each, one in starts)
             while _on_any_rank(trainer, bool(waiting := [each for each in batch if each.given])):
                 # All ranks must sample together, also one whose episodes have ended.
                 inputs = [each.tokens.ids + each.given for each in waiting] or [[end]]
@@ -202,6 +203,16 @@ class TrlEnvironment:
         """The trainer's reward function. TRL leaves a None out of its group's mean."""
         log_metric("faults", episode_result.count(None) / len(episode_result))
         return [result.reward if result else None for result in episode_result]
+
+    async def _reset_all(self, task_ids: Sequence[str]) -> Sequence[Episode | None]:
+        """A cluster refuses a batch that is too large, where single resets would wait for ever.
+
+        After a fault each must be reset alone, so that it costs only its own rollout.
+        """
+        try:
+            return (await self._pool.reset_batch(task_ids)).episodes
+        except Fault:
+            return [None] * len(task_ids)
 
     def _rules(self, trainer: Any) -> _Rules:
         options = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
