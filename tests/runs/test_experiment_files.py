@@ -87,6 +87,13 @@ def test_an_added_agent_does_not_rename_anothers_run(native_image):
     assert re.findall(r"Would run (\d)", said) == ["0", "1"]
 
 
+def test_the_comparison_lets_vary_what_the_file_varies(native_image):
+    write_task("x")
+    week = {"datasets": ["tasks", {"tasks": "tasks", "override_memory_mb": 99}], "agents": ["nop"]}
+    said = run("eval", "--config", saved(week))
+    assert "override_memory_mb" in said.out and "NOT" not in said.err
+
+
 def test_an_entry_wins_over_the_top_and_a_flag_over_both():
     week = {
         "k": 2,

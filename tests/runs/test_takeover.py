@@ -78,6 +78,7 @@ def test_attempts_are_taken_in_their_order_and_each_only_once(model):
     assert origins == ["first", "lower", "first", "later"]
 
 
+@pytest.mark.slow
 def test_where_one_attempt_cannot_be_regraded_all_at_that_task_run_again(model):
     for name in ("lingers", "damaged"):
         write_task(name, test=BROKEN)

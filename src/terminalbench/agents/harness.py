@@ -22,6 +22,8 @@ class ConfiguredAgent:
     secrets: Sequence[str] = ()
     prepare: Callable[[], Awaitable[object]] | None = None
     """Slow work that is done once, before any trial's clock runs."""
+    code_digest: str | None = None
+    """Of the user's code that it uses, beyond what `prompt_digest` covers."""
 
 
 @dataclass(frozen=True)

@@ -81,7 +81,7 @@ def _print(forecast: Json, setup: RunSetup) -> None:
 
 
 def _trials(forecast: Json) -> int:
-    return int(forecast.get("run", forecast["total"]))
+    return int(forecast["run" if "run" in forecast else "total"])
 
 
 def _image(task: Task) -> str:

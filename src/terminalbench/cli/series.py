@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from terminalbench.cli.results import conclude, figures
 from terminalbench.core import console
+from terminalbench.core.settings import Effect
 from terminalbench.runs.run import RunEnding, run_labels
 from terminalbench.runs.scheduler import pending_slots
 from terminalbench.runs.series_file import series_of
@@ -43,12 +44,20 @@ def conclude_series(endings: Sequence[RunEnding], *, as_json: bool) -> int:
     return max(codes)
 
 
+def _varied(endings: Sequence[RunEnding]) -> list[str]:
+    """The conditions in which the runs were asked to differ, which the comparison then names."""
+    configs = (ending.store.plan.config for ending in endings)
+    given = [config.changed(Effect.OVERRIDE) | {"env": config.env} for config in configs]
+    names = dict.fromkeys(name for one in given for name in one)
+    return [n for n in names if len({json.dumps(one.get(n), sort_keys=True) for one in given}) > 1]
+
+
 def _compare(endings: Sequence[RunEnding], *, as_json: bool) -> object:
     from terminalbench.reports.comparison.compare import NotComparable, compare
     from terminalbench.reports.comparison.render import render
 
     try:
-        comparison = compare([ending.store.directory for ending in endings])
+        comparison = compare([one.store.directory for one in endings], vary=_varied(endings))
     except NotComparable as refusal:
         print(f"\n{refusal}", file=sys.stderr)
         return refusal.answer

@@ -56,6 +56,7 @@ def plan_run(setup: RunSetup) -> Plan:
     config, tasks = setup.config, setup.tasks
     agent = {"name": setup.agent.name, "version": setup.agent.version}
     digest = {"prompt_digest": setup.configured.prompt_digest}
+    digest |= {"code_digest": code} if (code := setup.configured.code_digest) else {}
     inputs = {"inputs": record} if (record := setup.settings.inputs.record) else {}
     model = setup.model.settings.model_dump(mode="json") if setup.model else None
     redactor = setup.settings.redactor

@@ -37,6 +37,7 @@ def _controls(plan: Plan) -> Json:
     # The agents that bear our own version are told apart by their prompts.
     found["the agent's version"] = agent["version"] != plan.version and agent["version"]
     found["the agent's prompt or definition"] = agent["prompt_digest"]
+    found["the agent's code"] = agent.get("code_digest")
     for effect in (Effect.SUBJECT, Effect.CONDITION, Effect.OVERRIDE):
         found |= config.changed(effect)
     found |= agent.get("inputs", {})  # By their content, wherever that lay.

@@ -18,6 +18,7 @@ from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.inputs.accepts import Accepts
 from terminalbench.agents.params import Strict, parse
 from terminalbench.agents.python.agent import AgentLimits, PythonAgent, agent_name
+from terminalbench.agents.python.code_digest import code_digest
 from terminalbench.agents.python.extra_models import ExtraModel
 from terminalbench.agents.python.undefined_names import undefined_names
 from terminalbench.core.errors import UsageError, suggest
@@ -78,7 +79,12 @@ def imported_harness(path: str) -> Harness:
         keys = [key.get_secret_value() for one in extra.values() if (key := one.settings.api_key)]
         prepare = model.endpoint if model else None
         return ConfiguredAgent(
-            agent, {"agent_timeout": limits.timeout}, _digest(kind), keys, prepare
+            agent,
+            {"agent_timeout": limits.timeout},
+            _digest(kind),
+            keys,
+            prepare,
+            code_digest(kind),
         )
 
     return Harness(name, "optional", configure)
