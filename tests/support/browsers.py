@@ -14,20 +14,31 @@ def export(folder, *runs):
 
 
 @contextmanager
-def opened(browser, address, **settings):
-    """The page may report no error, but that of a server which a test has stopped."""
-    context = browser.new_context(**settings)
-    page = context.new_page()
-    problems = []
-    page.on("pageerror", lambda error: problems.append(error.stack or error.message))
-    page.on("console", lambda said: said.type == "error" and problems.append(said.text))
+def opened(browser, address, *, viewport=None, offline=False):
+    """The page may report no error, but that of a server which a test has stopped.
+
+    Each test gets the same window, since a new one takes a second of CPU time.
+    """
+    [page] = browser.contexts[0].pages if browser.contexts else [browser.new_context().new_page()]
+    page.context.set_offline(offline)
+    page.set_viewport_size(viewport or {"width": 1280, "height": 720})
     try:
         page.goto(address)
         yield page
-        assert [text for text in problems if "ERR_CONNECTION" not in text] == []
+        said = (
+            message.text
+            for message in page.console_messages(filter="all")
+            if message.type == "error"
+        )
+        assert [text for text in said if "ERR_CONNECTION" not in text] == []
+        assert page.page_errors(filter="all") == []
         assert "hacked" not in page.title()
     finally:
-        context.close()
+        for other in page.context.pages[1:]:
+            other.close()
+        page.goto("about:blank")
+        page.clear_console_messages()
+        page.clear_page_errors()
 
 
 @contextmanager

@@ -67,8 +67,9 @@ def test_the_replay_and_the_turns_follow_each_other_and_a_link_keeps_the_turn(br
         page.keyboard.press("j")
         expect(screen).to_contain_text("second-4")
         expect(screen).not_to_contain_text("answer")
-        with opened(browser, page.url) as shared:
-            expect(shared.locator(".turn[aria-current]")).to_contain_text("Turn 2")
+        page.reload()
+        expect(current).to_contain_text("Turn 2")
+        expect(screen).to_contain_text("second-4")
 
         bar = screen.locator(".ap-bar")
         bar.click(position={"x": bar.bounding_box()["width"] - 1, "y": 4})
