@@ -85,6 +85,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     atexit.register(gc.freeze)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, exit codes would be lost.
 
+    from terminalbench.core.dataclass_cache import cache_dataclasses
+    from terminalbench.core.paths import cache_dir
+
+    cache_dataclasses(cache_dir())
+
     from terminalbench.core import console
     from terminalbench.core.errors import Fault, Party, UsageError, suggest
 

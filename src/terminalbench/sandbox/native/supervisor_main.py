@@ -17,8 +17,10 @@ import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from terminalbench.core.dataclass_cache import cache_dataclasses
 from terminalbench.sandbox.native import children, linux, wire, workspace
 
 _BESIDE_VERSION_1 = "/sys/fs/cgroup/unified"
@@ -92,6 +94,7 @@ def _run_supervisor(channel: socket.socket, directory: str) -> None:
             # crun refuses to see both versions. This is our own namespace, not the machine's.
             linux.mount("tmpfs", _BESIDE_VERSION_1)
         os.chdir(directory)
+        cache_dataclasses(Path(directory).parents[1])
         for name in _NEEDED_SOON:
             importlib.import_module(name)
         wire.send(channel, (0, None, None))
