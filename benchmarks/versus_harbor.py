@@ -4,7 +4,6 @@ It installs Harbor, and uses the daemon that `docker` would. A run counts only i
 """
 
 import argparse
-import asyncio
 import itertools
 import json
 import os
@@ -24,10 +23,9 @@ import psutil
 import floor
 from support.cli import TBENCH
 from support.model_server import ModelServer, json_reply
+from support.peers import install_beside
 from support.tasks import harbor_task
 from support.timing import time_command
-from terminalbench.core import programs
-from terminalbench.core.paths import cache_dir
 
 HARBOR = "harbor==0.26.0"
 OFFLINE = {
@@ -57,16 +55,6 @@ class Measured:
     to_verdict: float
     megabytes: float
     turns: list[float]
-
-
-def install_harbor() -> Path:
-    home = cache_dir() / "peers" / f"{HARBOR.replace('==', '-')}-with-ours"
-    if not (home / "bin/harbor").exists():
-        tools = asyncio.run(programs.fetch(["python=3.13", "uv"])) / "bin"
-        subprocess.run([tools / "uv", "venv", "--clear", "-p", tools / "python", home], check=True)
-        installing = ("pip", "install", "--quiet", "--compile-bytecode", "-p", home, HARBOR)
-        subprocess.run([tools / "uv", *installing, "-e", Path(__file__).parents[1]], check=True)
-    return home / "bin/harbor"
 
 
 def share_image(image: str | None, scratch: Path) -> str:
@@ -166,7 +154,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="of each tool, for each row")
     parser.add_argument("--rows", type=int, nargs="+", default=range(1, 5), help="from 1 to 4")
     args = parser.parse_args()
-    harbor = args.harbor or install_harbor()
+    harbor = args.harbor or install_beside(HARBOR) / "harbor"
     with tempfile.TemporaryDirectory() as scratch:
         image = share_image(args.image, Path(scratch))
         task = harbor_task(Path(scratch, "task"), image=image, environment='workdir = "/app"')
