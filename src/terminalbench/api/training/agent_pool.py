@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from terminalbench.agents.protocol import attempt
 from terminalbench.api.evaluation import checked_options, harness_name
-from terminalbench.api.training.episode import EpisodeResult, _result
+from terminalbench.api.training.episode import EpisodeResult, result_of
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
 from terminalbench.runs.config import make_config
@@ -111,7 +111,7 @@ class AgentPool:
                     write_result(folder, ended, setup.settings.redactor)
         ended.require_verdict(setup.settings.redactor)
         segments = _checked_segments(ended.trajectory)
-        return AgentRollout(**vars(_result(ended)), task_id=task.id, segments=segments)
+        return AgentRollout(**vars(result_of(ended)), task_id=task.id, segments=segments)
 
     async def _close(self) -> None:
         async with self._stack:

@@ -134,7 +134,7 @@ class Episode:
             if stop_reason not in [*StopReason]:
                 raise UsageError(f"stop_reason must be one of {', '.join(StopReason)}.")
             self._rollout.stop_reason = StopReason(stop_reason)
-        return _result(await self._rollout.finish())
+        return result_of(await self._rollout.finish())
 
     async def close(self) -> None:
         """End the sandbox without grading. Safe to call twice."""
@@ -154,7 +154,7 @@ class Episode:
         return self.observation
 
 
-def _result(ended: TrialRecord) -> EpisodeResult:
+def result_of(ended: TrialRecord) -> EpisodeResult:
     verdicts = [step.verdict for step in ended.steps]
     return EpisodeResult(
         reward=ended.reward or 0.0,
