@@ -84,6 +84,7 @@ OTHERS = {
     "EvalOptions",
     "Fault",
     "ForkError",
+    "NotComparable",
     "SandboxMode",
     "Snapshot",
     "UsageError",
