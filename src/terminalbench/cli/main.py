@@ -20,6 +20,7 @@ COMMANDS = {
         "Measure the terminal emulator that this is typed in; with TASKS, as eval",
     ),
     "resume": ("cli.resume", "Go on with a run or an experiment that was interrupted"),
+    "retry": ("cli.retry", "Go on from a turn of a stored attempt, with the same or another model"),
     "regrade": ("cli.regrade", "Apply corrected tests to a run, with no model call"),
     "audit": ("cli.audit", "Look over a run's passes for answers that were found, not made"),
     "merge": ("cli.merge", "Make one run of its shards"),

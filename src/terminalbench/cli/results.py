@@ -11,6 +11,7 @@ from terminalbench.core import console
 from terminalbench.reports.agent.figures import Counts
 from terminalbench.reports.numbers import count
 from terminalbench.runs.report import run_breakdown
+from terminalbench.runs.retry.summary import retry_lines
 from terminalbench.runs.rows import Row
 from terminalbench.runs.run import RunEnding
 from terminalbench.runs.scheduler import pending_slots
@@ -28,6 +29,9 @@ def why(row: Row) -> str:
 
 def score_lines(store: RunStore, *, in_full: bool = False) -> Iterator[str]:
     """The accuracy, the rewards and the failures by cause."""
+    if store.plan.retry:
+        yield from (console.one_line(line, 1000) for line in retry_lines(store))
+        return
     tally, parts = store.count(), run_breakdown(store)
     yield f"Accuracy: {tally}"
     if parts.above_zero != tally.passed:
@@ -49,6 +53,9 @@ def figures(ending: RunEnding) -> dict[str, object]:
     """What `--json` prints."""
     store = ending.store
     counts = {name: value for name, value in store.count().to_json().items() if name != "passed"}
+    if origin := store.plan.retry:  # No key of a score is at the top, where a script looks for it.
+        tally = {name: getattr(store.count(), name) for name in ("total", "evaluated", "passed")}
+        counts = {"retry": origin | tally}
     return {"run_dir": str(store.directory.absolute())} | counts
 
 
@@ -79,7 +86,9 @@ def conclude(ending: RunEnding, *, as_json: bool, quiet: bool = False) -> int:
     if ending.interrupted:
         return INTERRUPTED
     needed = store.plan.config.fail_under
-    if needed is None:
+    if store.plan.retry:
+        needed = 0
+    elif needed is None:
         needed = 1 if store.plan.dataset["single_spec"] else 0
     return 1 if tally.errors or ending.stopped or (tally.accuracy or 0) < needed else 0
 

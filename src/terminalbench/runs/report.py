@@ -14,7 +14,7 @@ from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.values import Json, known, shorten
 from terminalbench.runs.plan import PlannedTask
-from terminalbench.runs.retry_summary import retry_summary
+from terminalbench.runs.retry.summary import retry_summary
 from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
 

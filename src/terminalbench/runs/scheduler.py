@@ -49,7 +49,7 @@ class Scheduler:
 
     def __init__(self, setup: RunSetup, executor: Executor, store: RunStore) -> None:
         if store.plan.retry:  # Also when it is resumed.
-            from terminalbench.runs.replaying import replaying_executor
+            from terminalbench.runs.retry.executor import replaying_executor
 
             executor = replaying_executor(setup, store)
         self._setup, self._executor, self._store = setup, executor, store

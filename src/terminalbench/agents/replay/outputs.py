@@ -20,6 +20,8 @@ _TIMES = (
     r"\d+(?:[.,]\d+)? ?(?:[kKMG]?i?B|it)/s",
 )
 _TIME = re.compile(rf"(?<![A-Za-z0-9])(?:(?:{'|'.join(_TIMES)}) ?)+")
+_MACHINE = re.compile(r"^(?:Mem:|Swap:|overlay) .*|\bup .*load average:.*|^Device: .*Inode: \d+")
+"""What `free`, `df`, `uptime` and `stat` say of the machine beneath the sandbox."""
 _TOKEN = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d+\.\d+\b|\w+|\S")
 _BEFORE_ID = re.compile(
     r"(?:\b(?:p?pid|process|(?:chunk|session|cell|with|task|agent)[ _]?id)\W{0,4}"
@@ -46,7 +48,7 @@ class Outputs:
         if stored == now:
             return None
         lists_pids, has_commits = bool(_LISTS_PIDS.search(commands)), "git " in commands
-        for was, is_now in zip_longest(_lines(stored), _lines(now), fillvalue=""):
+        for was, is_now in zip_longest(lines_of(stored), lines_of(now), fillvalue=""):
             if was != is_now and not self._is_alike(was, is_now, lists_pids, has_commits):
                 return "It showed {}, and now shows {}.".format(*_quoted(was, is_now))
         return None
@@ -75,14 +77,15 @@ class Outputs:
         return self._ids.get(word, word)
 
     def _is_alike(self, stored: str, now: str, lists_pids: bool, has_commits: bool) -> bool:
-        stored, now = _TIME.sub("<time>", stored), _TIME.sub("<time>", now)
+        stored, now = (_TIME.sub("<time>", _MACHINE.sub("", line)) for line in (stored, now))
+        is_row = lists_pids and "<time>" in stored
         for was, is_now in zip_longest(_TOKEN.finditer(stored), _TOKEN.finditer(now)):
             if not (was and is_now):
                 return False
             old, new = was[0], is_now[0]
             if new in (old, self._new_id(was)):
                 continue
-            if lists_pids and "." in old and "." in new:  # A process's share of the CPU or memory.
+            if is_row and _is_usage(was, new):
                 continue
             # Statuses are 0 and 1 far more often than processes are.
             are_numbers = all(word.isdecimal() and word not in "01" for word in (old, new))
@@ -97,12 +100,18 @@ class Outputs:
         return True
 
 
+def _is_usage(found: re.Match[str], new: str) -> bool:
+    """Whether it is a number in a row of `ps` or `top` that follows the process's id."""
+    are_numbers = all(word.replace(".", "").isdecimal() for word in (found[0], new))
+    return are_numbers and _NUMBER.search(found.string, 0, found.start()) is not None
+
+
 def words_of(text: str) -> set[str]:
     """What tells one request from another."""
     return set(_TIME.sub("", text).split())
 
 
-def _lines(text: str) -> list[str]:
+def lines_of(text: str) -> list[str]:
     """An agent may give the output within JSON. Columns shift with the width of a number."""
     lines = (" ".join(line.split()) for line in text.replace("\\n", "\n").splitlines())
     return [line for line in lines if line]

@@ -13,6 +13,7 @@ from typing import NoReturn
 from terminalbench.agents.replay.outputs import Outputs, words_of
 from terminalbench.agents.replay.pacing import Pacing
 from terminalbench.agents.replay.stored import StoredAttempt, StoredTurn, Summary
+from terminalbench.agents.replay.transcript import Transcript
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
 from terminalbench.models.failures import Failure
@@ -63,6 +64,9 @@ class Replayer:
         self._flags = self._task_step = 0
         self.summary: Summary | None = None
         """What the latest reply answered, if terminus2 had summarised for it."""
+        self._transcript = self._new_transcript()
+        self._awaited: StoredTurn | None = None
+        """The replayed turn whose output the agent has yet to report."""
         for doubt in plan.doubts:
             self._differs(doubt)
 
@@ -111,6 +115,17 @@ class Replayer:
                     f"{reward}, where it had {was}."
                 )
         self._task_step += 1
+        self._transcript, self._awaited = self._new_transcript(), None
+
+    def is_behind(self, new_output: str | None) -> bool:
+        """Whether the stored attempt saw more of its terminal after the latest turn."""
+        turn, transcript = self._awaited, self._transcript
+        return bool(turn and transcript and transcript.is_behind(turn, new_output))
+
+    def _new_transcript(self) -> Transcript | None:
+        stored = self._plan.stored
+        own = [turn for turn in stored.requests if turn.task_step == self._task_step]
+        return Transcript(own) if stored.types else None
 
     def _match(self, prompt: Prompt) -> StoredTurn | None:
         shown = _since_last_reply(prompt)
@@ -147,14 +162,18 @@ class Replayer:
         )
         # An agent that drops a reply repeats what came before it.
         shown = shown[max(len(shown) - len(stored), 0) :]
-        before = turn.follows.step if turn.follows else {}
         now = self._trial.settings.redactor.text("\n".join(shown))
-        commands = str(before.get("tool_calls") or before.get("message", ""))
+        before, commands, self._awaited = turn.follows, _commands(turn.follows), None
+        if transcript := self._transcript:
+            transcript.add(now)
+            if before and transcript.is_ahead(
+                before, self._outputs, commands + _commands(before.follows)
+            ):
+                return
         if difference := self._outputs.difference("\n".join(stored), now, commands):
-            if turn.follows:
-                self._differs(f"Turn {turn.follows.number} differs. {difference}")
-            else:
-                self._differs(f"The opening of a conversation differs. {difference}")
+            self._transcript = None  # Its lines no longer pair up.
+            what = f"Turn {before.number}" if before else "The opening of a conversation"
+            self._differs(f"{what} differs. {difference}")
 
     async def _await_turns_before(self, turn: StoredTurn | None) -> None:
         earlier = [
@@ -184,7 +203,7 @@ class Replayer:
             if (later := self.next_turn) and later.task_step > self._task_step:
                 await self._end_as_stored(None, arrival)
             await asyncio.Future()  # The agent had given this request up.
-        self.summary = turn.summary
+        self.summary, self._awaited = turn.summary, turn
         if request.listener:
             request.listener.expect(None, {})
         return reply
@@ -259,6 +278,10 @@ class Replayer:
 def _since_last_reply(prompt: Prompt) -> Sequence[Message]:
     replies = (n for n, message in enumerate(prompt.messages, 1) if message.role == "assistant")
     return prompt.messages[max(replies, default=0) :]
+
+
+def _commands(turn: StoredTurn | None) -> str:
+    return str(turn.step.get("tool_calls") or turn.step["message"]) if turn else ""
 
 
 def _words(messages: Sequence[Message]) -> set[str]:

@@ -1,21 +1,29 @@
 """This is a trial whose first turns are those of a stored attempt."""
 
-from collections.abc import Awaitable, Callable
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.timers import running_time
 from terminalbench.models.model import Reply
 from terminalbench.sandbox.protocol import Backend
-from terminalbench.tasks.task import Task
+from terminalbench.tasks.task import Keys, ShellLine, Task
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.settings import TrialSettings
+from terminalbench.trial.terminal.terminal import Observation
 from terminalbench.trial.trial import AgentInfo, Trial
 
 if TYPE_CHECKING:
     from terminalbench.agents.replay.replayer import ReplayPlan
     from terminalbench.models.request import Request
+
+_CATCH_UP_SECONDS = 3
+"""Beyond the pauses that the agent asked for."""
+_BETWEEN_LOOKS = 0.05
 
 
 class ReplayedTrial(Trial):
@@ -45,6 +53,16 @@ class ReplayedTrial(Trial):
             await self.replayer.pacing.note_idle()
         return await self.replayer.answer(request)
 
+    async def step(self, keys: Sequence[Keys | ShellLine]) -> Observation:
+        """A look that comes too early is made again, or the next keys would come too early."""
+        seen = await super().step(keys)
+        patience = running_time() + _CATCH_UP_SECONDS + sum(getattr(k, "pause", 0) for k in keys)
+        while keys and self.replayer.is_behind(seen.new_output) and running_time() < patience:
+            await asyncio.sleep(_BETWEEN_LOOKS)
+            self.clock.leave_out(_BETWEEN_LOOKS)
+            seen = _joined(seen, await super().step([]))
+        return seen
+
     def check_budget(self, under_way: float = 0) -> None:
         """The limit on its cost stands where it stood, as its clock and its turns do."""
         super().check_budget(under_way + self.trajectory.replayed.estimated_cost_usd)
@@ -62,3 +80,13 @@ class ReplayedTrial(Trial):
             # The stored attempt got past this, so it is no failure of the model's.
             fault = Fault(Party.HARNESS, f"The replay did not come to turn {turn.number}. {fault}")
         return await super().abandon(fault)
+
+
+def _joined(first: Observation, second: Observation) -> Observation:
+    """New output begins with the line that the look before it ended in."""
+    if second.screen == first.screen and not second.new_output:
+        return replace(second, new_output=first.new_output)
+    if not (first.new_output and second.new_output):
+        return second
+    whole_lines = first.new_output[: first.new_output.rfind("\n") + 1]
+    return replace(second, new_output=whole_lines + second.new_output)

@@ -52,9 +52,9 @@ def replaying_executor(setup: RunSetup, store: RunStore) -> LocalExecutor:
     return LocalExecutor(_RetrySetup(**vars(setup), replay=replay))
 
 
-def copy_attempt(folder: Path, store: RunStore) -> None:
+def keep_stored_attempt(folder: Path, run: Path) -> None:
     """So that a retry can be resumed wherever the earlier run has gone."""
-    (copy := store.directory / _STORED).mkdir()
+    (copy := run / _STORED).mkdir()
     for name in (EVENTS, *RESULT_FILES):
         with suppress(FileNotFoundError):  # An interrupted try has only its log.
             shutil.copyfile(folder / name, copy / name)
