@@ -65,7 +65,7 @@ def find_changes(
         if above is not None or f"/{path}" in mounts:
             below, before = _showing(above or (), path), baseline.get(path)
             existed, is_same = bool(below or before), before == signature(status)
-            hides = is_folder and bool(below) and (found.hides_below or _is_opaque(found.place))
+            hides = is_folder and bool(below) and (found.hides_below or is_opaque(found.place))
             if hides and not is_same:
                 changes.append((f"/{path}", "deleted"))
                 existed = False
@@ -128,7 +128,7 @@ def _showing(layers: Sequence[str], path: str) -> list[str]:
         if is_whiteout(status):
             break
         showing.append(layer)
-        if not stat.S_ISDIR(status.st_mode) or _is_opaque(f"{layer}/{path}"):
+        if not stat.S_ISDIR(status.st_mode) or is_opaque(f"{layer}/{path}"):
             break
     return showing
 
@@ -137,7 +137,7 @@ def is_whiteout(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-def _is_opaque(path: str) -> bool:
+def is_opaque(path: str) -> bool:
     """Whether an overlay's folder was removed and made anew, which hides the layers below."""
     for attribute in ("trusted.overlay.opaque", "user.overlay.opaque"):
         with suppress(OSError):

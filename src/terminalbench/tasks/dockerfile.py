@@ -15,6 +15,25 @@ _VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
 
 
 @dataclass(frozen=True)
+class HereDocument:
+    """This is the text that follows an instruction with `<<NAME`."""
+
+    opening: str
+    name: str
+    written: str
+    """Its lines, without the one that closes it."""
+    is_closed: bool
+
+    @property
+    def is_quoted(self) -> bool:
+        return bool(re.search("[\"']", self.opening))
+
+    @property
+    def text(self) -> str:
+        return re.sub(r"(?m)^\t+", "", self.written) if "<<-" in self.opening else self.written
+
+
+@dataclass(frozen=True)
 class Instruction:
     """This is one instruction, with its continued lines joined."""
 
@@ -35,6 +54,10 @@ class Instruction:
             if isinstance(listed := json.loads(self.rest), list) and listed:
                 return [*map(str, listed)]
         return self.rest.split() or [""]
+
+    @property
+    def here_documents(self) -> list[HereDocument]:
+        return [one for one, _ in _documents(self, deque(self.documents.split("\n")))]
 
     def flag(self, name: str) -> str | None:
         pairs = (flag.partition("=") for flag in self.flags)
@@ -132,21 +155,21 @@ def _instructions(lines: deque[str], escape: str) -> Iterator[tuple[Instruction,
             parts = _PARTS.fullmatch("".join(continued.sub("", one) for one in taken).rstrip())
             assert parts
             instruction = Instruction(parts[1].upper(), tuple(parts[2].split()), parts[3])
-            documents = "".join(_documents(instruction, lines))
+            documents = "".join(whole for _, whole in _documents(instruction, lines))
             yield replace(instruction, documents=documents), "\n".join(taken)
             taken = []
 
 
-def _documents(instruction: Instruction, lines: deque[str]) -> Iterator[str]:
-    """Take the lines of its here-documents."""
+def _documents(instruction: Instruction, lines: deque[str]) -> Iterator[tuple[HereDocument, str]]:
+    """Take its here-documents from `lines`. Each comes with all the lines that were taken."""
     if instruction.keyword not in ("RUN", "COPY", "ADD", "ONBUILD") or "<<" not in instruction.rest:
         return
     for word in _WORD.findall(instruction.rest):
         if opening := _HERE_DOCUMENT.fullmatch(word):
             name, indent = _unquoted(opening[2]), "\t" if opening[1] else ""
             ends = (n for n, line in enumerate(lines) if line.rstrip("\r").lstrip(indent) == name)
-            for _ in range(next(ends, -1) + 1):
-                yield lines.popleft() + "\n"
+            taken = [lines.popleft() + "\n" for _ in range(next(ends, -1) + 1)]
+            yield HereDocument(word, name, "".join(taken[:-1]), bool(taken)), "".join(taken)
 
 
 def _unquoted(word: str) -> str:

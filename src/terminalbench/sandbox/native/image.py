@@ -33,7 +33,8 @@ class Image:
     hidden: tuple[str, ...] = ()
     """Folders within those that appear empty."""
     listing: str | None = None
-    """The digest of its files' names, sizes, modes and times when it was stored."""
+    """Digests of its files' names, sizes, modes and times when they were stored, with spaces
+    between. Each is of one layer, but for the last, which is of all the rest."""
 
 
 _PROGRAM_FOLDERS = ("/usr", "/bin", "/sbin", "/lib", "/lib32", "/lib64", "/libx32")

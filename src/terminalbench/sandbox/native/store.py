@@ -1,7 +1,7 @@
-"""Buildah builds, pulls and imports the native images, which then run without it.
+"""This store keeps the native images. Buildah pulls and imports them, and builds the unusual ones.
 
-An overlay mounts buildah's layers in place. An index lists the layers for each image's name,
-so that an image that is ready costs one small read.
+An overlay mounts buildah's layers in place, below any that `build` made. An index lists the layers
+for each image's name, so that an image that is ready costs one small read.
 """
 
 import asyncio
@@ -14,10 +14,11 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from terminalbench.core.aio import Once, locked, try_lock
 from terminalbench.core.errors import Fault, Party, UsageError
@@ -53,10 +54,15 @@ from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
+if TYPE_CHECKING:
+    from terminalbench.sandbox.native.build.builder import Builder
+    from terminalbench.sandbox.native.build.plan import Plan
+
 log = logging.getLogger(__name__)
 
 _INDEX_FORMAT = 3
 _INSPECTION_GAP = 20
+_OWN_LAYERS = "layers"
 _NOT_IN_OCI = ("Healthcheck", "OnBuild", "Shell")
 
 
@@ -137,47 +143,52 @@ class NativeImages:
         await self.get(environment.image)
         name = full_name(environment.image)
         try:
-            await self._copy("push", name, f"docker-archive:{archive}")
-        except BuildahError as error:
+            if "built" in (entry := self._read(name) or {}):
+                await self._save(entry, archive)
+            else:
+                await self._copy("push", name, f"docker-archive:{archive}")
+        except (BuildahError, OSError) as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be saved", error) from None
 
     async def push(self, build: Build, name: str) -> None:
         await self.get(build)
         log.info("Pushing %s", name)
         try:
+            if "built" in (self._read(known := full_name(build)) or {}):
+                async with self._scratch() as scratch:  # Buildah pushes only from its own store.
+                    await self.export(Environment(build), archive := scratch / "image.tar")
+                    known = (await self._copy("pull", f"docker-archive:{archive}")).split()[-1]
             async with self._logins(full_name(name)) as logins:
-                await self._copy("push", *logins, full_name(build), f"docker://{full_name(name)}")
+                await self._copy("push", *logins, known, f"docker://{full_name(name)}")
         except BuildahError as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pushed", error) from None
 
     async def listing(self) -> list[Listing]:
-        if not (self._directory / "storage").exists():
-            return []
-        images = json.loads(await self._buildah("images", "--json")) or []
-        listings = [
-            Listing(name, image["id"][:12], image["size"], image["createdat"])
-            for image in images
-            for name in image["names"] or ()
-        ]
-        return sorted(listings, key=lambda listing: listing.name)
+        listings = {one.name: one for one in await self._listed_by_buildah()}
+        for _, entry in self._built_entries():
+            if built := entry.get("built"):
+                size, identity = f"+{built['size'] / 1e6:,.1f} MB", entry["identity"][7:19]
+                created = time.strftime("%b %d, %Y %H:%M", time.localtime(built["time"]))
+                listings[entry["name"]] = Listing(entry["name"], identity, size, created)
+        return sorted(listings.values(), key=lambda listing: listing.name)
 
     async def prune(self, *, everything: bool) -> list[Listing]:
         lock = try_lock(self._directory / "in-use.lock")
         if lock is None:
             raise UsageError("A run is using the images. Prune them when it has ended.")
         try:
-            unwanted = [
-                image
-                for image in await self.listing()
-                if everything or image.name.startswith(BUILT)
-            ]
+            unwanted, buildahs = (
+                [image for image in listed if everything or image.name.startswith(BUILT)]
+                for listed in (await self.listing(), await self._listed_by_buildah())
+            )
             self._forget(built_only=not everything)
+            await self._builder.remove_layers()
             if (self._directory / "storage").exists():
                 await self._buildah("rm", "--all")
-                if unwanted:
-                    await self._buildah("rmi", *(image.name for image in unwanted))
+                if buildahs:
+                    await self._buildah("rmi", *(image.name for image in buildahs))
                 await self._buildah("rmi", "--prune")
-        except BuildahError as error:
+        except (BuildahError, OSError) as error:
             raise UsageError(f"The images could not be removed:\n{error}") from None
         finally:
             os.close(lock)
@@ -189,6 +200,21 @@ class NativeImages:
         await self._listings.cancel()
         await self._buildah.close()
         await self._held.aclose()
+
+    @cached_property
+    def _builder(self) -> "Builder":
+        from terminalbench.sandbox.native.build.builder import Builder
+
+        return Builder(self._supervisor, self._machine, self._directory / _OWN_LAYERS)
+
+    async def _listed_by_buildah(self) -> list[Listing]:
+        if not (self._directory / "storage").exists():
+            return []
+        return [
+            Listing(name, image["id"][:12], image["size"], image["createdat"])
+            for image in json.loads(await self._buildah("images", "--json")) or []
+            for name in image["names"] or ()
+        ]
 
     async def _use(self) -> None:
         """Keep `prune` away until we close."""
@@ -209,15 +235,16 @@ class NativeImages:
             if image := self._indexed(name):  # Another process made it while we waited.
                 return image
             if isinstance(source, Build):
-                await self._build(name, source, build_policy(policy))
-            else:
-                await self._pull(name)
+                return await self._build(name, source, build_policy(policy))
+            await self._pull(name)
             return await self._index(name)
 
     async def _inspect(self, image: Image) -> str:
         began = time.monotonic()
         find = Tools.at(str(self._machine.toolkit)).program("find")
-        listing = await (await self._supervisor()).call(rootfs.listing_digest, image.layers, find)
+        supervisor, apart = await self._supervisor(), (image.listing or "").count(" ")
+        groups = (*zip(image.layers[:apart]), image.layers[apart:])
+        listing = " ".join([await supervisor.call(rootfs.listing_digest, g, find) for g in groups])
         self._inspected[image.layers] = (began, time.monotonic() - began)
         return listing
 
@@ -229,26 +256,104 @@ class NativeImages:
         except BuildahError as error:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
 
-    async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> None:
-        from terminalbench.sandbox.builders import (
-            EMPTY,
-            build_with_repairs,
-            for_buildah,
-            used_images,
-        )
+    async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> Image:
+        from terminalbench.sandbox.builders import used_images
+        from terminalbench.sandbox.native.build.plan import plan_build
+        from terminalbench.sandbox.native.build.words import NeedsBuildah
 
         await refuse_closed_downloads(build.dockerfile, [*build.args.values()], policy)
         # First, so that a registry's failure is retried and is not taken for the task's.
-        dockerfile, users, unpulled = Dockerfile.parse(build.dockerfile), {}, None
+        dockerfile, images, unpulled = Dockerfile.parse(build.dockerfile), {}, None
         used: dict[str, str | None] = {}
         for base in used_images(dockerfile, build.args, build.target):
             try:
-                image = await self.get(base)
-                users[base], used[full_name(base)] = image.config.get("User") or "", image.identity
+                images[base] = await self.get(base)
+                used[full_name(base)] = images[base].identity
             except Fault as fault:  # Buildah may get further, as with a variable in the name.
                 used[base] = None
                 unpulled = fault if base in named_bases(dockerfile, build.args) else unpulled
         log.info("Building %s", build.label)
+        label = recipe_label(name, used)
+        try:
+            if not all(used.values()):
+                raise NeedsBuildah("an image that could not be pulled")
+            plan = await asyncio.to_thread(plan_build, build, images)
+        except NeedsBuildah as reason:
+            log.debug("Buildah builds %s, because of: %s", build.label, reason)
+        else:
+            return await self._build_planned(name, plan, images.get(plan.base or ""), label, policy)
+        try:
+            await self._build_with_buildah(name, build, images, label, policy)
+        except Fault as fault:
+            raise unpulled if unpulled and fault.party is Party.TASK else fault from None
+        return await self._index(name)
+
+    async def _build_planned(
+        self,
+        name: str,
+        plan: "Plan",
+        base: Image | None,
+        label: dict[str, str],
+        policy: NetworkPolicy,
+    ) -> Image:
+        from terminalbench.sandbox.native.build.plan import ARCHITECTURE
+
+        layers = await self._builder.build(plan.files, self._build_network(policy))
+        if not (layers or base):
+            raise Fault(Party.TASK, "The image could not be built: it has no files.")
+        config = plan.config | {"Labels": plan.config.get("Labels", {}) | label}
+        config = {key: value for key, value in config.items() if value}
+        folders = [f"{_OWN_LAYERS}/{layer.name}" for layer in layers]
+        below = [os.path.relpath(layer, self._directory) for layer in plan.files.base]
+        listings = [*(layer.listing for layer in layers), *([base.listing] if base else [])]
+        entry = {
+            "name": name,
+            "identity": identity_of(name, ARCHITECTURE, folders, config),
+            "layers": folders + below,
+            "config": config,
+            "listing": " ".join(map(str, listings)),
+            "built": {
+                "architecture": ARCHITECTURE,
+                "base": plan.base,
+                "layers": len(layers),
+                "size": sum(layer.size for layer in layers),
+                "time": time.time(),
+            },
+        }
+        return self._publish(entry)
+
+    async def _save(self, entry: dict[str, Any], archive: Path) -> None:
+        """Write an image that `build` made as an archive of Docker's."""
+        from terminalbench.sandbox.native.build import saving
+
+        built, base = entry["built"], None
+        described = {
+            "architecture": built["architecture"],
+            "os": "linux",
+            "created": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(built["time"])),
+            "config": entry["config"],
+        }
+        async with self._scratch() as scratch:
+            if built["base"]:
+                await self.export(Environment(full_name(built["base"])), scratch / "base.tar")
+                base = str(scratch / "base.tar")
+            args = (base, self._image(entry).layers[: built["layers"]], described, str(scratch))
+            with archive.open("wb") as sink:
+                await (await self._supervisor()).call(
+                    saving.save, *args, descriptors=[sink.fileno()]
+                )
+
+    async def _build_with_buildah(
+        self,
+        name: str,
+        build: Build,
+        images: dict[str, Image],
+        label: dict[str, str],
+        policy: NetworkPolicy,
+    ) -> None:
+        from terminalbench.sandbox.builders import EMPTY, build_with_repairs, for_buildah
+
+        users = {base: image.config.get("User") or "" for base, image in images.items()}
         async with self._scratch() as scratch, self._build_network(policy) as namespace:
             await asyncio.to_thread(build.context.write_to, scratch / "context")
             (scratch / "nothing").touch()
@@ -263,7 +368,7 @@ class NativeImages:
                 "--http-proxy=false",  # Its address may hold a password, and the router uses it.
                 *(f"--cap-add={capability}" for capability in self._machine.capabilities),
                 *(f"--build-arg={key}={value}" for key, value in build.args.items()),
-                *(f"--label={key}={value}" for key, value in recipe_label(name, used).items()),
+                *(f"--label={key}={value}" for key, value in label.items()),
                 *([f"--target={build.target.lower()}"] if build.target else []),
             ]
 
@@ -274,11 +379,9 @@ class NativeImages:
                     await self._buildah("build", *given)
 
             try:
-                text = for_buildah(dockerfile, build.args, users)
+                text = for_buildah(Dockerfile.parse(build.dockerfile), build.args, users)
                 await build_with_repairs(text, attempt, BuildahError)
             except BuildahError as error:
-                if unpulled:
-                    raise unpulled from None
                 what = "The image could not be built"
                 if self._machine.identity.one_user:
                     what += f" (for users other than root, {ONE_USER_FIX})"
@@ -296,7 +399,6 @@ class NativeImages:
         oci, docker = described["OCIv1"], described["Docker"].get("config") or {}
         config = oci["config"] | {key: docker.get(key) for key in _NOT_IN_OCI}
         entry = {
-            "format": _INDEX_FORMAT,
             "name": name,
             "identity": identity_of(name, oci["architecture"], oci["rootfs"]["diff_ids"], config),
             "layers": [f"storage/overlay/{link}" for link in links],
@@ -304,8 +406,11 @@ class NativeImages:
         }
         entry["listing"] = await self._inspect(self._image(entry))
         self._listings.forget(self._image(entry).layers)
-        self._entry(name).parent.mkdir(exist_ok=True)
-        publish(self._entry(name), json.dumps(entry))
+        return self._publish(entry)
+
+    def _publish(self, entry: dict[str, Any]) -> Image:
+        (path := self._entry(entry["name"])).parent.mkdir(exist_ok=True)
+        publish(path, json.dumps({"format": _INDEX_FORMAT, **entry}))
         return self._image(entry)
 
     def _image(self, entry: dict[str, Any]) -> Image:
@@ -313,12 +418,20 @@ class NativeImages:
         return Image(entry["identity"], layers, entry["config"], listing=entry.get("listing"))
 
     def _indexed(self, name: str) -> Image | None:
+        image = self._image(entry) if (entry := self._read(name)) else None
+        return image if image and all(map(os.path.lexists, image.layers)) else None
+
+    def _read(self, name: str) -> dict[str, Any] | None:
         with suppress(OSError, ValueError):
-            entry = json.loads(self._entry(name).read_text())
+            entry: dict[str, Any] = json.loads(self._entry(name).read_text())
             if entry["format"] == _INDEX_FORMAT:  # It is a cache: any other is made anew.
-                image = self._image(entry)
-                return image if all(map(os.path.lexists, image.layers)) else None
+                return entry
         return None
+
+    def _built_entries(self) -> Iterator[tuple[Path, dict[str, Any]]]:
+        for path in self._directory.glob("index/built-*.json"):
+            with suppress(OSError, ValueError):
+                yield path, json.loads(path.read_text())
 
     def _forget(self, *, built_only: bool) -> None:
         for entry in self._directory.glob(f"index/{'built' if built_only else '*'}-*.json"):
@@ -326,9 +439,8 @@ class NativeImages:
 
     def _forget_builds_on_another(self, name: str, identity: str) -> None:
         """Those built on another image of this name, or that cannot say what they were built on."""
-        for path in self._directory.glob("index/built-*.json"):
-            with suppress(OSError, ValueError, LookupError):
-                entry = json.loads(path.read_text())
+        for path, entry in self._built_entries():
+            with suppress(OSError, LookupError):
                 bases = bases_of(entry["name"], entry["config"])
                 if bases is None or bases.get(name, identity) != identity:
                     path.unlink()

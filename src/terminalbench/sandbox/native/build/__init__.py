@@ -1,0 +1,1 @@
+"""This package builds the usual Dockerfile as BuildKit does, straight into overlay layers."""

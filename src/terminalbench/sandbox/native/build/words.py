@@ -1,0 +1,89 @@
+"""These functions split an instruction into words, and fill in variables, as BuildKit does."""
+
+import json
+import re
+from collections.abc import Mapping
+
+_WORD = re.compile(r"""(?:[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*+"|'[^']*+')++""")
+_NAME = r"(\d+|[-@*#?$!]|\w+)"
+_PLAIN = re.compile(rf"{_NAME}|\{{{_NAME}\}}")
+_WITH_WORD = re.compile(rf"\{{{_NAME}(:?)([-+?])")
+
+
+class NeedsBuildah(Exception):
+    """The Dockerfile has a form that we do not carry out, or a mistake that buildah will name."""
+
+
+def split_words(text: str) -> list[str]:
+    """The words keep their quotes."""
+    if _WORD.sub("", text).strip():
+        raise NeedsBuildah("an open quote")
+    return _WORD.findall(text)
+
+
+def json_words(text: str) -> list[str] | None:
+    """None unless it is written as a JSON array."""
+    try:
+        listed = json.loads(text) if text.startswith("[") else None
+    except ValueError:
+        return None
+    if listed and not all(isinstance(word, str) for word in listed):
+        raise NeedsBuildah("an array that holds more than strings")
+    return listed
+
+
+def expand(word: str, variables: Mapping[str, str], *, quotes: bool = True) -> str:
+    """Without `quotes` they are plain characters, as in a here-document."""
+    return _Expansion(word, variables, quotes).until(None)
+
+
+class _Expansion:
+    """This reads one word from left to right."""
+
+    def __init__(self, text: str, variables: Mapping[str, str], quotes: bool) -> None:
+        self._text, self._variables, self._quotes = text, variables, quotes
+        self._at = 0
+
+    def until(self, end: str | None) -> str:
+        pieces = []
+        while (character := self._take()) != (end or ""):
+            if not character:
+                raise NeedsBuildah(f"a missing {end}")
+            if end == "'":
+                pieces.append(character)
+            elif character == "$":
+                pieces.append(self._variable())
+            elif character == "\\" and (end != '"' or self._is_next('"', "$", "\\")):
+                pieces.append(self._take())
+            elif character in "'\"" and self._quotes and end != '"':
+                pieces.append(self.until(character))
+            else:
+                pieces.append(character)
+        return "".join(pieces)
+
+    def _variable(self) -> str:
+        if use := self._match(_PLAIN):
+            return self._variables.get(use[1] or use[2], "")
+        if use := self._match(_WITH_WORD):
+            name, colon, sign = use.groups()
+            value, word = self._variables.get(name), self.until("}")
+            if value is not None and (value or not colon):
+                return word if sign == "+" else value
+            if sign == "?":
+                raise NeedsBuildah(f"no value for {name}")
+            return word if sign == "-" else ""
+        if self._is_next("{"):
+            raise NeedsBuildah("a pattern in a variable")
+        return "$"
+
+    def _take(self) -> str:
+        self._at += 1
+        return self._text[self._at - 1 : self._at]
+
+    def _is_next(self, *characters: str) -> bool:
+        return self._text.startswith(characters, self._at)
+
+    def _match(self, pattern: re.Pattern[str]) -> re.Match[str] | None:
+        if found := pattern.match(self._text, self._at):
+            self._at = found.end()
+        return found
