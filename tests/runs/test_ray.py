@@ -1,12 +1,17 @@
 """A real cluster, whose nodes have neither the tasks nor their images."""
 
 import json
+import os
 import signal
+import subprocess
+import sys
 import threading
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
+from support import pool_on_ray
 from support.cli import details, processes_with, start, tbench, wait_until, with_model
 from support.cluster import ENVIRON, cluster
 from support.compose import compose_task, serving
@@ -156,7 +161,7 @@ def test_a_lost_node_is_a_fault_that_was_paid_for_and_its_late_results_do_not_co
             nodes.other.kill()
             nodes.other.wait()
 
-    assert harness.returncode == 0 and "(9/9)" in harness.said
+    assert harness.returncode == 0 and "(9/9)" in harness.said and "raylet" not in harness.said
     assert {folder: results(run)[folder] for folder in lost} == lost
     for result in lost.values():
         assert result["reward"] is None and "worker was lost" in result["fault"]["message"]
@@ -165,6 +170,37 @@ def test_a_lost_node_is_a_fault_that_was_paid_for_and_its_late_results_do_not_co
     passed = Counter(one["attempt"] for one in events if one.get("reward") == 1)
     assert passed == dict.fromkeys(range(1, 10), 1)
     assert RunStore.open(run).spent == 9 * 3 + 4
+
+
+def test_a_remote_episode_has_all_that_an_episode_has():
+    pytest.importorskip("ray")
+    from terminalbench.api.training.remote_episode import Episode, RemoteEpisode
+
+    assert {name for name in dir(Episode) if name[0] != "_"} <= vars(RemoteEpisode).keys()
+
+
+@pytest.mark.slow
+def test_a_pool_spans_the_cluster_and_takes_a_lost_node_for_a_fault(nodes, unseen, tmp_path):
+    for name in ("small", "twin"):
+        harbor_task(unseen / "tasks" / name, image="host", environment=SMALL)
+    argv = [*nodes.enter, sys.executable, pool_on_ray.__file__, tmp_path]
+    env = os.environ | ENVIRON | {"MY_TOKEN": pool_on_ray.SECRET}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    with subprocess.Popen(argv, cwd=unseen, env=env, **pipes) as trainer, ExitStack() as stack:
+        stack.callback(trainer.kill)
+        assert trainer.stdout.readline() == "full\n"
+        assert len(nodes.processes("ray::EpisodeWorker")) == 2
+        assert nodes.accounts()["used"] == {"CPU": 4, "memory": 8 * 2**28, "GPU": 0}
+        nodes.other.kill()
+        nodes.other.wait()
+        wait_until(lambda: nodes.accounts()["used"]["CPU"] == 2)
+        print(file=trainer.stdin, flush=True)
+        assert trainer.stdout.readline() == "open\n"
+        wait_until(lambda: processes_with("98764"))
+        print(file=trainer.stdin, flush=True)
+        assert trainer.stdout.readline() == "closed\n" and not processes_with("98764")
+        wait_until(lambda: not nodes.accounts()["used"]["CPU"])
 
 
 @pytest.mark.slow

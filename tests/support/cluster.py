@@ -92,15 +92,19 @@ class Cluster:
             self._watcher = subprocess.Popen(argv, env=os.environ | ENVIRON, text=True, **_PIPES)
             self._stack.enter_context(self._watcher)
         print(file=self._watcher.stdin, flush=True)
-        return json.loads(self._watcher.stdout.readline())
+        return json.loads(next(line for line in self._watcher.stdout if line[0] == "{"))
+
+    def join(self):
+        """This thread moves to the cluster's network, with all that it starts from now on."""
+        with open(self._network) as network:
+            assert not ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET)
 
     @contextmanager
     def serving(self, server):
         """The server listens in the cluster's network."""
 
         def start():
-            with open(self._network) as network:
-                assert not ctypes.CDLL(None).setns(network.fileno(), _CLONE_NEWNET)
+            self.join()
             return stack.enter_context(server)
 
         with ExitStack() as stack:

@@ -4,14 +4,29 @@ import asyncio
 import os
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
+from terminalbench.api.evaluation import checked_options
 from terminalbench.api.training.episode import Episode, EpisodeResult, Observation, Snapshot
+from terminalbench.api.training.local_pool import LocalPool
 from terminalbench.api.training.warm_pool import WarmPool
-from terminalbench.core.errors import Fault, UsageError
-from terminalbench.tasks.task import Task
+from terminalbench.core.errors import Fault, UsageError, needs_extra
 
 T = TypeVar("T")
+
+
+class _Source(Protocol):
+    """This starts a pool's episodes, in this process or on a cluster."""
+
+    async def open(self) -> None: ...
+
+    async def close(self) -> None: ...
+
+    async def prepare(self, task_id: str, count: int) -> None: ...
+
+    async def reset(self, start: str | Snapshot) -> Episode: ...
+
+    async def reset_all(self, starts: Sequence[str | Snapshot]) -> Sequence[Episode]: ...
 
 
 class Pool:
@@ -20,38 +35,35 @@ class Pool:
     def __init__(self, tasks: str | os.PathLike[str], *, ready: int = 0, **options: Any) -> None:
         """`ready` sandboxes are kept started, for the tasks that were reset last."""
         self._warm_pool = WarmPool(tasks, ready, options)
+        self._source: _Source = LocalPool(self._warm_pool)
+        if (given := checked_options(options)).get("executor") == "ray":
+            with needs_extra("ray", 'executor="ray"'):
+                from terminalbench.api.training.cluster_pool import ClusterPool
+
+            self._source = ClusterPool(self._warm_pool, ready, given)
 
     @property
     def task_ids(self) -> tuple[str, ...]:
         return tuple(self._warm_pool.tasks)
 
     async def __aenter__(self) -> Self:
-        await self._warm_pool.open()
+        await self._source.open()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await self._warm_pool.close()
+        await self._source.close()
 
     async def prepare(self, task_id: str, count: int = 1) -> None:
         """Start sandboxes for the next `count` resets of a task, and wait for them."""
-        await self._warm_pool.prepare(self._warm_pool.task(task_id), count)
+        await self._source.prepare(task_id, count)
 
     async def reset(self, start: str | Snapshot) -> Episode:
         """An episode of that task, or with that snapshot's files. Its clock starts now."""
-        return Episode(await self._warm_pool.take(*self._wanted(start)), self.reset)
+        return await self._source.reset(start)
 
     async def reset_batch(self, starts: Iterable[str | Snapshot]) -> "Batch":
         """All of them, or none."""
-        rollouts = await self._warm_pool.take_all([self._wanted(start) for start in starts])
-        return Batch([Episode(rollout, self.reset) for rollout in rollouts])
-
-    def _wanted(self, start: str | Snapshot) -> tuple[Task, Snapshot | None]:
-        if not isinstance(start, Snapshot):
-            return self._warm_pool.task(start), None
-        task = self._warm_pool.task(start.task_id)
-        if start.task_digest != task.digest:
-            raise UsageError(f"{task.id} has changed since this snapshot was taken.")
-        return task, start
+        return Batch(await self._source.reset_all([*starts]))
 
 
 class Batch:

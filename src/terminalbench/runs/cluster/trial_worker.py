@@ -28,7 +28,7 @@ from terminalbench.tasks.tree import Entry, Link, Tree
 from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.trial import Trial
 
-_REPORT_INTERVAL = 0.5
+_LOOK_INTERVAL = 1
 _ELSEWHERE = "elsewhere"
 
 
@@ -74,6 +74,10 @@ class _Mirror:
     calls: int = 0
     """Of the model, when the files were last read."""
 
+    @property
+    def has_new_call(self) -> bool:
+        return self.calls < self.trial.trajectory.usage.calls
+
     def appended(self) -> Iterator[tuple[Path, bytes]]:
         self.calls = self.trial.trajectory.usage.calls
         for name, sent in self.sent.items():
@@ -95,7 +99,8 @@ class TrialWorker(Worker):
         config = briefing.unpacked(self.scratch)
         self._meter = WorkerMeter(briefing.cost_limit)
         self._mirrors: dict[Path, _Mirror] = {}
-        self._next_report = 0.0
+        self._next_look = 0.0
+        self._was_streaming = False
         opening = set_up_run(
             config, TaskSet("", ()), self._meter, earlier=briefing.model, inputs=briefing.inputs
         )
@@ -129,15 +134,19 @@ class TrialWorker(Worker):
         """The driver asks again and again. This answers once there is something to tell."""
         meter, time = self._meter, asyncio.get_running_loop().time
         meter.hear(spent_elsewhere)
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(self._next_report):
-                await meter.has_news.wait()
-        meter.has_news.clear()
-        if is_due := time() >= self._next_report:
-            self._next_report = time() + _REPORT_INTERVAL
-        mirrors = self._mirrors.values()
-        wanted = (one for one in mirrors if is_due or one.calls < one.trial.trajectory.usage.calls)
-        return Progress(meter.spent, meter.streaming, [a for one in wanted for a in one.appended()])
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(self._next_look):
+                    await meter.has_news.wait()
+            if is_due := time() >= self._next_look:
+                self._next_look = time() + _LOOK_INTERVAL
+            # A call's cost must be on the driver's record at once, in case this node is lost.
+            mirrors = (one for one in self._mirrors.values() if is_due or one.has_new_call)
+            appended = [piece for one in mirrors for piece in one.appended()]
+            if appended or meter.has_news.is_set() or meter.streaming or self._was_streaming:
+                meter.has_news.clear()
+                self._was_streaming = bool(meter.streaming)
+                return Progress(meter.spent, meter.streaming, appended)
 
     def _trial(self, task_id: str, folder: Path) -> Trial:
         return self.setup.trial(self.tasks[task_id], folder, self.setup.agent_info)
