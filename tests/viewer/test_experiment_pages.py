@@ -9,6 +9,8 @@ from support.browsers import export, opened
 from support.cli import QUICK_MODEL, tbench
 from support.model_server import ModelServer, calls, calls_then_finishes
 from support.tasks import harbor_task, reward_if
+from terminalbench.runs.reading.conversations import conversations
+from terminalbench.runs.store import RunStore
 
 pytestmark = pytest.mark.slow
 
@@ -38,6 +40,7 @@ def folder(tmp_path_factory, native_image):
         for more in (f"--run-id=grown --from={FIRST}", "--run-id=small --override-memory-mb=512"):
             tbench("eval", "tasks", "tools", "a", *flags, *more.split(), cwd=folder)
         tbench("audit", FIRST, "--model=judge", *flags, cwd=folder, expect=None)
+        tbench("retry", FIRST, "sum", "--attempt=1", "--turn=1", "--run-id=again", cwd=folder)
     return folder
 
 
@@ -74,6 +77,8 @@ def test_an_audit_leads_to_the_turn_and_an_opinion_is_marked(browser, exported):
         expect(opinion).to_contain_text("model-labelled found, by judge: It <b>read</b>")
         finding.get_by_role("button", name="Go to turn 1").click()
         expect(page.locator(".turn[aria-current]")).to_contain_text("suspect")
+        command = f"tbench retry {FIRST} sum --attempt 1 --turn 1"
+        expect(page.locator(".command code")).to_have_text(command)
 
 
 def test_a_refused_comparison_offers_to_vary_the_setting_and_leave_out_the_task(browser, exported):
@@ -86,3 +91,22 @@ def test_a_refused_comparison_offers_to_vary_the_setting_and_leave_out_the_task(
         expect(page.locator(".finding", has_text="left out")).to_contain_text("Edited: other")
         expect(page.locator(".finding", has_text="override_memory_mb").first).to_contain_text("512")
         expect(page.locator("main")).to_contain_text("no CPU limit")
+
+
+def test_a_replayed_turn_is_not_for_training(folder):
+    [line] = conversations(RunStore.open(folder / "results/tasks/a/retries/again"), 0, True)
+    replies = [message for message in line["messages"] if message["role"] == "assistant"]
+    assert [reply.get("weight") for reply in replies] == [0, None, None]
+
+
+def test_a_retry_is_no_score_and_leads_to_the_turn_that_it_goes_on_from(browser, exported):
+    with opened(browser, exported) as page:
+        expect(page.locator("tr", has_text="again")).not_to_contain_text("%")
+        open_run(page, "again")
+        expect(page.locator(".figures")).to_contain_text("Passed1 of 1")
+        expect(page.locator("main")).not_to_contain_text("%")
+        page.get_by_label("sum, attempt 1").click()
+        expect(page.locator(".turn", has_text="replayed")).to_contain_text(["Turn 1"])
+        page.get_by_role("link", name="turn 1 of attempt 1 at sum, in the run first").click()
+        expect(page.locator("main")).not_to_contain_text("no score")
+        expect(page.locator(".turn[aria-current]")).to_contain_text("Turn 1")

@@ -76,10 +76,8 @@ class Catalogue:
 
     def _discover(self) -> None:
         """A removed run goes, and one with a new plan, as under a reused id, is read again."""
-        stamps: dict[Path, tuple[int, int]] = {}
-        for directory in (found for path in self._paths for found in runs_below(path)):
-            if planned := stamp(directory / PLAN):
-                stamps[directory.resolve()] = planned
+        named = {found.resolve(): found for path in self._paths for found in runs_below(path)}
+        stamps = {directory: planned for directory in named if (planned := stamp(directory / PLAN))}
         for key, watched in list(self.runs.items()):
             if stamps.get(watched.store.directory) != self._stamps[watched.store.directory]:
                 del self.runs[key]
@@ -87,7 +85,7 @@ class Catalogue:
             if self._stamps.get(directory) == planned:
                 continue
             try:
-                watched = WatchedRun(directory)
+                watched = WatchedRun(named[directory])
             except (UsageError, OSError) as error:
                 log.warning("%s It is left out.", error)
                 continue

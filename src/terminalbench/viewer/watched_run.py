@@ -2,6 +2,7 @@
 
 import json
 import logging
+import shlex
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
@@ -36,6 +37,7 @@ class WatchedRun:
     """This follows one run. Its log says which trials to read again, so a look costs little."""
 
     def __init__(self, directory: Path) -> None:
+        self._as_named, directory = str(directory), directory.resolve()
         self._events, self._read = directory / RUN_EVENTS, 0
         self._planned = stamp(directory / PLAN)
         self._running: set[Slot] = set()
@@ -77,6 +79,9 @@ class WatchedRun:
         if slot[0] not in self._task_ids:
             return None
         view = attempt_view(self.store, slot, is_running=self._is_running(slot))
+        if view and self.store.plan.model and view["outcome"] != "running":
+            words = ["tbench", "retry", self._as_named, slot[0], "--attempt", str(slot[1])]
+            view["retry_command"] = shlex.join(words)
         return view and view | {"audit": self._derived.audits.get(slot)}
 
     @cached_property
