@@ -115,6 +115,14 @@ async def test_a_failed_step_is_named_with_its_output_and_is_not_kept(native):
     assert [party for party, _ in said] == [Party.TASK] * 2
 
 
+async def test_a_context_that_was_edited_since_it_was_read_is_not_built(native, tmp_path):
+    files = {"environment/file": uuid.uuid4().hex}
+    task = load_task(harbor_task(tmp_path, dockerfile="COPY . /app", files=files))
+    (tmp_path / "environment/file").write_text("edited")
+    with pytest.raises(Fault, match="file has changed since the task was read"):
+        await native.prepare(task.environment)
+
+
 async def test_damage_to_a_built_layer_is_found_and_pruning_mends_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TBENCH_CACHE_DIR", cache_without_images(tmp_path / "cache"))
     first, second = (recipe(f"COPY file /\nLABEL n={n}", "scratch", file=b"whole") for n in "12")

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -91,10 +91,13 @@ async def execute(runs: Sequence[Run], watch: Watch) -> list[RunEnding]:
             else:
                 schedulers[run] = Scheduler(run.setup, run.executor, run.store)
         with watch(sum(one.pending for one in schedulers.values())) as watcher:
-            if len(runs) > 1:
-                await interleave(_participants(runs, schedulers), watcher)
-            elif schedulers:
-                await schedulers[runs[0]].run(watcher)
+            async with AsyncExitStack() as builds:
+                for scheduler in schedulers.values():
+                    await builds.enter_async_context(scheduler.building())
+                if len(runs) > 1:
+                    await interleave(_participants(runs, schedulers), watcher)
+                elif schedulers:
+                    await schedulers[runs[0]].run(watcher)
     except asyncio.CancelledError:
         interrupted = True
         if task := asyncio.current_task():

@@ -5,6 +5,7 @@ import logging
 import random
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -12,6 +13,7 @@ from typing import Protocol
 
 from terminalbench.core.aio import for_each
 from terminalbench.core.errors import Fault, Party
+from terminalbench.runs.background_builds import BackgroundBuilds
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
@@ -59,13 +61,29 @@ class Scheduler:
         self.pending = self._left.total()
         self._warned: set[str] = set()
         self._pins = ImagePins(setup, store)
+        self._builds = BackgroundBuilds(setup)
         self.stopped: str | None = None
         """Why the run ended early, if it did. Trials under way were left to finish."""
 
+    def building(self) -> AbstractAsyncContextManager[None]:
+        """Within this, the images that are missing are built or pulled ahead of their trials."""
+        if len(self._left) < 2 or self._setup.config.executor != "local":
+            return nullcontext()
+        tasks = [self._tasks[task_id] for task_id in self._left]
+        return self._builds.running(tasks, lambda: self._executor.concurrency)
+
     async def run(self, watcher: Watcher) -> None:
+        async def fill_place(_: int) -> None:
+            while slot := await self._builds.next_ready(slots, self._is_stopped):
+                await self.work(slot, watcher)
+
         # For one trial, measuring the free memory is only a delay.
         most = self._executor.concurrency if self.pending > 1 else 1
-        await for_each(self.slots(), partial(self.work, watcher=watcher), min(most, self.pending))
+        slots, places = self.slots(), min(most, self.pending)
+        if self._setup.meter.limit is None:
+            await for_each(range(places), fill_place, places)
+        else:  # Or the money would go to the tasks that are ready first, which is no fair sample.
+            await for_each(slots, partial(self.work, watcher=watcher), places)
 
     def slots(self) -> Iterator[Slot]:
         """The attempts to `work` on, until the run must stop."""

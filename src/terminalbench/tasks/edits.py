@@ -19,20 +19,20 @@ def version_of(file: Path) -> tuple[int, int] | None:
 def refuse_edited_task(task: Task) -> None:
     environments = (task.environment, *(step.verifier.environment for step in task.steps))
     for environment in filter(None, environments):
-        _refuse_edits(environment.files.values())
-        _refuse_edits([environment.image.context] if isinstance(environment.image, Build) else ())
-        _refuse_edits([environment.compose.files] if environment.compose else ())
+        refuse_edits(environment.files.values())
+        refuse_edits([environment.image.context] if isinstance(environment.image, Build) else ())
+        refuse_edits([environment.compose.files] if environment.compose else ())
     for step in task.steps:
         refuse_edited_step(step)
 
 
 def refuse_edited_step(step: Step) -> None:
-    _refuse_edits(
+    refuse_edits(
         [step.files, step.verifier.files, *([step.solution.files] if step.solution else ())]
     )
 
 
-def _refuse_edits(trees: Iterable[Tree]) -> None:
+def refuse_edits(trees: Iterable[Tree]) -> None:
     for entry in (entry for tree in trees for entry in tree.entries):
         file = entry.content
         if entry.version and isinstance(file, Path) and version_of(file) != entry.version:

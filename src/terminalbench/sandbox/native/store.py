@@ -51,6 +51,7 @@ from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.builds import build_policy, refuse_closed_downloads
 from terminalbench.sandbox.protocol import Tools
 from terminalbench.tasks.dockerfile import Dockerfile
+from terminalbench.tasks.edits import refuse_edits
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
@@ -272,6 +273,7 @@ class NativeImages:
             except Fault as fault:  # Buildah may get further, as with a variable in the name.
                 used[base] = None
                 unpulled = fault if base in named_bases(dockerfile, build.args) else unpulled
+        refuse_edits([build.context])  # Its name is the digest of the files as they were read.
         log.info("Building %s", build.label)
         label = recipe_label(name, used)
         try:
