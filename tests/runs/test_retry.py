@@ -2,11 +2,13 @@
 
 import json
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
 
 from support.cli import QUICK_MODEL, details
+from support.gateway import ASK
 from support.model_server import (
     OVERFLOW,
     Answer,
@@ -17,6 +19,8 @@ from support.model_server import (
 from support.tasks import harbor_task, reward_if
 from terminalbench.agents.replay.outputs import Outputs
 from terminalbench.cli.main import main
+from terminalbench.runs.retry.start import find_starting_point, retry_config
+from terminalbench.runs.store import RunStore
 
 pytestmark = pytest.mark.usefixtures("native_image")
 
@@ -135,15 +139,22 @@ def test_a_difference_stops_it_before_any_model_call_unless_allowed(store, retry
 @pytest.mark.slow
 def test_the_clock_and_the_limits_stand_and_only_background_work_is_waited_for(store, retry):
     script = [
-        bash("true", delay=1),
+        bash("true"),
         bash("(sleep 0.2; echo 42 > answer) &> /dev/null &"),
         bash("cat answer", delay=0.5),
         "Done.",
     ]
-    run = store("tools", script, "--max-trial-cost=0.45")
+    run = store("tools", script, "--max-trial-cost=0.45", "--agent-timeout=9000")
+    # As if its first reply had taken an hour, with nothing going on in the sandbox.
+    log = run / "trials/task/attempt-1/try-1/events.jsonl"
+    events = [*map(json.loads, log.read_text().splitlines())]
+    for event in events:
+        if event.get("event") == "turn" and event["step"]["source"] == "agent":
+            event["clock"] += 3600
+    log.write_text("".join(f"{json.dumps(event)}\n" for event in events))
     again = retry(run, 3, lambda _: bash("true"))
     assert again["requests"][0].messages[-1]["content"] == "42\n"
-    assert again["metrics"]["seconds"]["agent"] > 1.5
+    assert again["metrics"]["seconds"]["agent"] > 3600.5
     assert (again["stop_reason"], again["metrics"]["calls"]) == ("max_cost", 2)
 
 
@@ -182,12 +193,12 @@ def test_a_look_that_catches_a_command_at_another_point_is_no_difference(store, 
 
 @pytest.mark.slow
 def test_it_goes_on_in_a_later_step_after_one_that_ran_out_of_time(store, retry, tmp_path):
-    steps = '[[steps]]\nname = "one"\n[steps.agent]\ntimeout_sec = 0.6\n[[steps]]\nname = "two"'
+    steps = '[[steps]]\nname = "one"\n[steps.agent]\ntimeout_sec = 1.2\n[[steps]]\nname = "two"'
     files = {f"steps/{name}/instruction.md": f"Do {name}." for name in ("one", "two")}
     files |= {"steps/one/tests/test.sh": f"#!/bin/bash\n{reward_if('[ -f one ]')}"}
     harbor_task(tmp_path / "task", tables=steps, files=files)
     (tmp_path / "task/instruction.md").unlink()
-    run = store("tools", [bash("touch one"), Answer("Slowly.", pace=0.3), bash("ls"), "Done."])
+    run = store("tools", [bash("touch one"), Answer("Slowly.", pace=0.6), bash("ls"), "Done."])
     stored = details(run, "task")["attempts"][0]
     again = retry(run, stored["metrics"]["turns"] - 1, [bash("echo 42 > answer"), "Done."])
     assert [step["stop_reason"] for step in again["steps"]] == ["timeout", "completed"]
@@ -229,14 +240,20 @@ class Team:
 def test_a_python_agents_parallel_conversations_are_replayed_in_their_order(store, retry, tmp_path):
     (tmp_path / "team.py").write_text(AGENT)
     answers = {
-        "left": Answer("printf 4 >> answer; echo wrote four", delay=0.1),
-        "right": Answer("echo 2 >> answer; echo wrote two", delay=0.3),
-        "wrote four\n": Answer("Done.", delay=0.6),
+        "left": "printf 4 >> answer; echo wrote four",
+        "right": "echo 2 >> answer; echo wrote two",
         "wrote two\n": OVERFLOW,
         "right, in short": "cat answer",
-        "42\n": Answer("Done.", delay=0.4),
     }
-    run = store("team.py:Team", lambda messages: answers[messages[-1]["content"]])
+    waits_for = {"right": "wrote four\n", "wrote four\n": "42\n"}
+    asked = {text: threading.Event() for text in (*answers, "wrote four\n", "42\n")}
+
+    def script(messages):
+        asked[text := messages[-1]["content"]].set()
+        asked[waits_for.get(text, text)].wait(30)
+        return answers.get(text, "Done.")
+
+    run = store("team.py:Team", script)
     again = retry(run, 3, lambda _: "Done.")
     assert (again["reward"], again["flags"], again["metrics"]["turns"]) == (1, [], 5)
     assert {one.messages[-1]["content"] for one in again["requests"]} == {"wrote four\n", "42\n"}
@@ -272,6 +289,55 @@ def test_masks_and_edited_tasks_work_or_are_refused(store, retry, cli, tmp_path,
     assert "no model" in retry("results/task/nop/none", 1, [], expect=2)["said"]
     (run / "trials/task/attempt-1/try-1/events.jsonl").write_text("")
     assert "damaged" in retry(run, 1, [], expect=2)["said"]
+
+
+@pytest.mark.exhaustive
+def test_terminus2_goes_on_in_a_later_step_of_an_interrupted_attempt(store, retry, tmp_path, env):
+    files = {f"steps/{name}/instruction.md": f"Do {name}." for name in ("one", "two")}
+    steps = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"'
+    (harbor_task(tmp_path / "task", tables=steps, files=files) / "instruction.md").unlink()
+    run = store("terminus2", [typed("A=4"), DONE, DONE, typed("B=2"), DONE, DONE], *env)
+    for name in ("result.json", "trajectory.json"):
+        (run / "trials/task/attempt-1/try-1" / name).unlink()
+    again = retry(run, 4, [typed("echo $A$B > answer"), DONE, DONE])
+    assert ([step["reward"] for step in again["steps"]], again["flags"]) == ([0, 1], [])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("body", "reply", "cause"),
+    [
+        ('{"input": "On", "previous_response_id": "r"}', "Yes.", "previous_response"),
+        (
+            '{"input": [{"role": "user", "content": "Hi"}, {"type": "compaction_trigger"}]}',
+            "",
+            "compact",
+        ),
+        (
+            '{"input": "Look", "tools": [{"type": "file_search"}]}',
+            Answer("", calls=(("search", {}),)),
+            "own tool search",
+        ),
+    ],
+)
+def test_what_the_provider_did_is_refused_by_name(store, retry, body, reply, cause):
+    script = f"{ASK}\nask \"$HELLO\"; ask '{body}' '' /v1/responses; ask \"$HELLO\""
+    refused = retry(store("command", ["Hi.", reply, "Bye."], command=script), 2, [], expect=1)
+    assert cause in refused["reason"] and refused["requests"] == []
+
+
+def test_a_stored_key_goes_to_no_other_server():
+    stored = RunStore.open(Path(__file__).parents[1] / "releases/0.1.0/run")
+    start = find_starting_point(stored, ("hello-file", 1), 1, allows_differences=False)
+    stored.plan.options["model_api_key"] = "${MY_KEY}"
+
+    def key(model, **given):
+        return retry_config(start, given, model, None).model_api_key
+
+    assert key(None) == key("other") == "${MY_KEY}"
+    assert key(None, model_base_url="http://127.0.0.1:1/v1") is None
+    stored.plan.options["model_base_url"] = None
+    assert (key(None), key("other")) == ("${MY_KEY}", None)
 
 
 @pytest.mark.slow

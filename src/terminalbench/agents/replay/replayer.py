@@ -17,6 +17,7 @@ from terminalbench.agents.replay.transcript import Transcript
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
 from terminalbench.models.failures import Failure
+from terminalbench.models.gateway.translation import objects, type_of
 from terminalbench.models.model import Message, Prompt, Reply, ToolCall
 from terminalbench.models.request import Request
 from terminalbench.trial.outcome import INEXACT_REPLAY, BudgetSpent, Flag, StopReason
@@ -130,12 +131,13 @@ class Replayer:
     def _match(self, prompt: Prompt) -> StoredTurn | None:
         shown = _since_last_reply(prompt)
         ids = {message.call_id for message in shown if message.call_id}
+        may_call = prompt.tools or prompt.untranslatable  # A provider's own tools are among those.
         candidates = [
             turn
             for turn in self._open
             if turn.task_step == self._task_step
             and (turn.follows is None or self._was_replayed(turn.follows))
-            and (prompt.tools or not (turn.step and self._plan.stored.reply_to(turn).calls))
+            and (may_call or not (turn.step and self._plan.stored.reply_to(turn).calls))
             # Once the model is live, only the results of replayed calls are left to check.
             and (not self._is_live or any(message.call_id in ids for message in turn.shown))
         ]
@@ -215,7 +217,7 @@ class Replayer:
         for call in reply.calls:
             if request.original and call.name not in known and call.id not in answered:
                 self._refuse(f"used the provider's own tool {call.name} in turn {turn.number}")
-        if prompt.options.get("tool_choice") == "none" and not (reply.text or reply.calls):
+        if _wants_compaction(request) and not reply.text:  # It came encrypted.
             self._refuse(f"had the provider compact its conversation in turn {turn.number}")
         return replace(
             reply,
@@ -278,6 +280,11 @@ class Replayer:
 def _since_last_reply(prompt: Prompt) -> Sequence[Message]:
     replies = (n for n, message in enumerate(prompt.messages, 1) if message.role == "assistant")
     return prompt.messages[max(replies, default=0) :]
+
+
+def _wants_compaction(request: Request) -> bool:
+    items = request.original.body.get("input") if request.original else None
+    return any(type_of(item) == "compaction_trigger" for item in objects(items))
 
 
 def _commands(turn: StoredTurn | None) -> str:
