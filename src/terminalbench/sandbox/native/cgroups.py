@@ -9,12 +9,13 @@ import re
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
+from terminalbench.sandbox.limit_files import Settings, limit_files
+
 if TYPE_CHECKING:
     from terminalbench.sandbox.protocol import Limits
 
 ROOT = "/sys/fs/cgroup"
 
-_CPU_PERIOD = 100_000  # The kernel's default.
 _LIMITING = ("cpu", "memory", "pids")
 _USAGE_VERSION_1 = ("cpuacct", "cpuacct.usage")
 _VERSION_1 = (*_LIMITING, "cpuacct", "cpuset", "devices")
@@ -24,9 +25,6 @@ _HARMLESS_DEVICES = (
     *(f"c {number} rwm" for number in ("1:3", "1:5", "1:7", "1:8", "1:9", "5:0", "5:2", "136:*")),
 )
 _JOIN = 'while [ "$1" != -- ]; do echo 0 > "$1" || exit; shift; done; shift; exec "$@"'
-
-Settings = list[tuple[str, str]]
-"""Files, and what to write to them in turn."""
 
 
 class Cgroups(NamedTuple):
@@ -122,22 +120,10 @@ class Group(NamedTuple):
         return bool(self.limits.cpus or self.limits.memory_mb)
 
     def _settings(self) -> dict[str, Settings]:
-        limits, unified = self.limits, self.cgroups.unified
         rules = (*_HARMLESS_DEVICES, *(f"{device} rw" for device in self.devices))
         allowed = (("devices.allow", rule) for rule in rules)
         wanted = {"devices": [("devices.deny", "a"), *allowed]}
-        if limits.cpus:
-            quota = str(max(1000, int(limits.cpus * _CPU_PERIOD)))
-            wanted["cpu"] = [("cpu.max" if unified else "cpu.cfs_quota_us", quota)]
-        if limits.memory_mb:
-            size = str(limits.memory_mb * 2**20)
-            wanted["memory"] = (
-                [("memory.max", size), ("memory.swap.max", "0")]
-                if unified
-                else [("memory.limit_in_bytes", size), ("memory.memsw.limit_in_bytes", size)]
-            )
-        if limits.processes:
-            wanted["pids"] = [("pids.max", str(limits.processes))]
+        wanted |= limit_files(self.limits, unified=self.cgroups.unified)
         if "cpuset" in self.folders:  # A new one has no cores.
             parent, names = self.cgroups.parents["cpuset"], ("cpuset.cpus", "cpuset.mems")
             wanted["cpuset"] = [(name, _read(f"{parent}/{name}")) for name in names]

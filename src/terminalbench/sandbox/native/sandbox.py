@@ -23,7 +23,6 @@ from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.network_handle import NetworkHandle, listening_socket
 from terminalbench.sandbox.native.process import NativeProcess
 from terminalbench.sandbox.native.supervisor import Supervisor
-from terminalbench.sandbox.native.system_files import system_files
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.pipes import Pipes
@@ -42,6 +41,7 @@ from terminalbench.sandbox.protocol import (
     Tools,
 )
 from terminalbench.sandbox.storage import StorageGuard
+from terminalbench.sandbox.system_files import system_files
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.network import NetworkPolicy

@@ -18,9 +18,9 @@ from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.cdi import NO_EDITS, Edits
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.sandbox import NativeSandbox, Shared
-from terminalbench.sandbox.native.system_files import system_files
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.protocol import Command, Download
+from terminalbench.sandbox.system_files import system_files
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.compose.file import is_trial_logs
 from terminalbench.tasks.task import Healthcheck, Service

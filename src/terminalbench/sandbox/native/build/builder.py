@@ -31,10 +31,10 @@ from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.supervisor import Supervisor
-from terminalbench.sandbox.native.system_files import system_files
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.pipes import Pipes
 from terminalbench.sandbox.protocol import Tools
+from terminalbench.sandbox.system_files import system_files
 from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Tree
 
