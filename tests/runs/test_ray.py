@@ -24,13 +24,16 @@ from terminalbench.runs.store import RunStore
 from terminalbench.trial.log import read_events
 
 AGENT = """
+import os
+
+NAME = os.environ["NAME_OF_THE_FILE"]
+
 class Mine:
     def __init__(self, name):
         pass
 
     async def run(self, context):
-        import os
-        await context.run(f"cp /built {os.environ['NAME_OF_THE_FILE']}")
+        await context.run(f"cp /built {NAME}")
 """
 A_DOLLAR_A_CALL = json.dumps({"prices": {"input": 10_000, "output": 10_000}, "max_retries": 0})
 SMALL = 'network_mode = "no-network"\nworkdir = "/app"\ncpus = 1\nmemory_mb = 512'
