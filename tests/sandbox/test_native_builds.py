@@ -2,6 +2,7 @@
 
 import asyncio
 import gzip
+import json
 import os
 import stat
 import subprocess
@@ -88,6 +89,21 @@ async def test_a_command_is_confined_as_a_sandboxs_is(native):
     look = "grep -E '^(Cap|Seccomp:)' /proc/self/status; ls /dev /sys/class/net /sys/firmware"
     built = recipe(f"{cold()}\nRUN ({look}) > /seen")
     assert await output(native, built, "cat /seen") == await output(native, Environment(BASE), look)
+
+
+async def test_a_command_can_open_a_harmless_device_that_it_made_and_no_other(native):
+    if native.machine.identity.rootless or "devices" not in native.machine.cgroups.parents:
+        pytest.skip("only root can make devices, and only with the controller that closes them")
+    call = {"x86_64": 259, "aarch64": 33}[os.uname().machine]  # mknodat
+    script = f"$p = shift; syscall({call}, -100, $p, 020666, 0 + shift); open F, $p; print $!, '.'"
+    null, unassigned = os.makedev(1, 3), os.makedev(1, 99)
+    tried = (
+        json.dumps(["sh", "-c", f'perl -e "$0" /{n} {n} >> /said', script])
+        for n in (null, unassigned)
+    )
+    built = recipe("\nRUN ".join((cold(), *tried)))
+    harmless, other, _ = (await output(native, built, "cat /said")).split(".")
+    assert "denied" not in harmless and other == "Operation not permitted"
 
 
 async def test_no_link_leads_a_copy_out_of_the_image_or_the_context(native, tmp_path):

@@ -74,6 +74,12 @@ def record_every_access(target: str) -> None:
     _checked(_libc.mount(None, os.fsencode(target), None, flags, None), f"remount {target}")
 
 
+def allow_devices(target: str) -> None:
+    """Remount it so that its device files can be opened."""
+    flags = ctypes.c_ulong(_MS_REMOUNT | _MS_BIND)
+    _checked(_libc.mount(None, os.fsencode(target), None, flags, None), f"remount {target}")
+
+
 def set_read_only(target: str, is_read_only: bool) -> None:
     """It holds for every mount of that file system. It fails while a file is open for writing."""
     flags = ctypes.c_ulong(_MS_REMOUNT | MS_NODEV | (MS_RDONLY if is_read_only else 0))

@@ -23,7 +23,7 @@ from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.image_names import BUILD_RULES
 from terminalbench.sandbox.launch import HOSTNAME
 from terminalbench.sandbox.limits import grant_limits
-from terminalbench.sandbox.native import children, crun, oci, rootfs, workspace
+from terminalbench.sandbox.native import children, crun, linux, oci, rootfs, workspace
 from terminalbench.sandbox.native.build.draft import Draft, Layer, StepError, remove_store
 from terminalbench.sandbox.native.build.steps import Copy, FileSystem, Layers, Run, Step
 from terminalbench.sandbox.native.cdi import NO_EDITS
@@ -160,6 +160,8 @@ class Builder:
             config,
         )
         await uninterrupted(supervisor.call(group.make))
+        if "devices" in group.folders and not draft.rootless:  # It admits only the harmless ones.
+            await uninterrupted(supervisor.call(linux.allow_devices, f"{directory}/root"))
         pipes = Pipes(output := BoundedOutput(2**16), None)
         pipes.close_input()
         started = supervisor.call(crun.start, *args, descriptors=pipes.child_ends)
