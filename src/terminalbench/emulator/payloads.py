@@ -4,16 +4,23 @@ A payload is an endless stream of self-contained pieces. A report names it by it
 change here ends comparison with older reports.
 """
 
+import base64
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from itertools import cycle
 from random import Random
 from string import ascii_letters, digits, punctuation
 from typing import NamedTuple
 
-from terminalbench.emulator.tty import Size
+from terminalbench.emulator.tty import BEGIN_FRAME, END_FRAME, Size
 
 _GLYPHS = ascii_letters + digits + punctuation
 _TEXT = _GLYPHS + " " * 16
+
+IMAGE_ID = 7411
+ESCAPE_BYTES = 8000
+_IMAGE_SIDE = 256
+_IMAGE_CHUNK = 4096
 
 LINE_COUNT = 100_000
 _PLAIN = (
@@ -100,6 +107,43 @@ def _scroll_regions(rng: Random, size: Size) -> Iterator[str]:
         yield f"\x1b[{top};{bottom}r\x1b[{edge};1H{''.join(lines)}\x1b[r"
 
 
+def image(pixels: bytes, side: int) -> str:
+    """A square of RGBA, sent by kitty's graphics protocol to be kept, with no reply."""
+    data = base64.b64encode(pixels).decode()
+    chunks = [data[at : at + _IMAGE_CHUNK] for at in range(0, len(data), _IMAGE_CHUNK)]
+    first = f"a=t,f=32,i={IMAGE_ID},s={side},v={side},"
+    return "".join(
+        f"\x1b_G{first if n == 1 else ''}q=2,m={int(n < len(chunks))};{chunk}\x1b\\"
+        for n, chunk in enumerate(chunks, 1)
+    )
+
+
+def images(rng: Random, _: Size) -> Iterator[str]:
+    while True:
+        noise = hashlib.shake_128(_some(rng, _GLYPHS, 16).encode())
+        yield image(noise.digest(4 * _IMAGE_SIDE**2), _IMAGE_SIDE)
+
+
+def long_escape(text: str) -> str:
+    """OSC 6, which terminals read and then have no use for."""
+    return f"\x1b]6;{text}\x1b\\"
+
+
+def long_escapes(rng: Random, _: Size) -> Iterator[str]:
+    while True:
+        yield long_escape(_some(rng, ascii_letters, ESCAPE_BYTES))
+
+
+def frames(rng: Random, size: Size) -> Iterator[str]:
+    """Repaints the screen, with a colour for each row, as a full-screen program does."""
+    while True:
+        rows = (
+            f"\x1b[{row};1H\x1b[38;5;{_between(rng, 16, 255)}m{_some(rng, _TEXT, size.columns)}"
+            for row in range(1, size.rows + 1)
+        )
+        yield f"{BEGIN_FRAME.decode()}{''.join(rows)}\x1b[0m{END_FRAME.decode()}"
+
+
 class Payload(NamedTuple):
     """A payload generates one kind of terminal output."""
 
@@ -116,9 +160,9 @@ PAYLOADS = {
 }
 
 
-def blocks(name: str, size: Size, count: int, block_bytes: int) -> list[bytes]:
+def blocks(name: str, payload: Payload, size: Size, count: int, block_bytes: int) -> list[bytes]:
     """Cut a payload into blocks. Each starts on the bottom row, wherever the cursor was left."""
-    pieces = PAYLOADS[name].pieces(Random(name), size)
+    pieces = payload.pieces(Random(name), size)
     made = []
     for _ in range(count):
         block = bytearray(b"\x1b[%d;1H" % size.rows)

@@ -18,7 +18,7 @@ _LAUNCHES_AGREE = 0.15
 _BUSY_PERCENT = 15
 _NEAR_CEILING = 0.8
 # The ceiling that was measured in the same output mode as each profile.
-_CEILINGS = {parsed.PROFILE: "raw", render.BYTES: "cooked"}
+_CEILINGS = {parsed.PROFILE: "raw", parsed.FEATURE_PROFILE: "raw", render.BYTES: "cooked"}
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, NoReturn
 from terminalbench.emulator.errors import Skip, first_interrupt_held, interrupted_twice
 
 ALTERNATE_SCREEN = b"\x1b[?1049h\x1b[2J\x1b[H"
+BEGIN_FRAME, END_FRAME = b"\x1b[?2026h", b"\x1b[?2026l"
 # Undoes what a payload may have set, wherever it was cut off. Unlike a full reset, it spares the
 # user's scrollback.
 RESTORE = (
@@ -30,7 +31,10 @@ _WHERE = b"\x1b[6n"
 _REPLY = re.compile(rb"(?:\x1b\[|\x9b)(?:(\d{1,5});(\d{1,5})R|\?2026;(\d)\$y)")
 _LONGEST_REPLY = 16
 _CHUNK = 256 * 1024
+_IS_IN_FRAME = b"\x1b[?2026$p"
 _SYNC_SECONDS = 1.0
+_HELD_SECONDS = 0.08
+"""Terminals end a frame by themselves after 0.1 s or more."""
 _LAST_WAIT = 0.2
 _INPUT, _OUTPUT, _LOCAL, _CHARACTERS = 0, 1, 3, 6
 
@@ -153,9 +157,19 @@ class Tty:
     def probe_synchronized_output(self) -> str:
         # Some terminals print the end of this query, hence the erased line. The second query
         # saves the wait in those that ignore the first.
-        self._write(b"\x1b[?2026$p\r\x1b[K")
+        self._write(_IS_IN_FRAME + b"\r\x1b[K")
         self._await_reply(self.ask(), _SYNC_SECONDS)
         return {None: "no_reply", b"0": "unsupported"}.get(self._sync_state, "supported")
+
+    def holds_frames(self) -> bool:
+        """In a frame, a terminal either says that it is in one, or keeps even its replies back."""
+        idle = self.reply(self.ask())
+        self.write(BEGIN_FRAME + _IS_IN_FRAME)
+        query = self.ask()
+        is_held = not self._await_reply(query, _HELD_SECONDS + 3 * (idle.arrived - idle.asked))
+        self.write(END_FRAME)
+        self.reply(query)
+        return is_held or self._sync_state == b"1"
 
     def restore(self) -> None:
         if self._needs_restore:

@@ -10,12 +10,17 @@ from pathlib import Path
 
 from terminalbench.core.errors import UsageError, suggest
 from terminalbench.emulator.errors import Skip
+from terminalbench.emulator.features import FEATURES, Feature
 from terminalbench.emulator.payloads import PAYLOADS, blocks
 from terminalbench.emulator.subprocesses import output_of
 from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
 
 SMALLEST_WINDOW = Size(40, 10)
+CLEAR = b"\x1b[2J\x1b[H"
 MARKS = 32
+_GROUPS = {"all": [*PAYLOADS], "features": [*FEATURES]}
+"""Not every terminal has the features, and reports compare only if they have the same rows."""
+_BUILT_IN = [*PAYLOADS, *FEATURES]
 _BLOCK_BYTES = 32 * 1024
 _SCRIPT_SECONDS = 60
 _FOLDER_NAME = re.compile(r"[^\x00-\x1f\x7f-\x9f|]{1,64}")
@@ -34,6 +39,7 @@ class Workload:
     setup: bytes
     blocks: Sequence[bytes]
     is_built_in: bool
+    feature: Feature | None = None
 
     final_cursor = (1, MARKS + 1)
 
@@ -48,14 +54,17 @@ class Workload:
             return b"".join(self.blocks) * passes + b"\x1b[?6l\x1b[r\x1b[H" + b"x" * MARKS
         # The saved cursor keeps a tally of marks that are spread over the whole sample. Unlike the
         # payload's own cursor, it does not depend on how wide a terminal takes a character to be.
-        mark = "\x1b8{}\x1b7".format("ẋ" if self.name == "unicode" else "x").encode()
+        step = self.feature.mark if self.feature else "ẋ" if self.name == "unicode" else "x"
+        mark = f"\x1b8{step}\x1b7".encode()
         stream = cycle(self.blocks)
         return b"".join(part for _ in range(MARKS) for part in (*islice(stream, passes), mark))
 
 
 def built_in(name: str, size: Size) -> Workload:
-    made = blocks(name, size, MARKS, _BLOCK_BYTES)
-    return Workload(name, size, ALTERNATE_SCREEN + b"\x1b7", made, is_built_in=True)
+    feature = FEATURES.get(name)
+    made = blocks(name, feature.payload if feature else PAYLOADS[name], size, MARKS, _BLOCK_BYTES)
+    screen = CLEAR if feature and feature.on_main_screen else ALTERNATE_SCREEN
+    return Workload(name, size, screen + b"\x1b7", made, is_built_in=True, feature=feature)
 
 
 def fits(size: Size) -> bool:
@@ -71,8 +80,10 @@ def find(wanted: Sequence[str]) -> dict[str, Path | None]:
     """Map each workload's name to its folder, or to None if it is built in."""
     found: dict[str, Path | None] = {}
     for word in wanted:
-        if word == "all" or word in PAYLOADS:
-            found |= dict.fromkeys(PAYLOADS if word == "all" else [word])
+        # A folder of the user's may have one of the newer names.
+        is_theirs = word in (*FEATURES, "features") and _scripts_below(Path(word))
+        if (word in _GROUPS or word in _BUILT_IN) and not is_theirs:
+            found |= dict.fromkeys(_GROUPS.get(word, [word]))
             continue
         for folder in _folders(word):
             if not _FOLDER_NAME.fullmatch(folder.name) or not folder.name.isprintable():
@@ -97,16 +108,20 @@ def load(name: str, folder: Path | None, size: Size) -> Workload:
 def _folders(word: str) -> list[Path]:
     root = Path(os.path.abspath(os.path.expanduser(word)))
     if not root.is_dir():
-        hint = suggest(word, PAYLOADS) or f" The built-in ones are {', '.join(PAYLOADS)}."
+        hint = suggest(word, _BUILT_IN) or f" The built-in ones are {', '.join(_BUILT_IN)}."
         raise UsageError(f"--workload: {word!r} is neither built in nor a folder.{hint}")
-    # Two levels relative_margin a folder of workloads, without a walk of someone's whole home.
-    scripts = [path for glob in ("benchmark", "*/benchmark") for path in root.glob(glob)]
-    if not (folders := sorted(path.parent for path in scripts if not path.is_dir())):
+    if not (folders := sorted(path.parent for path in _scripts_below(root))):
         raise UsageError(
             f"{word} holds no workload. A workload is a folder with a program named `benchmark`, "
             "which prints the payload."
         )
     return folders
+
+
+def _scripts_below(root: Path) -> list[Path]:
+    # Two levels cover a folder of workloads, without a walk of someone's whole home.
+    found = (path for glob in ("benchmark", "*/benchmark") for path in root.glob(glob))
+    return [path for path in found if not path.is_dir()]
 
 
 def _scripts(folder: Path) -> list[Path]:

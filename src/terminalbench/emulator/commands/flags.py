@@ -41,7 +41,8 @@ def add_suite_flags(
         "--workload",
         metavar="NAME|FOLDER",
         action="append",
-        help="for parsed-throughput, in place of the built-in ones (`all`); may be repeated",
+        help="for parsed-throughput, in place of the usual ones (`all`); `features` names "
+        "those that a terminal may lack; may be repeated",
     )
     add(
         "--shells",

@@ -10,6 +10,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
+    from terminalbench.emulator.features import FEATURES
     from terminalbench.emulator.payloads import PAYLOADS
     from terminalbench.emulator.scenarios import SCENARIOS
 
@@ -17,6 +18,7 @@ def main(args: argparse.Namespace) -> int:
         (name, "--scenario", "v1" if scenario.is_v1 else "tbench", scenario.summary)
         for name, scenario in SCENARIOS.items()
     ]
-    rows += [(name, "--workload", "tbench", payload.summary) for name, payload in PAYLOADS.items()]
+    payloads = PAYLOADS | {name: feature.payload for name, feature in FEATURES.items()}
+    rows += [(name, "--workload", "tbench", payload.summary) for name, payload in payloads.items()]
     print_columns(("NAME", "FOR", "PROFILES", "WHAT"), rows)
     return 0

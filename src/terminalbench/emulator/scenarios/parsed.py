@@ -2,14 +2,17 @@
 
 import math
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 from terminalbench.emulator.context import OUR_BACKEND, ScenarioContext, rate
 from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.tty import QueryReply, Tty
-from terminalbench.emulator.workloads import Workload, check_window
+from terminalbench.emulator.workloads import CLEAR, Workload, check_window
 
 PROFILE = "tbench.emulator.parsed-throughput"
+FEATURE_PROFILE = "tbench.emulator.feature-throughput"
 
 # Long enough that one frame or one input delay is a small part of a sample.
 _SAMPLE_SECONDS = 0.25
@@ -20,11 +23,13 @@ def measure(context: ScenarioContext) -> None:
     context.tty.catch_up()
     check_window(context.size)
     for workload in context.workloads:
-        with context.series(f"parsed-throughput {workload.name}"):
+        with context.series(f"parsed-throughput {workload.name}"), _tidily(context.tty, workload):
             context.check_size()
+            if workload.feature:
+                workload.feature.check(context.tty, context.size)
             sample = _calibrated(context, workload)
             context.add(
-                PROFILE,
+                FEATURE_PROFILE if workload.feature else PROFILE,
                 context.repeat(partial(_trial, context, workload, sample)),
                 backend=OUR_BACKEND,
                 variant=workload.name,
@@ -51,6 +56,18 @@ def check_cursor(reply: QueryReply, expected: tuple[int, int]) -> None:
             "The terminal dropped text or decoded it otherwise than as UTF-8, "
             "so it is not ranked".format(*reply.cursor, *expected)
         )
+
+
+@contextmanager
+def _tidily(tty: Tty, workload: Workload) -> Iterator[None]:
+    """On the main screen, the user's prompt would otherwise come in the midst of the payload."""
+    try:
+        yield
+    finally:
+        if workload.feature and workload.feature.on_main_screen:
+            with suppress(Skip, OSError):
+                tty.restore()
+                tty.write(CLEAR)
 
 
 def _trial(context: ScenarioContext, workload: Workload, sample: bytes) -> float:
