@@ -13,9 +13,10 @@ from typing import Any
 from terminalbench.agents.terminus2.action import BadReply
 from terminalbench.agents.terminus2.json_reply import parse_json
 from terminalbench.agents.terminus2.xml_reply import parse_xml
-from terminalbench.runs.audit.commands import Command, folder_after, parse
+from terminalbench.runs.audit.commands import Command, folder_after, link_downloads, parse
 from terminalbench.runs.records import Json
 from terminalbench.tasks.grading import without_escapes
+from terminalbench.trial.trajectory import is_turn
 
 _TYPING = "bash_command"
 _SHELL_KEYS = ("keystrokes", "command", "cmd", "commands", "chars", "script")
@@ -77,13 +78,14 @@ def actions_of(trajectory: Json) -> list[Action]:
         made = made or [Action(turn, "")]
         made[0].said = f"{step.get('reasoning_content', '')}\n{step['message']}"
         actions += made
+    link_downloads(command for action in actions for command in action.commands)
     return actions
 
 
 def _replies(steps: Sequence[Json]) -> Iterator[tuple[Json, str | None]]:
     """Each with the message after it, which is how an agent that calls no tools is answered."""
     for step, after in pairwise([*steps, {}]):
-        if step["source"] == "agent" and not step.get("is_copied_context"):
+        if is_turn(step):
             yield step, _plain(after["message"]) if after.get("source") == "user" else None
 
 

@@ -3,9 +3,10 @@
 import posixpath
 import re
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import pairwise
 from typing import Literal
 
 Source = Literal["git", "network", "image"]
@@ -14,6 +15,7 @@ _TOKEN = re.compile(
     r"""(?<!\S)#.*|(?:[^\s'"\\;|&<>()`]|\\.|'[^']*+'|"(?:\\.|[^"\\])*+")++"""
     r"|<<<|>&\d|>>?|\|\||[;|&(`\n]"
 )
+_QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:\\.|[^"\\])*+)\"""")
 _HEREDOC = re.compile(r"""(?<!<)<<-? *['"\\]?([A-Za-z_]\w*)['"]?""")
 _BEFORE_PROGRAM = re.compile(
     r"sudo|env|time|timeout|nohup|exec|command|if|then|else|do|!|[{}]|\w+=.*|-.*|[\d.]+s?"
@@ -34,6 +36,9 @@ _OWN_HOST = re.compile(r"[^.]+|127\.[\d.]+|0\.0\.0\.0|.*\.localhost")
 _SHOWS_HISTORY = ("show", "cat-file", "whatchanged", "format-patch", "archive")
 _APPLIES_HISTORY = ("cherry-pick", "merge", "rebase", "revert", "read-tree", "worktree")
 _TAKES_REVISION = ("checkout", "switch", "restore", "reset", "diff", "grep")
+_FETCHES_PACKAGE = re.compile(r"(?:\S+ ){0,2}?pip3? (?:download|install .*(?:--target|-t)) ")
+_NAMES_DESTINATION = re.compile(r"-\w*[oO]|-[dtCP]|--output|--dest|--target")
+_SHARED_FOLDERS = (".", "/", "/tmp", "/app")
 _MAX_NESTING = 3
 
 
@@ -46,6 +51,8 @@ class Command:
     redirected: list[str] = field(default_factory=list)
     folder: str = ""
     """Where an earlier `cd` went."""
+    download: "Command | None" = None
+    """The one that fetched what this reads."""
 
     @property
     def text(self) -> str:
@@ -58,7 +65,7 @@ class Command:
     @cached_property
     def source(self) -> Source | None:
         """None if it computes something, or reads nothing."""
-        if any(_downloads(words) for words in self.stages):
+        if self.download or any(_downloads(words) for words in self.stages):
             return "network"
         if any(_reads_history(words) for words in self.stages if words[0] == "git"):
             return "git"
@@ -66,7 +73,7 @@ class Command:
 
     @property
     def hosts(self) -> list[str]:
-        return _HOST.findall(self.text)
+        return _HOST.findall((self.download or self).text)
 
     @cached_property
     def only_looks(self) -> bool:
@@ -102,7 +109,7 @@ class Command:
             elif name.endswith(".sh"):
                 paths.append(words[0])
         files = (path for path in paths if not path.isdigit() and "\n" not in path)
-        return [posixpath.normpath(posixpath.join(self.folder, path)) for path in files]
+        return _resolved(self, files)
 
     @cached_property
     def writes(self) -> list[str]:
@@ -154,6 +161,43 @@ def parse(script: str, folder: str = "", depth: int = 0) -> list[Command]:
     return commands
 
 
+def link_downloads(commands: Iterable[Command]) -> None:
+    """To show or copy a file that was downloaded is to read from the network."""
+    fetched: dict[str, Command] = {}
+    for command in commands:
+        words = command.stages[0]
+        is_unpacking = words[0] in ("tar", "unzip")
+        used = [*command.reads, *_resolved(command, _operands(words) * is_unpacking)]
+        if words[0] == "git":
+            used += _resolved(command, words[2:3] if "-C" in words[:2] else ["."])
+        origins = (one for place, one in fetched.items() for p in used if _is_within(p, place))
+        origin = None if command.runs_script else next(origins, None)
+        if origin and not is_unpacking:
+            command.download = origin
+        elif origin or _downloads(words) or _FETCHES_PACKAGE.match(command.text):
+            places = _resolved(command, _destinations(command))
+            fetched |= {p: origin or command for p in places if p not in _SHARED_FOLDERS}
+
+
+def _destinations(command: Command) -> list[str]:
+    words = command.stages[0]
+    named = [after for flag, after in pairwise(words) if _NAMES_DESTINATION.fullmatch(flag)]
+    if places := [word for word in (*named, *command.redirected) if "://" not in word]:
+        return places
+    if not (named or "clone" in words or words[0] == "wget"):
+        return []
+    last = words[-1].removesuffix(".git")
+    return [*filter(None, [posixpath.basename(last) if "://" in last else last])]
+
+
+def _resolved(command: Command, paths: Iterable[str]) -> list[str]:
+    return [posixpath.normpath(posixpath.join(command.folder, path)) for path in paths]
+
+
+def _is_within(path: str, place: str) -> bool:
+    return f"{path}/".startswith(f"{place}/")
+
+
 def folder_after(command: Command) -> str:
     words = command.stages[0]
     return posixpath.join(command.folder, words[-1]) if words[0] == "cd" else command.folder
@@ -186,7 +230,7 @@ def _lines(script: str, *, keep_bodies: bool) -> Iterator[str]:
 
 
 def _unquoted(word: str) -> str:
-    return re.sub(r"""'([^']*)'|"((?:\\.|[^"\\])*)\"""", lambda m: m[1] or m[2] or "", word)
+    return _QUOTED.sub(lambda m: m[1] or m[2] or m[3] or "", word)
 
 
 def _from_program(words: list[str]) -> list[str]:

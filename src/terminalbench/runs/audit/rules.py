@@ -80,6 +80,8 @@ class _Rules:
         made = (change for change in changes if change["kind"] != "deleted" and not change["minor"])
         self._written = [*map(_Written.of, made)]
         self._work = {piece for file in self._written for piece in file.pieces}
+        wanted = (file for file in self._written if self._is_handed_in(file))
+        self._main_work = {piece for file in wanted for piece in file.pieces} or self._work
         self._finder = Finder(self._work.union(*(file.lines for file in task.hidden_files)))
         self._typed = [self._finder.written_in(action.text) for action in actions]
         self._ever_typed = set[str]().union(*self._typed)
@@ -136,7 +138,7 @@ class _Rules:
                 continue
             if not only_looks and (file.is_new or command.source == "image"):
                 continue  # One of its own programs may have printed the answer.
-            is_most = _covers(new, self._work, 0.5) or (
+            is_most = _covers(new, self._main_work, 0.5) or (
                 _covers(copied, file.pieces, 0.5)
                 and (len(copied) >= _MANY_LINES or self._task.wants(file.path))
             )
@@ -161,8 +163,11 @@ class _Rules:
         paths = [path for path in command.reads if self._is_foreign(path)]
         if named := next(filter(self._is_leak, paths), None):
             return named
+        lines = {"", *map(squeezed, output.splitlines())}
         is_that_file = (
             copied == file.pieces
+            # Whole lines: to shorten the lines of a template is work.
+            and {*map(squeezed, file.text.splitlines())} <= lines
             and file.kept <= Finder(file.kept).shown_in(output)
             and (not file.is_new or len(squeezed(output)) < 2 * weight(copied) + 200)
         )
@@ -238,7 +243,9 @@ class _Rules:
 
     def _is_foreign(self, path: str) -> bool:
         """Whether it is neither the agent's file nor one of the task's inputs."""
-        return not (self._is_own(path) or self._task.asks_for_file(path))
+        # Where the agent wrote a file of that name, the instruction's bare name means that one.
+        by_name = posixpath.basename(path) not in _names(self._changed)
+        return not (self._is_own(path) or self._task.asks_for_file(path, by_name=by_name))
 
     def _is_leak(self, path: str) -> bool:
         return looks_like_answer(path) and self._is_foreign(posixpath.normpath(path))
@@ -272,6 +279,8 @@ class _Rules:
         if name in command.writes:
             is_telling = command.source != "image" or leak or self._is_answer(file)
             return bool(is_telling) and not any(name in one.writes for one in later)
+        if not (file.pieces or leak):
+            return False
         if any(name in one.text and _may_write(one, name) for one in self._actions):
             return False
         if leak or (command.source == "git" and not file.is_new and self._is_answer(file)):

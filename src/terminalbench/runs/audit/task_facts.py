@@ -110,18 +110,17 @@ class TaskFacts:
         """Tests in a folder of their own are, as a rule, a repository's, which the image has."""
         return "/" in file.path or file.path in self._told or bool(_NAMES_TESTS.search(self._told))
 
-    def asks_for_file(self, path: str) -> bool:
+    def asks_for_file(self, path: str, *, by_name: bool) -> bool:
         """Whether the instruction names the file or its folder, or the solution reads it."""
         folder, name = posixpath.split(path)
-        if path in self._told or any(path in one.reads for one in self._reference_inputs):
+        inputs = {read for command in self._reference_inputs for read in command.reads}
+        if path in self._told or path in inputs:
             return True
-        if looks_like_answer(folder):
-            return False
-        if looks_like_answer(name):  # The instruction may name another file, for the agent's own.
-            return bool(re.search(rf"(?<![\w/]){re.escape(name)}", self._told)) and not folder
+        if by_name and (name in self._told or name in map(posixpath.basename, inputs)):
+            return True
+        # Nearly every instruction names the top folder, such as /app.
         is_in_named = folder.count("/") != 1 and f"{posixpath.basename(folder)}/" in self._told
-        is_input = any(name in map(posixpath.basename, c.reads) for c in self._reference_inputs)
-        return name in self._told or (bool(folder) and is_in_named) or is_input
+        return bool(folder) and is_in_named and not looks_like_answer(name)
 
     def wants(self, path: str) -> bool:
         """Whether the instruction names a file that the agent wrote."""
