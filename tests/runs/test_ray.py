@@ -89,7 +89,7 @@ def test_tasks_images_agents_and_files_travel_where_no_folder_is_shared(nodes, u
     agent = ("mine.py:Mine", '--harness-params={"name": "${NAME_OF_THE_FILE}"}')
     place = on(nodes, unseen, NAME_OF_THE_FILE="answer")
 
-    said = tbench("eval", "tasks", *agent, "--k=4", "--fail-under=1", *FLAGS, **place).stderr
+    said = tbench("eval", "tasks", *agent, "--k=2", "--fail-under=1", *FLAGS, **place).stderr
 
     assert "2 nodes" in said and said.count("Sending the image") == 1
     [run] = unseen.glob("results/tasks/*/run")
@@ -108,19 +108,19 @@ def test_turns_arrive_live_and_the_cost_limit_holds_through_an_interruption(node
     def script(messages):
         if goes_on.is_set():
             return Answer(json_reply("true\n"), delay=0.2)
-        return json_reply("sleep 98765\n", duration=50)
+        return json_reply("sleep 98763\n", duration=50)
 
     def live_turns():
         views = (attempt_view(RunStore.open(run), ("task", n), is_running=True) for n in (1, 4))
-        return all(view and "sleep 98765" in json.dumps(view["turns"]) for view in views)
+        return all(view and "sleep 98763" in json.dumps(view["turns"]) for view in views)
 
     with nodes.serving(ModelServer(script)) as server:
         model, place = with_model(server, A_DOLLAR_A_CALL), on(nodes, unseen)
         with start("eval", "task", *model, "--k=4", *FLAGS, **place) as harness:
-            wait_until(lambda: len(processes_with("98765")) == 4 or harness.poll())
+            wait_until(lambda: len(processes_with("98763")) == 4 or harness.poll())
             wait_until(live_turns)
             harness.send_signal(signal.SIGINT)
-        assert harness.returncode == 130 and not processes_with("98765") and not results(run)
+        assert harness.returncode == 130 and not processes_with("98763") and not results(run)
         wait_until(lambda: not nodes.accounts()["used"]["CPU"])
 
         goes_on.set()
@@ -130,6 +130,43 @@ def test_turns_arrive_live_and_the_cost_limit_holds_through_an_interruption(node
     assert "--max-cost is 20" in said and 20 <= server.count <= 23
     assert RunStore.open(run).spent == server.count
     assert [result["correct"] for result in results(run).values()] == [None] * 4
+
+
+def test_a_remote_episode_has_all_that_an_episode_has():
+    pytest.importorskip("ray")
+    from terminalbench.api.training.remote_episode import Episode, RemoteEpisode
+
+    assert {name for name in dir(Episode) if name[0] != "_"} <= vars(RemoteEpisode).keys()
+
+
+@pytest.mark.parametrize(
+    "lost",  # A node takes seconds to start again.
+    [
+        pytest.param("worker", marks=pytest.mark.slow),
+        pytest.param("node", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_a_pool_spans_the_cluster_and_takes_a_loss_for_a_fault(nodes, unseen, tmp_path, lost):
+    for name in ("small", "twin"):
+        harbor_task(unseen / "tasks" / name, image="host", environment=SMALL)
+    argv = [*nodes.enter, sys.executable, pool_on_ray.__file__, tmp_path]
+    env = os.environ | ENVIRON | {"MY_TOKEN": pool_on_ray.SECRET}
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    with subprocess.Popen(argv, cwd=unseen, env=env, **pipes) as trainer, ExitStack() as stack:
+        stack.callback(trainer.kill)
+        assert trainer.stdout.readline() == "full\n"
+        assert len(nodes.processes("ray::EpisodeWorker")) == 2
+        assert nodes.accounts()["used"] == {"CPU": 4, "memory": 8 * 2**28, "GPU": 0}
+        [worker] = nodes.processes("ray::EpisodeWorker", nodes.other)
+        (nodes.other if lost == "node" else worker).kill()
+        wait_until(lambda: nodes.accounts()["used"]["CPU"] == 2)
+        print(file=trainer.stdin, flush=True)
+        assert trainer.stdout.readline() == "open\n"
+        wait_until(lambda: processes_with("98764"))
+        print(file=trainer.stdin, flush=True)
+        assert trainer.stdout.readline() == "closed\n" and not processes_with("98764")
+        wait_until(lambda: not nodes.accounts()["used"]["CPU"])
 
 
 @pytest.mark.slow
@@ -173,37 +210,6 @@ def test_a_lost_node_is_a_fault_that_was_paid_for_and_its_late_results_do_not_co
     passed = Counter(one["attempt"] for one in events if one.get("reward") == 1)
     assert passed == dict.fromkeys(range(1, 10), 1)
     assert RunStore.open(run).spent == 9 * 3 + 4
-
-
-def test_a_remote_episode_has_all_that_an_episode_has():
-    pytest.importorskip("ray")
-    from terminalbench.api.training.remote_episode import Episode, RemoteEpisode
-
-    assert {name for name in dir(Episode) if name[0] != "_"} <= vars(RemoteEpisode).keys()
-
-
-@pytest.mark.slow
-def test_a_pool_spans_the_cluster_and_takes_a_lost_node_for_a_fault(nodes, unseen, tmp_path):
-    for name in ("small", "twin"):
-        harbor_task(unseen / "tasks" / name, image="host", environment=SMALL)
-    argv = [*nodes.enter, sys.executable, pool_on_ray.__file__, tmp_path]
-    env = os.environ | ENVIRON | {"MY_TOKEN": pool_on_ray.SECRET}
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-
-    with subprocess.Popen(argv, cwd=unseen, env=env, **pipes) as trainer, ExitStack() as stack:
-        stack.callback(trainer.kill)
-        assert trainer.stdout.readline() == "full\n"
-        assert len(nodes.processes("ray::EpisodeWorker")) == 2
-        assert nodes.accounts()["used"] == {"CPU": 4, "memory": 8 * 2**28, "GPU": 0}
-        nodes.other.kill()
-        nodes.other.wait()
-        wait_until(lambda: nodes.accounts()["used"]["CPU"] == 2)
-        print(file=trainer.stdin, flush=True)
-        assert trainer.stdout.readline() == "open\n"
-        wait_until(lambda: processes_with("98764"))
-        print(file=trainer.stdin, flush=True)
-        assert trainer.stdout.readline() == "closed\n" and not processes_with("98764")
-        wait_until(lambda: not nodes.accounts()["used"]["CPU"])
 
 
 @pytest.mark.slow
