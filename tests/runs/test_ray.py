@@ -149,7 +149,7 @@ def test_a_remote_episode_has_all_that_an_episode_has():
 def test_a_pool_spans_the_cluster_and_takes_a_loss_for_a_fault(nodes, unseen, tmp_path, lost):
     for name in ("small", "twin"):
         harbor_task(unseen / "tasks" / name, image="host", environment=SMALL)
-    argv = [*nodes.enter, sys.executable, pool_on_ray.__file__, tmp_path]
+    argv = [*nodes.enter, sys.executable, pool_on_ray.__file__, "lose_a_worker", tmp_path]
     env = os.environ | ENVIRON | {"MY_TOKEN": pool_on_ray.SECRET}
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
 
@@ -254,3 +254,11 @@ def test_200_trials_are_counted_once_through_a_killed_node_and_a_resume(nodes, u
     assert faults and all("worker was lost" in message for message in faults)
     passed = Counter(folder.parent for folder, one in results(run).items() if one["correct"])
     assert len(passed) == 200 and set(passed.values()) == {1}
+
+
+@pytest.mark.exhaustive
+def test_a_pool_fits_beside_another_user_and_forks_to_another_node(nodes, unseen):
+    harbor_task(unseen / "tasks/small", image="host", environment=SMALL)
+    harbor_task(unseen / "tasks/gpu", image="host", environment=f"{SMALL}\ngpus = 1")
+    program = [sys.executable, pool_on_ray.__file__]
+    tbench("share_the_cluster", program=program, **on(nodes, unseen))

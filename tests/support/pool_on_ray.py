@@ -1,6 +1,6 @@
 """A trainer's use of a pool on the tests' cluster, in whose network this program must run.
 
-It prints a line where the test must look or act, and goes on when it has read one.
+Its arguments name a function. Where the test must look or act, that prints a line and reads one.
 """
 
 import asyncio
@@ -19,9 +19,9 @@ async def pause(word):
     await asyncio.to_thread(input)
 
 
-async def main():
+async def lose_a_worker(results):
     options = {"executor": "ray", "env": "native", "overcommit": 2, "pass_env": ["MY_TOKEN"]}
-    async with Pool("tasks", ready=1, results_dir=sys.argv[1], **options) as pool:
+    async with Pool("tasks", ready=1, results_dir=results, **options) as pool:
         first = await pool.reset("small")
         assert isinstance(first, Episode) and "42" in first.instruction and not first.done
         seen = await first.run(f"echo 42 > answer; echo {SECRET}; (exit 3)")
@@ -64,5 +64,32 @@ async def main():
     await pause("closed")
 
 
+async def share_the_cluster():
+    """Another user leaves each node 0.5 CPUs, which is room for two episodes, but for no block."""
+    import ray
+
+    ray.init("auto")
+    ray.util.placement_group([{"CPU": 1.5}] * 2, "STRICT_SPREAD").wait()
+    async with Pool("tasks", executor="ray", env="native", overcommit=4) as pool:
+        await pool.prepare("small", 4)
+        episodes = (await pool.reset_batch(["small"] * 4)).episodes
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(pool.reset("small"), 1)
+
+        first = episodes[0]
+        await first.run("echo 42 > /tmp/kept; NAME=answer")
+        await next(one for one in episodes if one._worker is not first._worker).close()
+        branch = await first.fork()
+        assert branch._worker is not first._worker
+        await branch.run("cp /tmp/kept $NAME")
+        assert (await branch.finish()).reward == 1
+
+        await asyncio.gather(*(episode.close() for episode in episodes))
+        pair = (await pool.reset_batch(["gpu"] * 2)).episodes
+        seen = {(await episode.run("ls /dev/gpu*")).output.strip() for episode in pair}
+        assert seen == {"/dev/gpu0", "/dev/gpu1"}
+    assert ray.is_initialized()
+
+
 if __name__ == "__main__":
-    asyncio.run(main())
+    asyncio.run(globals()[sys.argv[1]](*sys.argv[2:]))
