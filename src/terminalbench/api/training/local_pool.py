@@ -24,11 +24,11 @@ class LocalPool:
         await self._warm_pool.prepare(self._warm_pool.task(task_id), count)
 
     async def reset(self, start: str | Snapshot) -> Episode:
-        return Episode(await self._warm_pool.take(*self._wanted(start)), self.reset)
+        return Episode(await self._warm_pool.take(*self._wanted(start)))
 
     async def reset_all(self, starts: Sequence[str | Snapshot]) -> list[Episode]:
         rollouts = await self._warm_pool.take_all([self._wanted(start) for start in starts])
-        return [Episode(rollout, self.reset) for rollout in rollouts]
+        return [Episode(rollout) for rollout in rollouts]
 
     def _wanted(self, start: str | Snapshot) -> tuple[Task, Snapshot | None]:
         if not isinstance(start, Snapshot):
