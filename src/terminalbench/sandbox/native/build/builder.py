@@ -129,9 +129,8 @@ class Builder:
             layer = await uninterrupted(supervisor.call(draft.commit, str(self._store), find))
             return [layer] if layer else []
         finally:
-            with suppress(Fault):  # A supervisor that has ended took the draft with it.
-                leftovers = (draft.directory, machine.cgroups.folders(), [name])
-                await uninterrupted(supervisor.call(rootfs.remove, *leftovers))
+            # The next step need not wait. What this leaves goes with the supervisor.
+            supervisor.call(rootfs.remove, draft.directory, machine.cgroups.folders(), [name])
 
     async def _run(self, supervisor: Supervisor, draft: Draft, step: Run, network: str) -> None:
         """The command is its container's first process, so all that it started ends with it."""
