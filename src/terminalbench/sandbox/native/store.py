@@ -1,11 +1,9 @@
 """This store keeps the native images. Buildah pulls and imports them, and builds the unusual ones.
 
-An overlay mounts buildah's layers in place, below any that `build` made. An index lists the layers
-for each image's name, so that an image that is ready costs one small read.
+An overlay mounts buildah's layers in place, below any that `build` made.
 """
 
 import asyncio
-import hashlib
 import json
 import logging
 import math
@@ -14,8 +12,8 @@ import platform
 import shutil
 import tempfile
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,10 +21,8 @@ from typing import TYPE_CHECKING, Any
 from terminalbench.core.aio import Once, locked, try_lock
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import cache_dir
-from terminalbench.core.publish import publish
 from terminalbench.sandbox.image_identity import (
     Config,
-    bases_of,
     identity_of,
     recipe_label,
     with_bases,
@@ -45,6 +41,7 @@ from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.native.index import Entry, Index
 from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
@@ -61,7 +58,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_INDEX_FORMAT = 3
 _INSPECTION_GAP = 20
 _OWN_LAYERS = "layers"
 _NOT_IN_OCI = ("Healthcheck", "OnBuild", "Shell")
@@ -79,6 +75,7 @@ class NativeImages:
         self._directory = cache_dir() / "images"
         self._supervisor, self._machine, self._build_network = supervisor, machine, build_network
         self._buildah = Buildah(supervisor, machine, self._directory)
+        self._index = Index(self._directory)
         self._ready: Once[Image] = Once()
         self._using: Once[None] = Once()
         self._listings: Once[str] = Once()
@@ -112,11 +109,12 @@ class NativeImages:
                 raise UsageError(f"{archive} could not be imported:\n{error}") from None
         self._ready.forget(name)
         try:
-            image = await self._index(name)
+            image = await self._add_from_buildah(name)
         except Fault as fault:
             raise UsageError(f"{archive}: {fault.message}") from None
         if not name.startswith(OURS):
-            self._forget_builds_on_another(name, image.identity)
+            for build in self._index.forget_builds_on_another(name, image.identity):
+                self._ready.forget(build)
 
     async def damage(self, image: Image, since: float) -> Fault | None:
         """The fault to raise if the image's files are no longer as they were stored."""
@@ -137,14 +135,14 @@ class NativeImages:
         )
 
     async def identity(self, source: str | Build) -> str | None:
-        image = self._indexed(full_name(source))
+        image = self._index.find(full_name(source))
         return image.identity if image else None
 
     async def export(self, environment: Environment, archive: Path) -> None:
         await self.get(environment.image)
         name = full_name(environment.image)
         try:
-            if "built" in (entry := self._read(name) or {}):
+            if "built" in (entry := self._index.entry(name)):
                 await self._save(entry, archive)
             else:
                 await self._copy("push", name, f"docker-archive:{archive}")
@@ -155,7 +153,7 @@ class NativeImages:
         await self.get(build)
         log.info("Pushing %s", name)
         try:
-            if "built" in (self._read(known := full_name(build)) or {}):
+            if "built" in self._index.entry(known := full_name(build)):
                 async with self._scratch() as scratch:  # Buildah pushes only from its own store.
                     await self.export(Environment(build), archive := scratch / "image.tar")
                     known = (await self._copy("pull", f"docker-archive:{archive}")).split()[-1]
@@ -165,12 +163,8 @@ class NativeImages:
             raise _fault(Party.SANDBOX, f"The image {name} could not be pushed", error) from None
 
     async def listing(self) -> list[Listing]:
-        listings = {one.name: one for one in await self._listed_by_buildah()}
-        for _, entry in self._built_entries():
-            if built := entry.get("built"):
-                size, identity = f"+{built['size'] / 1e6:,.1f} MB", entry["identity"][7:19]
-                created = time.strftime("%b %d, %Y %H:%M", time.localtime(built["time"]))
-                listings[entry["name"]] = Listing(entry["name"], identity, size, created)
+        listed = (*await self._listed_by_buildah(), *self._index.own_listings())
+        listings = {listing.name: listing for listing in listed}
         return sorted(listings.values(), key=lambda listing: listing.name)
 
     async def prune(self, *, everything: bool) -> list[Listing]:
@@ -182,7 +176,7 @@ class NativeImages:
                 [image for image in listed if everything or image.name.startswith(BUILT)]
                 for listed in (await self.listing(), await self._listed_by_buildah())
             )
-            self._forget(built_only=not everything)
+            self._index.forget(built_only=not everything)
             await self._builder.remove_layers()
             if (self._directory / "storage").exists():
                 await self._buildah("rm", "--all")
@@ -230,15 +224,15 @@ class NativeImages:
 
     async def _obtain(self, name: str, source: str | Build, policy: NetworkPolicy) -> Image:
         await self._use()
-        if image := self._indexed(name):
+        if image := self._index.find(name):
             return image
-        async with locked(self._entry(name).with_suffix(".lock")):
-            if image := self._indexed(name):  # Another process made it while we waited.
+        async with locked(self._index.path(name).with_suffix(".lock")):
+            if image := self._index.find(name):  # Another process made it while we waited.
                 return image
             if isinstance(source, Build):
                 return await self._build(name, source, build_policy(policy))
             await self._pull(name)
-            return await self._index(name)
+            return await self._add_from_buildah(name)
 
     async def _inspect(self, image: Image) -> str:
         began = time.monotonic()
@@ -288,7 +282,7 @@ class NativeImages:
             await self._build_with_buildah(name, build, images, label, policy)
         except Fault as fault:
             raise unpulled if unpulled and fault.party is Party.TASK else fault from None
-        return await self._index(name)
+        return await self._add_from_buildah(name)
 
     async def _build_planned(
         self,
@@ -306,12 +300,11 @@ class NativeImages:
         config = plan.config | {"Labels": plan.config.get("Labels", {}) | label}
         config = {key: value for key, value in config.items() if value}
         folders = [f"{_OWN_LAYERS}/{layer.name}" for layer in layers]
-        below = [os.path.relpath(layer, self._directory) for layer in plan.files.base]
         listings = [*(layer.listing for layer in layers), *([base.listing] if base else [])]
         entry = {
             "name": name,
             "identity": identity_of(name, ARCHITECTURE, folders, config),
-            "layers": folders + below,
+            "layers": folders + self._index.relative(plan.files.base),
             "config": config,
             "listing": " ".join(map(str, listings)),
             "built": {
@@ -322,13 +315,14 @@ class NativeImages:
                 "time": time.time(),
             },
         }
-        return self._publish(entry)
+        return self._index.add(entry)
 
-    async def _save(self, entry: dict[str, Any], archive: Path) -> None:
+    async def _save(self, entry: Entry, archive: Path) -> None:
         """Write an image that `build` made as an archive of Docker's."""
         from terminalbench.sandbox.native.build import saving
 
-        built, base = entry["built"], None
+        built, layers, base = entry["built"], self._index.image(entry).layers, None
+        own, below = layers[: built["layers"]], layers[built["layers"] :]
         described = {
             "architecture": built["architecture"],
             "os": "linux",
@@ -337,13 +331,13 @@ class NativeImages:
         }
         async with self._scratch() as scratch:
             if built["base"]:
-                await self.export(Environment(full_name(built["base"])), scratch / "base.tar")
+                if (await self.get(built["base"])).layers != below:
+                    raise BuildahError(f"{built['base']} has been replaced since it was built.")
+                await self.export(Environment(built["base"]), scratch / "base.tar")
                 base = str(scratch / "base.tar")
-            args = (base, self._image(entry).layers[: built["layers"]], described, str(scratch))
+            supervisor, args = await self._supervisor(), (base, own, described, str(scratch))
             with archive.open("wb") as sink:
-                await (await self._supervisor()).call(
-                    saving.save, *args, descriptors=[sink.fileno()]
-                )
+                await supervisor.call(saving.save, *args, descriptors=[sink.fileno()])
 
     async def _build_with_buildah(
         self,
@@ -389,8 +383,8 @@ class NativeImages:
                     what += f" (for users other than root, {ONE_USER_FIX})"
                 raise _fault(Party.TASK, what, error) from None
 
-    async def _index(self, name: str) -> Image:
-        self._entry(name).unlink(missing_ok=True)
+    async def _add_from_buildah(self, name: str) -> Image:
+        self._index.path(name).unlink(missing_ok=True)
         try:
             # Not through a container: `buildah from` would carry out the image's ONBUILD lines.
             described = json.loads(await self._buildah("inspect", "--type=image", name))
@@ -406,53 +400,9 @@ class NativeImages:
             "layers": [f"storage/overlay/{link}" for link in links],
             "config": config,
         }
-        entry["listing"] = await self._inspect(self._image(entry))
-        self._listings.forget(self._image(entry).layers)
-        return self._publish(entry)
-
-    def _publish(self, entry: dict[str, Any]) -> Image:
-        (path := self._entry(entry["name"])).parent.mkdir(exist_ok=True)
-        publish(path, json.dumps({"format": _INDEX_FORMAT, **entry}))
-        return self._image(entry)
-
-    def _image(self, entry: dict[str, Any]) -> Image:
-        layers = tuple(str(self._directory / layer) for layer in entry["layers"])
-        return Image(entry["identity"], layers, entry["config"], listing=entry.get("listing"))
-
-    def _indexed(self, name: str) -> Image | None:
-        image = self._image(entry) if (entry := self._read(name)) else None
-        return image if image and all(map(os.path.lexists, image.layers)) else None
-
-    def _read(self, name: str) -> dict[str, Any] | None:
-        with suppress(OSError, ValueError):
-            entry: dict[str, Any] = json.loads(self._entry(name).read_text())
-            if entry["format"] == _INDEX_FORMAT:  # It is a cache: any other is made anew.
-                return entry
-        return None
-
-    def _built_entries(self) -> Iterator[tuple[Path, dict[str, Any]]]:
-        for path in self._directory.glob("index/built-*.json"):
-            with suppress(OSError, ValueError):
-                yield path, json.loads(path.read_text())
-
-    def _forget(self, *, built_only: bool) -> None:
-        for entry in self._directory.glob(f"index/{'built' if built_only else '*'}-*.json"):
-            entry.unlink(missing_ok=True)
-
-    def _forget_builds_on_another(self, name: str, identity: str) -> None:
-        """Those built on another image of this name, or that cannot say what they were built on."""
-        for path, entry in self._built_entries():
-            with suppress(OSError, LookupError):
-                bases = bases_of(entry["name"], entry["config"])
-                if bases is None or bases.get(name, identity) != identity:
-                    path.unlink()
-                    self._ready.forget(entry["name"])
-
-    def _entry(self, name: str) -> Path:
-        kind = "built" if name.startswith(BUILT) else "named"
-        return (
-            self._directory / "index" / f"{kind}-{hashlib.sha256(name.encode()).hexdigest()}.json"
-        )
+        entry["listing"] = await self._inspect(self._index.image(entry))
+        self._listings.forget(self._index.image(entry).layers)
+        return self._index.add(entry)
 
     async def _copy(self, command: str, *args: str) -> str:
         return await self._buildah(command, self._buildah.policy, "--quiet", *args)
