@@ -152,12 +152,13 @@ def megabytes(folder):
 
 
 def measured(build, tasks, store):
-    """The seconds, the megabytes added to `store`, and the names of the tasks that were built."""
+    """The seconds, the megabytes added to `store`, the tasks built, and the machine's load."""
     before = megabytes(store)
     os.sync()  # Or it would wait for what the other wrote.
     started = time.perf_counter()
     built = build(tasks)
-    return time.perf_counter() - started, megabytes(store) - before, built
+    seconds, load = time.perf_counter() - started, os.getloadavg()[0]
+    return seconds, megabytes(store) - before, built, load
 
 
 def compare(title, tasks, builders, rounds):
@@ -171,15 +172,15 @@ def compare(title, tasks, builders, rounds):
             if number == 1 and len(results[name]) == rounds:
                 both = results[name][-1][2] & results["Ours"][-1][2]
                 different = asyncio.run(differences(tasks, sorted(both)))
-    print(f"\n{title} (load {os.getloadavg()[0]:.1f})")
-    ours = statistics.median(seconds for seconds, _, _ in results["Ours"])
+    print(f"\n{title}")
+    ours = statistics.median(seconds for seconds, *_ in results["Ours"])
     for name, rows in results.items():
-        times, sizes, built = zip(*rows, strict=True)
+        times, sizes, built, loads = zip(*rows, strict=True)
         middle = statistics.median(times)
         print(
             f"  {name:<14}{middle:8.2f} s ({min(times):.2f} to {max(times):.2f}, n={rounds})"
             f"{middle / ours:7.2f} times ours {statistics.median(sizes):9.1f} MB"
-            f"   built {min(map(len, built))} of {len([*tasks.iterdir()])}"
+            f"   built {min(map(len, built))} of {len([*tasks.iterdir()])}, load {max(loads):.1f}"
         )
     print(f"  {len(different)} paths differ in owner, mode, size or links in {len(both)} images")
     for path, count in different.most_common(20):
