@@ -62,7 +62,6 @@ COPY plain renamed
 COPY plain new/folder/
 COPY plain new/folder
 COPY plain new/other/name
-COPY plain dot/.
 COPY tree tree
 COPY tree/ two merged/
 COPY ["a b", "with space/"]
@@ -82,7 +81,7 @@ COPY --chown=$OWNER tree owned/deep/
 COPY --chown=7 plain number
 COPY --chown=7:staff plain group
 COPY --chown=ann:9 tree/deep tree/
-COPY --chmod=4750 --chown=ann plain moded
+COPY --chmod=750 --chown=ann plain moded
 COPY --chmod=700 tree new/
 RUN mkdir -m 700 real && ln -s /t/real absolute && ln -s ../../../../t/real up \
     && ln -s /t/made/later dangling && ln -s /t/renamed real/plain && ln -s real/target last \
@@ -120,7 +119,7 @@ ARG INHERITED=yes
 ENV FIRST=1
 CMD ["first"]
 RUN mkdir -p /s/folder && cd /s/folder && echo a > file && ln file hard && ln -s $PWD/file link \
-    && chown -h 5:6 file link && chmod 2750 file && mkfifo fifo && ln -s /etc/group /s/outer
+    && chown -h 5:6 file link && chmod 2750 file && ln -s /etc/group /s/outer
 FROM {BASE} AS Unused
 RUN false
 FROM scratch AS bare
@@ -134,6 +133,7 @@ COPY --from=bare / /t/
 COPY --from={BASE} /etc/passwd /t/
 ENTRYPOINT sleep 9
 """
+# Docker 20.10 lacks these forms, or does otherwise than later versions.
 RECENT = r"""
 ARG NAME=world
 WORKDIR /t
@@ -162,11 +162,15 @@ COPY nothing* none/
 ENV SET= ONLY_UNSET=${SET-a}${UNSET-b} NAME=env
 ENV ALSO=${SET+c}${SET:+d}
 ARG NAME=again
-RUN echo $NAME > name
+RUN echo $NAME > name && mkfifo fifo
+COPY plain dot/.
+FROM first
+COPY --from=first /t/fifo /s/
 """
 NEWEST = r"""
 WORKDIR /t
 COPY --chmod=u+x plain program
+COPY --chmod=4750 --chown=ann plain set-uid
 COPY --chmod=go-r,a+X,u=rwx tree symbols
 COPY --chmod=750 plain parents/of/it
 """
