@@ -43,7 +43,7 @@ class Episode:
     Any method raises `Fault`, and ends the episode, if a party other than the agent fails.
     """
 
-    def __init__(self, rollout: Rollout, *_: object) -> None:
+    def __init__(self, rollout: Rollout) -> None:
         self.task_id = rollout.trial.task.id
         self._rollout, self._trial = rollout, rollout.trial
 
