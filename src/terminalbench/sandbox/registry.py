@@ -2,9 +2,9 @@
 
 import logging
 import sys
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, nullcontext, suppress
-from dataclasses import fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -123,6 +123,42 @@ async def image_store(wanted: str) -> AsyncIterator[Images]:
         await backend.close()
 
 
+@dataclass
+class Assignment:
+    """This says which back end takes each task, and why the others did not."""
+
+    refusals: dict[str, list[str]]
+    by_task: dict[str, Backend] = field(default_factory=dict)
+    unavailable: list[str] = field(default_factory=list)
+    explanations: list[str] = field(default_factory=list)
+
+
+async def assign_backends(
+    wanted: str, tasks: Sequence[Task], open_one: Callable[[str], Awaitable[Backend]]
+) -> Assignment:
+    """Each task goes to the first that takes it. What `open_one` gives is the caller's to close."""
+    wanted, found = backend_name(wanted), Assignment({task.id: [] for task in tasks})
+    for name in AUTOMATIC if wanted == "auto" else (wanted,):
+        if not (waiting := [task for task in tasks if task.id not in found.by_task]):
+            break
+        why = [*found.unavailable, *found.refusals[waiting[0].id], "it needs no daemon"][0]
+        try:
+            backend = await open_one(name)
+        except UsageError as error:
+            found.unavailable.append(str(error))
+            continue
+        for task in waiting:
+            if refused := await backend.refusals(task):
+                found.refusals[task.id] += (f"{name} refuses {one}" for one in refused)
+            else:
+                found.by_task[task.id] = backend
+        if taken := sum(one is backend for one in found.by_task.values()):
+            share = f" for {taken} of {len(tasks)} tasks" if taken < len(tasks) else ""
+            reason = why if wanted == "auto" else "as asked"
+            found.explanations.append(f"{name}{share} ({reason.rstrip('.')})")
+    return found
+
+
 @asynccontextmanager
 async def choose_backends(
     wanted: str,
@@ -136,40 +172,26 @@ async def choose_backends(
 
     Raises UsageError with each setting that was refused, before anything has run.
     """
-    wanted = backend_name(wanted)
     private = [*private, *(task.path for task in tasks)]
-    by_task: dict[str, Backend] = {}
-    refusals: dict[str, list[str]] = {task.id: [] for task in tasks}
-    unavailable: list[str] = []
-    explanations: list[str] = []
+    closers: list[tuple[Backend, AsyncExitStack]] = []
+
+    async def open_one(name: str) -> Backend:
+        backend = await open_backend(
+            name, params, allow_host_access=allow_host_access, private=private
+        )
+        closer = await opened.enter_async_context(AsyncExitStack())
+        closer.push_async_callback(backend.close)
+        closers.append((backend, closer))
+        return backend
+
     async with AsyncExitStack() as opened:
-        for name in AUTOMATIC if wanted == "auto" else (wanted,):
-            if not (waiting := [task for task in tasks if task.id not in by_task]):
-                break
-            why = [*unavailable, *refusals[waiting[0].id]][:1]
-            try:
-                backend = await open_backend(
-                    name, params, allow_host_access=allow_host_access, private=private
-                )
-            except UsageError as error:
-                unavailable.append(str(error))
-                continue
-            async with AsyncExitStack() as unless_used:
-                unless_used.push_async_callback(backend.close)
-                for task in waiting:
-                    if refused := await backend.refusals(task):
-                        refusals[task.id] += (f"{name} refuses {one}" for one in refused)
-                    else:
-                        by_task[task.id] = backend
-                if taken := sum(one is backend for one in by_task.values()):
-                    await opened.enter_async_context(unless_used.pop_all())
-                    share = f" for {taken} of {len(tasks)} tasks" if taken < len(tasks) else ""
-                    automatic = why[0] if why else "it needs no daemon"
-                    reason = automatic if wanted == "auto" else "as asked"
-                    explanations.append(f"{name}{share} ({reason.rstrip('.')})")
-        if left := [task.id for task in tasks if task.id not in by_task]:
-            raise UsageError(_refusal_message({id: refusals[id] for id in left}, unavailable))
-        yield by_task, "; ".join(explanations)
+        found = await assign_backends(wanted, tasks, open_one)
+        if left := {id: why for id, why in found.refusals.items() if id not in found.by_task}:
+            raise UsageError(_refusal_message(left, found.unavailable))
+        for backend, closer in closers:
+            if backend not in found.by_task.values():
+                await closer.aclose()
+        yield found.by_task, "; ".join(found.explanations)
 
 
 def _settings(kind: type[Backend], params: Mapping[str, Any]) -> object:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 from terminalbench.core.aio import Once
 from terminalbench.core.errors import UsageError
 from terminalbench.sandbox.protocol import Backend
-from terminalbench.sandbox.registry import AUTOMATIC, backend_name, open_backend
+from terminalbench.sandbox.registry import assign_backends, open_backend
 from terminalbench.tasks.task import Task
 
 _by_loop: dict[asyncio.AbstractEventLoop, "_Backends"] = {}
@@ -14,18 +14,12 @@ _by_loop: dict[asyncio.AbstractEventLoop, "_Backends"] = {}
 
 async def backend_for(task: Task, wanted: str) -> Backend:
     """Raises UsageError with each setting that was refused."""
-    loop, wanted = asyncio.get_running_loop(), backend_name(wanted)
+    loop = asyncio.get_running_loop()
     backends = _by_loop.get(loop) or _by_loop.setdefault(loop, _Backends())
-    obstacles: list[str] = []
-    for name in AUTOMATIC if wanted == "auto" else (wanted,):
-        try:
-            backend = await backends.get(name)
-        except UsageError as error:
-            obstacles.append(str(error))
-            continue
-        if not (refused := await backend.refusals(task)):
-            return backend
-        obstacles += (f"{name} refuses {one}" for one in refused)
+    found = await assign_backends(wanted, [task], backends.get)
+    if task.id in found.by_task:
+        return found.by_task[task.id]
+    obstacles = [*found.refusals[task.id], *found.unavailable]
     raise UsageError("\n".join([f"{task.id} cannot be run as written:", *obstacles]))
 
 
