@@ -4,10 +4,10 @@ import base64
 import json
 import os
 import subprocess
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
+from support.loopback import LoopbackServer
 from support.programs import require
 
 _ISOLATED = {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
@@ -25,10 +25,11 @@ def git(directory, *arguments):
     ).stdout.strip()
 
 
-class GitServer:
+class GitServer(LoopbackServer):
     """Use as a context manager. Repositories and published files live in `root`."""
 
     def __init__(self, root):
+        super().__init__(_Handler)
         self.root = Path(root)
         self.root.mkdir(parents=True, exist_ok=True)
         self.requests = []
@@ -36,25 +37,6 @@ class GitServer:
         """`user:password`, if one is required."""
         self.old_protocol = False
         """Like servers before git 2.18, which send only the tips of branches by name."""
-        self.flowing = threading.Event()
-        """Clear it to stall every transfer halfway. `stalled` is set when one does."""
-        self.flowing.set()
-        self.stalled = threading.Event()
-        self._http = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
-        self._http.owner = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.stop()
-
-    def stop(self):
-        self.flowing.set()
-        self._http.shutdown()
-        self._http.server_close()
 
     def commit(self, repository, files, branch="main"):
         """Add `files` (path: text or bytes) to the repository at `{url}/{repository}`."""
@@ -115,20 +97,11 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def _reply(self, status, headers, content):
-        owner = self.server.owner
         self.send_response(status)
         for name, value in (headers | {"Content-Length": str(len(content))}).items():
             self.send_header(name, value)
         self.end_headers()
-        half = len(content) // 2
-        try:
-            self.wfile.write(content[:half])
-            if b"PACK" in content and not owner.flowing.is_set():
-                owner.stalled.set()
-                owner.flowing.wait()
-            self.wfile.write(content[half:])
-        except ConnectionError:
-            pass  # The test has killed the client.
+        self.server.owner.send(self.wfile, content, may_stall=b"PACK" in content)
 
     def log_message(self, *arguments):
         pass

@@ -9,11 +9,12 @@ import io
 import json
 import re
 import tarfile
-import threading
 import uuid
 from collections import defaultdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qsl, unquote, urlsplit
+
+from support.loopback import LoopbackServer
 
 KEY = "sb_publishable_made-up"
 LOGIN = "sk-harbor-made_up"
@@ -37,39 +38,22 @@ def _sha256(text):
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-class Hub:
+class Hub(LoopbackServer):
     """Use as a context manager. `environ` points Harbor and terminalbench at it."""
 
     def __init__(self):
+        super().__init__(_Handler)
         self.tables, self.objects = defaultdict(list), {}
         self.requests = []
         """Each is (method, path, query, body)."""
         self.failures = []
         """Statuses with which to answer the next requests."""
-        self.flowing, self.stalled = threading.Event(), threading.Event()
-        """Clear the first to stall each archive halfway. The second is set when one does."""
-        self.flowing.set()
         self._by_id = {}
-        self._http = _Server(("127.0.0.1", 0), _Handler)
-        self._http.hub = self
-        self.url = f"http://127.0.0.1:{self._http.server_port}"
         self.environ = {
             "HARBOR_SUPABASE_URL": self.url,
             "HARBOR_SUPABASE_PUBLISHABLE_KEY": KEY,
             "no_proxy": "127.0.0.1",
         }
-
-    def __enter__(self):
-        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
-        return self
-
-    def __exit__(self, *error):
-        self.stop()
-
-    def stop(self):
-        self.flowing.set()
-        self._http.shutdown()
-        self._http.server_close()
 
     @property
     def downloads(self):
@@ -195,19 +179,12 @@ def _parse(text):
     return items, text[1:]
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 128
-
-    def handle_error(self, request, address):
-        """Clients hang up on purpose."""
-
-
 class _Handler(BaseHTTPRequestHandler):
     def log_message(self, *args):
         pass
 
     def do_GET(self):
-        hub, address = self.server.hub, urlsplit(self.path)
+        hub, address = self.server.owner, urlsplit(self.path)
         path, query = unquote(address.path), sorted(parse_qsl(address.query))
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
         hub.requests.append((self.command, path, query, body))
@@ -235,14 +212,9 @@ class _Handler(BaseHTTPRequestHandler):
     do_POST = do_GET
 
     def _send(self, status, answer):
-        hub = self.server.hub
         content = answer if isinstance(answer, bytes) else json.dumps(answer).encode()
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(content[: len(content) // 2])
-        if isinstance(answer, bytes) and not hub.flowing.is_set():
-            hub.stalled.set()
-            hub.flowing.wait()
-        self.wfile.write(content[len(content) // 2 :])
+        self.server.owner.send(self.wfile, content, may_stall=isinstance(answer, bytes))
