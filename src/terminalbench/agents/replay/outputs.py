@@ -8,20 +8,8 @@ import re
 from itertools import zip_longest
 from typing import Any
 
-_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_TIMES = (
-    r"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun)\b",
-    rf"{_MONTH} ?\d\d?(?:,? \d{{4}})?\b",
-    rf"\d\d?[ /-]{_MONTH}[ /-]\d{{4}}:?",
-    r"(?:19|20)\d\d[/-]\d\d[/-]\d\dT?",
-    r"\d+:\d\d(?::\d\d)?(?:[.,]\d+)?(?:Z| [AP]M)?(?: UTC(?: \d{4})?)?",
-    r"(?:1[7-9]|2[0-4])\d{8}(?:\.\d+|\d{3}|\d{6}|\d{9})?\b",
-    r"(?:\d+m ?)?\d+(?:\.\d+)? ?(?:[nuµm]?s|secs?|seconds?)\b",
-    r"\d+(?:[.,]\d+)? ?(?:[kKMG]?i?B|it)/s",
-)
-_TIME = re.compile(rf"(?<![A-Za-z0-9])(?:(?:{'|'.join(_TIMES)}) ?)+")
-_MACHINE = re.compile(r"^(?:Mem:|Swap:|overlay) .*|\bup .*load average:.*|^Device: .*Inode: \d+")
-"""What `free`, `df`, `uptime` and `stat` say of the machine beneath the sandbox."""
+from terminalbench.core.likeness import is_process_row, loosely_blurred, was_written_over
+
 _TOKEN = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}|\d+\.\d+\b|\w+|\S")
 _BEFORE_ID = re.compile(
     r"(?:\b(?:p?pid|process|(?:chunk|session|cell|with|task|agent)[ _]?id)\W{0,4}"
@@ -77,8 +65,8 @@ class Outputs:
         return self._ids.get(word, word)
 
     def _is_alike(self, stored: str, now: str, lists_pids: bool, has_commits: bool) -> bool:
-        stored, now = (_TIME.sub("<time>", _MACHINE.sub("", line)) for line in (stored, now))
-        is_row = lists_pids and "<time>" in stored
+        is_row = lists_pids and is_process_row(stored)
+        stored, now = loosely_blurred(stored), loosely_blurred(now)
         for was, is_now in zip_longest(_TOKEN.finditer(stored), _TOKEN.finditer(now)):
             if not (was and is_now):
                 return False
@@ -108,13 +96,13 @@ def _is_usage(found: re.Match[str], new: str) -> bool:
 
 def words_of(text: str) -> set[str]:
     """What tells one request from another."""
-    return set(_TIME.sub("", text).split())
+    return {word for line in lines_of(text) for word in loosely_blurred(line).split()}
 
 
 def lines_of(text: str) -> list[str]:
     """An agent may give the output within JSON. Columns shift with the width of a number."""
-    lines = (" ".join(line.split()) for line in text.replace("\\n", "\n").splitlines())
-    return [line for line in lines if line]
+    lines = text.replace("\\n", "\n").split("\n")
+    return [" ".join(line.split()) for line in lines if line.strip() and not was_written_over(line)]
 
 
 def _quoted(*lines: str) -> list[str]:

@@ -8,21 +8,11 @@ from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from terminalbench.api.training.rollout import Action
+from terminalbench.core.likeness import blurred, is_process_row, was_written_over
 from terminalbench.trial.terminal.command_output import plain_lines
 from terminalbench.trial.trial import Trial
 
-_MONTH = "(?:Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)"
-_VARYING = re.compile(
-    r"(?<!\d)\d\d:\d\d(?::\d\d(?:[.,]\d+)?)?(?!\d)|(?<!\d)\d{4}[-/]\d\d[-/]\d\d(?!\d)"
-    rf"|(?:\b[A-Z][a-z]{{2}},? )?(?:\b\d\d?[ /]{_MONTH}[ /]\d{{4}}|{_MONTH} +\d\d?\b)"
-    r"|(?<![\w.])\d+(?:\.\d+)? ?(?:[mµn]?s|[kMG]?i?B/s)\b"  # How long it took, and how fast.
-    r"|^\[\d+\] \d+$"  # The shell's notice of a new job.
-    r"|(?:(?<=\d:)|(?<=port ))[3-6]\d{4}\b",  # A client's port.
-    re.MULTILINE,
-)
-_PROCESS_LISTING = re.compile(r"\S+ +\d+ +[\d.]+ +[\d.]+ .*\d:\d\d |\s*\d+ (?:pts/\d+|\?) ")
 _NOTICE = re.compile(r"\x1b\]7770;[\w;]*\x07")
-_NUMBER = re.compile(r"\b\d+\b")
 _MAX_TEXT = 2**22
 _MAX_LINE = 2000
 _PYC_HEADER = 16
@@ -34,15 +24,6 @@ class FileState(NamedTuple):
     kind: tuple[object, ...]
     digest: bytes
     text: str | None
-
-
-def blurred(text: str, pids: Collection[int] = ()) -> str:
-    """The text without what differs in each run."""
-    text = _VARYING.sub("#", text)
-    if pids:
-        numbers = {str(pid) for pid in pids}
-        text = _NUMBER.sub(lambda number: "#" if number[0] in numbers else number[0], text)
-    return " ".join(text.split())
 
 
 def first_difference(
@@ -73,7 +54,7 @@ def telling_lines(trial: Trial, actions: Sequence[Action]) -> frozenset[str]:
         line[:_MAX_LINE]
         for line in map(str.rstrip, lines)
         if line and not line.endswith((*echoes, *prompts)) and "]7770;" not in line
-        if "\r" not in line and not _PROCESS_LISTING.match(line)
+        if not (was_written_over(line) or is_process_row(line))
     )
 
 

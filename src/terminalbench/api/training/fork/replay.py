@@ -14,7 +14,6 @@ from dataclasses import replace
 from terminalbench.api.training.fork.capture import changed_files
 from terminalbench.api.training.fork.likeness import (
     FileState,
-    blurred,
     file_states,
     first_difference,
     part_of,
@@ -22,6 +21,7 @@ from terminalbench.api.training.fork.likeness import (
 )
 from terminalbench.api.training.fork.snapshot import ForkError, Running, Snapshot
 from terminalbench.api.training.rollout import Action, Rollout
+from terminalbench.core.likeness import blurred
 from terminalbench.sandbox.census import take_census
 from terminalbench.tasks.task import Keys, ShellLine
 from terminalbench.trial.outcome import StopReason
