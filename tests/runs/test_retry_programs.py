@@ -10,7 +10,7 @@ from support.cli import details, evaluate
 from support.harbor import with_harbor
 from support.model_server import Answer, ModelServer, types_then_finishes
 from support.programs import require
-from support.tasks import harbor_task
+from support.tasks import ANSWERED, harbor_task, reward_if
 
 pytestmark = [pytest.mark.timeout(600), pytest.mark.usefixtures("native_image")]
 
@@ -97,6 +97,19 @@ def test_a_program_goes_on_with_its_background_work(tmp_path, agent, protocol):
 )
 def test_a_program_goes_on_from_its_makers_model_with_another(tmp_path, agent, model):
     stored_and_retried(tmp_path, agent, SCRIPTS[agent], "openai-chat", by=model)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("agent", SCRIPTS)
+def test_a_program_is_regraded_by_a_replay_when_its_model_is_gone(tmp_path, agent):
+    harbor_task(tmp_path / "task", test=reward_if("false"))
+    with ModelServer(SCRIPTS[agent]) as server:
+        model = ("openai/first", "--model-base-url", server.url, "--keep-changes-mb=0")
+        run = evaluate("task", agent, *model, cwd=tmp_path)["run_dir"]
+    harbor_task(tmp_path / "task", test=ANSWERED)
+    evaluate(run, command="regrade", cwd=tmp_path)
+    [now] = details(run, "task")["attempts"]
+    assert (now["reward"], now["conditions"]["regraded"]) == (1, "replay")
 
 
 @pytest.mark.exhaustive

@@ -13,12 +13,11 @@ from support.model_server import Status
 from support.tasks import ANSWERED, SOLVE, reward_if
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
-from terminalbench.runs import replay
+from terminalbench.runs.regrade import files
 from terminalbench.runs.task_digests import agent_digest
 from terminalbench.tasks.load import load_task
 
 BROKEN = reward_if("false")
-LINGERS = f"{SOLVE}; setsid sleep 500 >/dev/null 2>&1 &"
 
 
 @pytest.fixture
@@ -79,18 +78,18 @@ def test_attempts_are_taken_in_their_order_and_each_only_once(model):
 
 
 @pytest.mark.slow
-def test_where_one_attempt_cannot_be_regraded_all_at_that_task_run_again(model):
-    for name in ("lingers", "damaged"):
+def test_an_attempt_with_damaged_files_is_replayed_and_with_no_log_either_all_run_again(model):
+    for name in ("damaged", "lost"):
         write_task(name, test=BROKEN)
-    model.work = {"lingers": [SOLVE, LINGERS]}
     first = model.evaluate("first", "--k=2")
-    (first / "trials/damaged/attempt-2/try-1/changes.tar.gz").write_text("?")
-    for name in ("lingers", "damaged"):
+    (first / "trials/lost/attempt-2/try-1/events.jsonl").write_text("")
+    for name in ("damaged", "lost"):
+        (first / f"trials/{name}/attempt-2/try-1/changes.tar.gz").write_text("?")
         write_task(name)
     model.attempts()
     said = run(*model.words("second", "--k=2", "--from", first)).err
-    assert model.attempts() == {"lingers": 2, "damaged": 2}
-    assert "live processes" in said and "damaged is run again" in said
+    assert model.attempts() == {"lost": 2} and "lost is run again" in said
+    assert rewards(first.with_name("second")) == {"damaged": [1, 1], "lost": [1, 1]}
 
 
 @pytest.mark.slow
@@ -114,7 +113,7 @@ def test_a_regrading_that_is_cut_off_gives_no_old_verdict_and_resumes(model, mon
     first = model.evaluate("first")
     write_task("a", test=ANSWERED)
     with monkeypatch.context() as outage:
-        outage.setattr(replay._Replay, "_restore", fails)
+        outage.setattr(files._Restorer, "_restore", fails)
         second = model.evaluate("second", "--from", first, expect=1)
     assert rewards(second) == {"a": [None]}
     run("resume", second)

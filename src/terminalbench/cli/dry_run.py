@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from terminalbench.core.console import print_columns
 from terminalbench.reports.numbers import dollars
 from terminalbench.runs.executors import local_concurrency
-from terminalbench.runs.forecast import likely_cost, work_left
+from terminalbench.runs.forecast import if_replays_differ, likely_cost, work_left
 from terminalbench.runs.launch import CheckedRun, checked_series
 from terminalbench.runs.records import Json, add_costs
 from terminalbench.runs.series import PlannedRun, subject
@@ -17,7 +17,7 @@ from terminalbench.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_WORK = ("take_over", "regrade", "run")
+_WORK = ("take_over", "regrade", "replay", "run")
 
 
 async def describe(series: Sequence[PlannedRun], *, goes_on: bool, as_json: bool) -> None:
@@ -50,7 +50,11 @@ def _forecast(run: CheckedRun) -> Json:
         row |= {name: work[row["task"]][name] for name in _WORK}
         row["why"] = run.takeover.refusals.get(row["task"])
     totals = sum(work.values(), Counter[str]())
-    return forecast | {name: totals[name] for name in _WORK} | {"cost_usd": likely_cost(run, work)}
+    return forecast | {
+        **{name: totals[name] for name in _WORK},
+        "cost_usd": likely_cost(run, work),
+        "cost_if_replays_differ_usd": likely_cost(run, if_replays_differ(work)),
+    }
 
 
 def _row(setup: RunSetup, task: Task) -> Json:
@@ -77,6 +81,13 @@ def _print(forecast: Json, setup: RunSetup) -> None:
             lines.append(f"That would cost about {dollars(cost)}, going by earlier attempts.")
         elif cost is None:
             lines.append("The cost is unknown: no earlier attempt of this agent and model has one.")
+        if replays := forecast["replay"]:
+            more = forecast["cost_if_replays_differ_usd"]
+            lines += [
+                f"Would also replay {replays} whose files are not enough, with no model call.",
+                "Where a replay differs, that task's attempts are run again"
+                + (f", for up to about {dollars(more)} more." if more else "."),
+            ]
     print(*lines, sep="\n", flush=True)
 
 

@@ -13,6 +13,7 @@ _SETTINGS = ("data_dir", "registry_url", "repo_url", "task_concurrency", "fail_u
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = (
         "It regrades each attempt whose task has changed, or whose verifier failed. "
+        "Where its files are not enough, its commands run again, from the model's stored replies. "
         "It exits with 1 if one of them cannot be regraded."
     )
     add_run_arguments(parser)
@@ -23,7 +24,7 @@ def main(args: argparse.Namespace) -> int:
     from terminalbench.cli.process import run_interruptibly
     from terminalbench.cli.results import conclude
     from terminalbench.runs.loading import reload_tasks
-    from terminalbench.runs.regrade import regrade
+    from terminalbench.runs.regrade.run import regrade
     from terminalbench.runs.run import RunEnding
     from terminalbench.runs.store import RunStore
 

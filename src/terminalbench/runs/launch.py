@@ -166,8 +166,9 @@ async def _note_takeover(run: CheckedRun, store: RunStore) -> None:
             counts += taken
             await pins.change_in(task)
     store.log("taken-over", **counts)
-    numbers = (counts["take_over"], counts["regrade"], store.total - counts.total())
-    log.info("%s: %d taken over, %d to regrade, %d to run.", store.directory, *numbers)
+    numbers = (counts["take_over"], counts["regrade"], counts["replay"])
+    said = "%s: %d taken over, %d to regrade, %d to replay, %d to run."
+    log.info(said, store.directory, *numbers, store.total - counts.total())
     by_cause = defaultdict(list)
     for name, cause in sorted(run.takeover.refusals.items()):
         by_cause[cause].append(name)

@@ -10,12 +10,12 @@ from pathlib import Path
 from terminalbench import __version__
 from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.runs.agent_inputs import refuse_changed_inputs
-from terminalbench.runs.awaiting import regrade_awaiting
 from terminalbench.runs.details import write_details
 from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.interleave import Participant, interleave
 from terminalbench.runs.plan import Plan, folder_label, make_plan, stored_config
+from terminalbench.runs.regrade.awaiting import regrade_awaiting
 from terminalbench.runs.report import write_report
 from terminalbench.runs.run_controls import subject_of
 from terminalbench.runs.scheduler import Scheduler, Watcher

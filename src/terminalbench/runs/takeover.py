@@ -1,7 +1,7 @@
 """This chooses the attempts that a new run takes over from earlier ones. It reads no reward.
 
 To run an attempt again is to give it a second chance. So a run's attempts at a task are taken in
-their order and all alike, and whether they can be regraded is settled before any test runs.
+their order and all alike, and how each is regraded is settled before any test runs.
 """
 
 from collections import Counter
@@ -15,7 +15,7 @@ from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.plan import Plan, PlannedTask
 from terminalbench.runs.records import Try, last_finished, repeat_verdict
-from terminalbench.runs.replay import missing_from_copy, obstacle
+from terminalbench.runs.regrade.choice import foreseen_refusal, why_replay
 from terminalbench.runs.run_controls import differing_controls
 from terminalbench.runs.setup import TrialSetup
 from terminalbench.runs.sources import SourceRun
@@ -35,7 +35,13 @@ class Offer:
     """The run that began it, and its number there. Copies of one attempt have the same."""
     is_finished: bool
     """One that is not keeps its place, and is tried again as `resume` would."""
-    needs_regrading: bool
+    needs_regrading: bool = False
+    needs_replay: bool = False
+    """Its files are not enough to regrade it."""
+
+    @property
+    def work(self) -> str:
+        return "replay" if self.needs_replay else "regrade" if self.needs_regrading else "take_over"
 
 
 @dataclass(frozen=True)
@@ -48,8 +54,7 @@ class Takeover:
     """Why earlier attempts at it are of no use."""
 
     def count(self, task_id: str) -> Counter[str]:
-        finished = (one for one in self.offers.get(task_id, ()) if one.is_finished)
-        return Counter("regrade" if one.needs_regrading else "take_over" for one in finished)
+        return Counter(one.work for one in self.offers.get(task_id, ()) if one.is_finished)
 
     def copy_into(self, plan: Plan, folder: Path) -> None:
         for task in plan.tasks:
@@ -112,7 +117,7 @@ def _offers(
 ) -> list[Offer]:
     """Raises `_Unusable`."""
     store, offers = earlier.source.store, []
-    must_regrade, inexact = not earlier.has_same_tests, None
+    must_regrade, finished = not earlier.has_same_tests, {}
     for number, tries in _begun(store, task.id):
         last = last_finished(tries)
         record = last.record if last else None
@@ -126,13 +131,17 @@ def _offers(
             pairs = zip(images[1:], seen.verifier_images or (), strict=False)
             must_regrade |= any(now not in (None, was) for now, was in pairs)
             must_regrade |= record.task_digest != earlier.planned.digest
-            inexact = inexact or obstacle(task, last) or missing_from_copy(task, last)
+            finished[number] = last
         origin = tries[0].origin
         identity = (origin.uid, origin.attempt) if origin else (store.plan.uid, number)
-        offers.append(Offer(store, number, identity, is_finished, needs_regrading=False))
-    if must_regrade and inexact:
-        raise _Unusable(f"its tests have changed, and an attempt cannot be regraded: {inexact}")
-    return [replace(offer, needs_regrading=must_regrade) for offer in offers]
+        offers.append(Offer(store, number, identity, is_finished))
+    if not must_regrade:
+        return offers
+    for last in finished.values():
+        if cause := foreseen_refusal(store.plan, task, last):
+            raise _Unusable(f"its tests have changed, and an attempt cannot be regraded: {cause}")
+    replayed = {number for number, last in finished.items() if why_replay(task, last)}
+    return [replace(o, needs_regrading=True, needs_replay=o.number in replayed) for o in offers]
 
 
 def _begun(store: RunStore, task_id: str) -> Iterator[tuple[int, list[Try]]]:

@@ -1,7 +1,7 @@
 """This is the one record of a trial. Every summary, report and view is derived from it."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
@@ -73,6 +73,8 @@ class Conditions:
     translations: list[str] | None = None
     verifier_images: list[str] | None = None
     """Those of its separate verifiers."""
+    regraded: Literal["files", "replay"] | None = None
+    """How the agent's work was brought back, if it was graded again."""
 
 
 @dataclass(frozen=True)

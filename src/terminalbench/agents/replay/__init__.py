@@ -1,1 +1,1 @@
-"""This replays the turns of a stored attempt, and then hands over to a live model."""
+"""This replays the turns of a stored attempt, to its end or until a live model takes over."""

@@ -2,21 +2,27 @@
 
 Each request is matched with the next stored one of some conversation, and checked against it.
 Replies go out in the stored order, and no request reaches the live model before the last has.
+In a whole replay none ever does, and each step of the task must end as it did.
 """
 
 import asyncio
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from typing import NoReturn
+from typing import NoReturn, Self
 
 from terminalbench.agents.replay.outputs import Outputs, words_of
 from terminalbench.agents.replay.pacing import Pacing
-from terminalbench.agents.replay.stored import StoredAttempt, StoredTurn, Summary
+from terminalbench.agents.replay.stored import (
+    StoredAttempt,
+    StoredTurn,
+    Summary,
+    shown_since_last_turn,
+)
 from terminalbench.agents.replay.transcript import Transcript
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
-from terminalbench.models.failures import Failure
+from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway.translation import objects, type_of
 from terminalbench.models.model import Message, Prompt, Reply, ToolCall
 from terminalbench.models.request import Request
@@ -45,6 +51,21 @@ class ReplayPlan:
     """Those that the stored attempt's requests went through."""
     doubts: Sequence[str] = ()
     """Why the replay may be inexact, whatever it shows."""
+    is_whole: bool = False
+    """There is no live model, so the attempt ends where the stored one did."""
+
+    @classmethod
+    def whole(cls, stored: StoredAttempt, translations: Collection[str] | None) -> Self:
+        """For other tests, whose rewards may differ."""
+        return cls(
+            stored,
+            len(stored.turns),
+            allows_differences=False,
+            is_same_model=True,
+            is_same_task=False,
+            translations=translations or (),
+            is_whole=True,
+        )
 
     def replayer(self, trial: Trial) -> "Replayer":
         return Replayer(self, trial)
@@ -68,6 +89,10 @@ class Replayer:
         self._transcript = self._new_transcript()
         self._awaited: StoredTurn | None = None
         """The replayed turn whose output the agent has yet to report."""
+        self.difference: str | None = None
+        """The first that stopped it."""
+        self.obstacle: str | None = None
+        """What stopped it, if no other replay would get further."""
         for doubt in plan.doubts:
             self._differs(doubt)
 
@@ -75,12 +100,18 @@ class Replayer:
     def next_turn(self) -> StoredTurn | None:
         return next(iter(self._due), None)
 
+    @property
+    def _is_replaying(self) -> bool:
+        return bool(self._due) or self._plan.is_whole
+
     async def answer(self, request: Request) -> Reply | None:
         """None if the live model is to answer. Raises a `Fault` where the replay is not exact."""
         original, prompt, arrival = request.original, request.prompt, timers.running_time()
         if original and not original.is_turn:
-            if original.is_billed and self._due:
+            if original.is_billed and self._is_replaying:
                 self._refuse("had the provider compact its conversation")
+            if self._plan.is_whole:  # An agent manages without a count of tokens.
+                raise Failure(Cause.UNTRANSLATABLE, "is not asked in a replay")
             return None
         if prompt.follows and not self._is_live:
             self._refuse("has the provider keep its conversation (previous_response_id)")
@@ -89,25 +120,40 @@ class Replayer:
         if turn:
             self._open.remove(turn)
             self._check(turn, prompt)
-            if turn.failure and self._due:
+            if turn.failure and self._is_replaying:
                 raise Failure(turn.failure, "did not take this request in the stored attempt")
         await self._await_turns_before(turn)
         if turn and turn in self._due:
             return await self._replay(turn, request, arrival)
-        if self._due:
+        if self._is_replaying:
             await self._end_as_stored(turn, arrival)
         if turn and not self._is_live:
             self.pacing.set_clock(turn.asked.clock)
         self._is_live = True
         return None
 
-    def end_step(self, how: str) -> None:
+    def end_step(self, reason: StopReason) -> None:
         """The agent has stopped working on this step of the task."""
-        self._skip([turn for turn in self._due if turn.task_step == self._task_step], how)
+        due = [turn for turn in self._due if turn.task_step == self._task_step]
+        for turn in due:
+            if reason is StopReason.TIMEOUT and turn.extra.get("cut_off"):  # Nothing of it was run.
+                self._done(turn)
+        self._skip([turn for turn in due if turn in self._due], f"The agent stopped ({reason})")
+        if not self._plan.is_whole:
+            return
+        # No request has brought what the last turn showed.
+        for turn in [one for one in self._open if one.follows and one.follows is self._awaited][:1]:
+            self._compare(turn, shown_since_last_turn(self._trial.trajectory.to_atif()))
+        if reason is not (was := self._plan.stored.steps[self._task_step].stop_reason):
+            self._differs(f"The agent stopped ({reason}), where it had ended otherwise ({was}).")
 
     def graded(self, reward: float | None, *, goes_on: bool) -> None:
-        if first := self.next_turn:
-            was, step = self._plan.stored.steps[self._task_step].reward, self._task_step + 1
+        steps, step = self._plan.stored.steps, self._task_step + 1
+        if self._plan.is_whole:
+            if goes_on and step == len(steps):
+                self._stop(f"The task now goes on after step {step}, where the attempt had ended.")
+        elif first := self.next_turn:
+            was = steps[self._task_step].reward
             if not goes_on:
                 self._skip([*self._due], f"The task ended after its step {step}")
             elif reward != was and self._plan.is_same_task:
@@ -117,6 +163,17 @@ class Replayer:
                 )
         self._task_step += 1
         self._transcript, self._awaited = self._new_transcript(), None
+
+    def blame(self, fault: Fault) -> Fault:
+        """Where the stored attempt got past a fault, that is no failure of the model's."""
+        if fault.party is not Party.AGENT:
+            return fault
+        current = self._plan.stored.steps[self._task_step :][:1]
+        if turn := self.next_turn:
+            self.difference = f"The replay did not come to turn {turn.number}. {fault}"
+        elif self._plan.is_whole and self._trial.is_under_way and current[0].stop_reason:
+            self.difference = f"The replay did not come to its end. {fault}"
+        return Fault(Party.HARNESS, self.difference) if self.difference else fault
 
     def is_behind(self, new_output: str | None) -> bool:
         """Whether the stored attempt saw more of its terminal after the latest turn."""
@@ -158,12 +215,16 @@ class Replayer:
     def _check(self, turn: StoredTurn, prompt: Prompt) -> None:
         if prompt.tools and not turn.follows:
             return  # It has only the task and the agent's own words, which may name the model.
+        self._compare(turn, _since_last_reply(prompt))
+
+    def _compare(self, turn: StoredTurn, messages: Sequence[Message]) -> None:
         stored, shown = (
-            [message.text for message in messages if message.role != "system"]
-            for messages in (turn.shown, _since_last_reply(prompt))
+            [message.text for message in some if message.role != "system"]
+            for some in (turn.shown, messages)
         )
-        # An agent that drops a reply repeats what came before it.
-        shown = shown[max(len(shown) - len(stored), 0) :]
+        if turn.step or not self._plan.is_whole or _is_answered(turn):
+            # An agent that drops a reply repeats what came before it.
+            shown = shown[max(len(shown) - len(stored), 0) :]
         now = self._trial.settings.redactor.text("\n".join(shown))
         before, commands, self._awaited = turn.follows, _commands(turn.follows), None
         if transcript := self._transcript:
@@ -202,8 +263,9 @@ class Replayer:
                 request.listener.cut_off(reply)
             else:
                 self._trial.trajectory.add_reply(reply, (), turn.extra)
-            if (later := self.next_turn) and later.task_step > self._task_step:
-                await self._end_as_stored(None, arrival)
+            later = self.next_turn
+            if later.task_step > self._task_step if later else self._plan.is_whole:
+                await self._end_as_stored(None, arrival, is_cut=True)
             await asyncio.Future()  # The agent had given this request up.
         self.summary, self._awaited = turn.summary, turn
         if request.listener:
@@ -221,6 +283,8 @@ class Replayer:
             self._refuse(f"had the provider compact its conversation in turn {turn.number}")
         return replace(
             reply,
+            # Tests that read the trajectory must find the attempt's own turns and tokens.
+            replayed_from=None if self._plan.is_whole else reply.replayed_from,
             text=self._outputs.renamed(reply.text),
             calls=tuple(map(self._call, reply.calls)),
             reasoning=reply.reasoning and self._reasoning(reply, request),
@@ -244,8 +308,10 @@ class Replayer:
         self._lacks_reasoning = True
         return ""
 
-    async def _end_as_stored(self, turn: StoredTurn | None, arrival: float) -> NoReturn:
-        """This request got no reply, in a step of the task that comes before the last replayed."""
+    async def _end_as_stored(
+        self, turn: StoredTurn | None, arrival: float, *, is_cut: bool = False
+    ) -> NoReturn:
+        """This request got no reply, in a step of the task that is replayed to its end."""
         stored = self._plan.stored.steps[self._task_step]
         if stored.stop_reason in _OWN_ENDINGS:  # The agent did not wait for it.
             expected = max(stored.stopped.passed - self._trial.clock.elapsed, 0)
@@ -253,6 +319,8 @@ class Replayer:
             self._differs(f"The agent goes on where it had ended step {self._task_step + 1}.")
         elif turn:
             await self.pacing.advance(turn.asked, stored.stopped, arrival)
+        elif self._plan.is_whole and not is_cut:
+            self._differs("The agent made a request that the stored attempt did not.")
         raise BudgetSpent(stored.stop_reason or StopReason.ERROR)
 
     def _skip(self, turns: Sequence[StoredTurn], how: str) -> None:
@@ -267,6 +335,7 @@ class Replayer:
 
     def _differs(self, finding: str) -> None:
         if not self._plan.allows_differences:
+            self.difference = self.difference or finding
             raise Fault(Party.HARNESS, f"The replay is not exact. {finding} {ADVICE}")
         self._flags += 1
         if self._flags <= _MAX_FLAGS:
@@ -274,12 +343,22 @@ class Replayer:
 
     def _refuse(self, what: str) -> NoReturn:
         cause = f"The agent {what}. The provider's part is not stored, so it cannot be replayed."
-        raise Fault(Party.HARNESS, f"{cause} Choose an earlier --turn.", stops_run=True)
+        self._stop(cause)
+
+    def _stop(self, obstacle: str) -> NoReturn:
+        self.obstacle = obstacle
+        raise Fault(Party.HARNESS, f"{obstacle} Choose an earlier --turn.", stops_run=True)
 
 
 def _since_last_reply(prompt: Prompt) -> Sequence[Message]:
     replies = (n for n, message in enumerate(prompt.messages, 1) if message.role == "assistant")
     return prompt.messages[max(replies, default=0) :]
+
+
+def _is_answered(turn: StoredTurn) -> bool:
+    """Whether the commands before this request had all ended. A limit may have cut them short."""
+    calls = turn.follows.step.get("tool_calls", ()) if turn.follows else ()
+    return len(turn.shown) >= max(len(calls), 1)
 
 
 def _wants_compaction(request: Request) -> bool:

@@ -187,6 +187,20 @@ class StoredAttempt:
         return replace(turn.reply, calls=()) if self.types else turn.reply
 
 
+def shown_since_last_turn(trajectory: Json) -> list[Message]:
+    """What its latest turn's conversation has after that reply."""
+    conversations = [trajectory, *trajectory.get("subagent_trajectories", ())]
+    tails = [one["steps"][n:] for one in conversations for n in _turn_places(one)[-1:]]
+    if not tails:
+        return []
+    last, *later = max(tails, key=lambda steps: _timestamp(steps[0]))
+    return _results(last) + [Message(step["source"], step["message"]) for step in later]
+
+
+def _turn_places(conversation: Json) -> list[int]:
+    return [n for n, step in enumerate(conversation["steps"]) if is_turn(step)]
+
+
 def _summary(system: Json, user: Json) -> Summary:
     if (context := system.get("extra", {}).get("context")) is None:
         return Summary(system["message"], None)

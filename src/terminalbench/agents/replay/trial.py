@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from terminalbench.core.errors import Fault, Party
+from terminalbench.core.errors import Fault
 from terminalbench.core.timers import running_time
 from terminalbench.models.model import Reply
 from terminalbench.sandbox.protocol import Backend
@@ -70,16 +70,13 @@ class ReplayedTrial(Trial):
     async def advance(self, stop_reason: StopReason) -> bool:
         if self._deadline is None:
             return False
-        self.replayer.end_step(f"The agent stopped ({stop_reason})")
+        self.replayer.end_step(StopReason.TIMEOUT if self.clock.expired else stop_reason)
         goes_on = await super().advance(stop_reason)
         self.replayer.graded(self._record.results[-1].verdict.reward, goes_on=goes_on)
         return goes_on
 
     async def abandon(self, fault: Fault) -> TrialRecord:
-        if fault.party is Party.AGENT and (turn := self.replayer.next_turn):
-            # The stored attempt got past this, so it is no failure of the model's.
-            fault = Fault(Party.HARNESS, f"The replay did not come to turn {turn.number}. {fault}")
-        return await super().abandon(fault)
+        return await super().abandon(self.replayer.blame(fault))
 
 
 def _joined(first: Observation, second: Observation) -> Observation:

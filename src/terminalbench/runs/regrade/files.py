@@ -17,7 +17,7 @@ from terminalbench.trial.trial import AgentInfo, Trial
 
 
 @dataclass
-class _Replay:
+class _Restorer:
     """This stands in for the agent, and does at once all that it did to the files."""
 
     original: Try
@@ -47,12 +47,12 @@ class _Replay:
         await files.restore(trial.sandbox, trial.task)
 
 
-async def replay(setup: TrialSetup, task: Task, original: Try) -> tuple[Path, TrialRecord]:
+async def grade_files(setup: TrialSetup, task: Task, original: Try) -> tuple[Path, TrialRecord]:
     """The new grading's folder, and its record, which is not yet stored. Raises `NotRestored`."""
     # Putting the files back is no agent's work, and they are stored already.
     settings = replace(setup.settings, agent_timeout=1e9, max_agent_timeout=None, keep_changes_mb=0)
     setup = replace(setup, settings=replace(settings, bundle=None, inputs=AgentInputs()))
-    folder, agent = next_numbered(original.folder, "regrade"), _Replay(original)
+    folder, agent = next_numbered(original.folder, "regrade"), _Restorer(original)
     async with setup.backends[task.id].reserve(task):
         trial = setup.trial(task, folder, AgentInfo(agent.name, agent.version))
         graded = await attempt(agent, trial)
@@ -60,15 +60,17 @@ async def replay(setup: TrialSetup, task: Task, original: Try) -> tuple[Path, Tr
         raise agent.refusal
     first = original.gradings[0][1].conditions
     of_the_agent = {name: getattr(first, name) for name in ("agent_timeouts", "translations")}
-    return folder, replace(graded, conditions=replace(graded.conditions, **of_the_agent))
+    return folder, replace(
+        graded, conditions=replace(graded.conditions, **of_the_agent, regraded="files")
+    )
 
 
 def obstacle(task: Task, original: Try) -> str | None:
     """Why the tests cannot be run on a copy at all."""
-    if len(task.steps) > 1:
-        return "it has several steps, and only the files after the last are kept"
     if _failure_before_tests(original):
         return None
+    if len(task.steps) > 1:
+        return "it has several steps, and only the files after the last are kept"
     [step], compose = task.steps, task.environment.compose
     parts: list[Artifact | Hook] = [*step.artifacts, *step.verifier.collect]
     if compose and any(part.service not in (None, compose.service) for part in parts):
@@ -86,7 +88,7 @@ def missing_from_copy(task: Task, original: Try) -> str | None:
     if _failure_before_tests(original):
         return None
     if (changes := original.gradings[0][1].changes) and changes.processes:
-        running = ", ".join(changes.processes[:3])
+        running = ", ".join(line[:60] for line in changes.processes[:3])
         return f"the tests may need live processes, which are not kept: {running}"
     if (compose := task.environment.compose) and len(compose.services) > 1:
         return "the tests may need its other services, whose state is not kept"

@@ -11,18 +11,18 @@ from pathlib import Path
 
 from terminalbench.core.aio import for_each
 from terminalbench.runs.executors import local_concurrency
+from terminalbench.runs.plan import Plan
 from terminalbench.runs.records import Try, last_finished, numbered, write_result
-from terminalbench.runs.replay import replay
-from terminalbench.runs.setup import TrialSetup
+from terminalbench.runs.regrade.choice import NotRegraded, grade_again
+from terminalbench.runs.setup import RunSetup
 from terminalbench.runs.store import AWAITING, RunStore
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import CONSEQUENCES, Blame
-from terminalbench.trial.snapshot import NotRestored
 
 log = logging.getLogger(__name__)
 
 
-async def regrade_awaiting(setup: TrialSetup, store: RunStore) -> str | None:
+async def regrade_awaiting(setup: RunSetup, store: RunStore) -> str | None:
     """Gives the reason if the run cannot go on, since it would pay for those attempts again."""
     root = store.directory / AWAITING
     if not root.is_dir():
@@ -35,20 +35,22 @@ async def regrade_awaiting(setup: TrialSetup, store: RunStore) -> str | None:
     async def work(item: tuple[Task, Path]) -> None:
         task, folder = item
         try:
-            if task.id not in refused and (fault := await _regrade(setup, task, folder)):
+            if task.id not in refused and (
+                fault := await _regrade(setup, store.plan, task, folder)
+            ):
                 stopped.append(
                     f"An attempt at {task.id} could not be regraded: {fault.message}\n"
                     f"Resume to try again. To run its attempts anew, first remove {folder.parent}."
                 )
                 return
-        except NotRestored as refusal:
-            refused[task.id] = refusal.message
+        except NotRegraded as refusal:
+            refused[task.id] = str(refusal)
         left[task.id] -= 1
         if left[task.id]:
             return
         if task.id in refused:  # All of them, or only some would get a second chance.
             cause = setup.settings.redactor.text(refused[task.id])
-            log.warning("%s is run again, since an attempt cannot be regraded. %s", task.id, cause)
+            log.warning("%s is run again, since an attempt cannot be regraded: %s.", task.id, cause)
             folder.parent.rename(dropped := root / f".{folder.parent.name}")
             shutil.rmtree(dropped)
         else:
@@ -62,13 +64,23 @@ async def regrade_awaiting(setup: TrialSetup, store: RunStore) -> str | None:
     return None
 
 
-async def _regrade(setup: TrialSetup, task: Task, folder: Path) -> Blame | None:
-    """Gives the fault that kept the tests from the agent's files, if one did."""
-    original = last_finished([*map(Try.read, numbered(folder, "try"))])
-    if not original or original.gradings[-1][1].is_unfinished:
+def finished_try(folder: Path) -> Try | None:
+    """That of an awaiting attempt. Without one, the attempt is run and not regraded."""
+    last = last_finished([*map(Try.read, numbered(folder, "try"))])
+    return last if last and not last.gradings[-1][1].is_unfinished else None
+
+
+async def _regrade(setup: RunSetup, plan: Plan, task: Task, folder: Path) -> Blame | None:
+    """Gives the fault that kept the tests from the agent's work, if one did."""
+    if not (original := finished_try(folder)):
         return None
+
+    async def with_agent() -> RunSetup:
+        await setup.prepare()  # A run on a cluster has not done that here.
+        return setup
+
     for _ in range(setup.config.max_retries + 1):
-        place, graded = await replay(setup, task, original)
+        place, graded = await grade_again(setup, plan, task, original, with_agent)
         if not (graded.fault and graded.is_unfinished):
             write_result(place, graded, setup.settings.redactor)
             return None

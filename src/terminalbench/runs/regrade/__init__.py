@@ -1,0 +1,1 @@
+"""This gives stored attempts the verdict of other tests, with no model call."""
