@@ -33,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="HARNESS",
         nargs="?",
         help="oracle (the default), nop, terminus2, tools, codex, claude_code, mini_swe_agent, "
-        "command, FILE.yaml or FILE.py:Class; several, joined by commas, are compared",
+        "command, harbor:NAME, FILE.yaml, FILE.py:Class or module:Class; several, joined by "
+        "commas, are compared",
     )
     add(
         "model",

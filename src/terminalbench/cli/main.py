@@ -45,7 +45,7 @@ COMMANDS = {
     "schema": ("cli.schema", "Print the JSON Schema of a task format, for an editor"),
     "datasets": ("cli.datasets", "List the datasets that can be named"),
     "tasks": ("cli.tasks", "List a dataset's tasks"),
-    "image": ("cli.image", "Import, list, pull or prune images"),
+    "image": ("cli.image", "Pull, import, export, list or prune images"),
     "doctor": ("cli.doctor", "Say what works on this machine, and how to fix the rest"),
     "clean": ("cli.clean", "Remove what killed runs left behind"),
     "completion": ("cli.completion", "Print a script that completes commands in bash or zsh"),

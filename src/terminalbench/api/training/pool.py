@@ -58,7 +58,7 @@ class Pool:
         await self._source.prepare(task_id, count)
 
     async def reset(self, start: str | Snapshot) -> Episode:
-        """An episode of that task, or with that snapshot's files. Its clock starts now."""
+        """An episode of that task, or in that snapshot's state. Its clock runs from now."""
         return await self._source.reset(start)
 
     async def reset_batch(self, starts: Iterable[str | Snapshot]) -> "Batch":
