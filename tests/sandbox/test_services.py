@@ -1,5 +1,6 @@
 """A task's services behave alike on the native sandbox and on Docker."""
 
+import asyncio
 import json
 import os
 import socket
@@ -229,3 +230,14 @@ async def test_services_have_dockers_names_volumes_and_restarts(backend, tmp_pat
     nested = "seed" if backend.name == "native" else ""  # Docker has a volume for each source.
     seen = f"beside again 1 seed given {nested} word apart nameserver 127.0.0.11"
     assert agent.result.output.split() == seen.split()
+
+
+@pytest.mark.slow
+async def test_a_frequent_health_check_is_not_taken_for_a_services_own_work(
+    backend, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("terminalbench.sandbox.commands._LISTEN_SECONDS", 3600)
+    often = {"test": ["CMD", "sleep", "0.3"], "interval": "100ms"}
+    task = compose_task(tmp_path / "task", {"worker": IDLE | {"healthcheck": often}})
+    async with asyncio.timeout(100):
+        assert (await attempt_task(backend, task, Script(SOLVE))).reward == 1

@@ -13,6 +13,15 @@ listens() {
     return 1
 }
 
+# is_newcomer STAT: whether it descends from a command that entered after us, as a health check does.
+is_newcomer() {
+    local stat=$1 fields
+    while fields=(${stat##*) }) && ((fields[1])); do
+        read -r stat <"/proc/${fields[1]}/stat" || return 0
+    done
+    ((${stat%% *} > $$))
+}
+
 quiet=0 enough=4 limit=$1
 while ((quiet < enough && SECONDS < limit)); do
     ((quiet++))
@@ -20,7 +29,8 @@ while ((quiet < enough && SECONDS < limit)); do
         [[ $process != "/proc/$$" ]] && read -r stat <"$process/stat" || continue
         mapfile -d '' words <"$process/cmdline"
         # A script that sleeps for a few seconds is waiting for a server to come up.
-        [[ ${stat##*) } == [RD]* || ${words[*]} =~ ^sleep\ [0-9](\.[0-9]+)?s?$ ]] && quiet=0
+        [[ ${stat##*) } == [RD]* || ${words[*]} =~ ^sleep\ [0-9](\.[0-9]+)?s?$ ]] &&
+            ! is_newcomer "$stat" && quiet=0
     done 2>/dev/null
     read -rt 0.04 -u 3
     # A download looks idle for a while.
