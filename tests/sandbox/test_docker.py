@@ -68,6 +68,7 @@ def test_the_container_does_not_see_the_users_proxy(backend, tmp_path):
 async def test_a_daemon_that_takes_no_more_requests_is_not_the_agents_fault(
     backend, tmp_path, monkeypatch
 ):
+    backend.shared_sidecars.is_possible = False  # With one, the tests need no request.
     sandbox, command = await backend.start(Environment(BASE, network=NO_NETWORK)), Command(["true"])
     with monkeypatch.context() as outage:
         outage.setattr("terminalbench.sandbox.remote.sandbox._EXIT_TIMEOUT", 0.1)

@@ -113,9 +113,7 @@ def reached(attempt, phase="agent"):
 
 def test_public_is_the_internet_and_the_machines_mirror(backend, run, internet, tmp_path):
     open_ = ["http a.test", "tls c.test", f"http {world.OTHER}", "udp a.test", "http mirror.test"]
-    open_ += ["http six.test", "ping a.test"]
-    if backend.name == "native":  # Docker turns IPv6 off in the container.
-        open_.append(f"http {world.PUBLIC_6}")
+    open_ += ["http six.test", "ping a.test", f"http {world.PUBLIC_6}"]
     places = (world.PRIVATE, world.LINK_LOCAL, world.OWN, world.PRIVATE_6, "2001:db8::1")
     closed = [f"connect {host}" for host in (*places, "intranet.test", "private-six.test")]
     closed += [

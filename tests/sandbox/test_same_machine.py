@@ -43,6 +43,16 @@ MEANT = (
     # Here we do as current Docker does, and the tests' daemon may be older.
     r"call io_uring|/proc/interrupts|port on ::1|setting .*/disable_ipv6",
 )
+MEANT_WHEN_SHARED = (
+    # They lie on the container's file system, and not on the daemon's.
+    r"mount /etc/(hosts|resolv\.conf)",
+    # A newer daemon adds comments.
+    r"text of /etc/resolv\.conf",
+    # With version 1, the daemon gives a container no namespace for them.
+    r"tests: control groups",
+    # An older daemon turns IPv6 off in a network that it sets up.
+    r"port on ::1|setting .*/disable_ipv6",
+)
 DOCKERFILE = f"""FROM {BASE}
 USER ann
 WORKDIR /app/own
@@ -68,6 +78,15 @@ def context():
         tar.addfile(old)
     probe = Path(__file__).with_name("probe.pl")
     return Tree((Entry("old.tar", archive.getvalue()), Entry("probe.pl", probe)))
+
+
+def differences(one, other, meant):
+    is_meant = re.compile(rf"(\S+: )?({'|'.join(meant)})")
+    return "\n".join(
+        f"{name}: {one.get(name)!r} against {other.get(name)!r}"
+        for name in sorted({*one, *other})
+        if one.get(name) != other.get(name) and not is_meant.fullmatch(name)
+    )
 
 
 async def look(backend, network):
@@ -100,15 +119,18 @@ async def test_every_difference_is_meant(native, backend, network):
     if "CAP_MKNOD" not in native.machine.capabilities:  # With control groups version 2.
         for name in filter(re.compile(r".*: status Cap").match, dockers):
             dockers[name] = f"{int(dockers[name], 16) & ~CAP_MKNOD:016x}"
-    is_meant = re.compile(rf"(\S+: )?({'|'.join(MEANT)})")
-    differences = {
-        name: {"native": ours.get(name), "docker": dockers.get(name)}
-        for name in sorted({*ours, *dockers})
-        if ours.get(name) != dockers.get(name) and not is_meant.fullmatch(name)
-    }
-    assert not differences, "\n".join(f"{name}: {both}" for name, both in differences.items())
+    assert not (found := differences(ours, dockers, MEANT)), found
     # The probe ran to its end everywhere, so that the two do not merely fail alike.
     assert [value for name, value in ours.items() if name.endswith("call inotify")] == ["works"] * 5
     assert ours["root: programs in /scratch/plain"] == "Permission denied"
     assert ours["root: programs in /scratch/locked"] == "Read-only file system"
     assert ours["root: programs in /scratch/programs"] == ours["ann: socket ping"] == "works"
+
+
+@pytest.mark.parametrize("backend", ["docker"], indirect=True)
+async def test_on_docker_a_shared_sidecar_changes_nothing_else(backend):
+    shared = await look(backend, PUBLIC)
+    assert backend.shared_sidecars.is_possible
+    backend.shared_sidecars.is_possible = False
+    own = await look(backend, PUBLIC)
+    assert not (found := differences(own, shared, MEANT_WHEN_SHARED)), found

@@ -19,6 +19,7 @@ from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.platforms import machine_for
 from terminalbench.sandbox.docker.routing import Routing
+from terminalbench.sandbox.docker.shared_sidecar import SharedSidecars
 from terminalbench.sandbox.docker.single import SingleContainer
 from terminalbench.sandbox.docker.store import IDENTITY, DockerImages
 from terminalbench.sandbox.docker.volume_cache import VolumeCache
@@ -67,6 +68,7 @@ class DockerBackend(Backend):
         self.daemon = Daemon(
             engine, owner, cli, self.images, networks, volume_cache, routing, allow_host_access
         )
+        self.shared_sidecars = SharedSidecars(self.daemon)
         self._sweeping = asyncio.create_task(owner.sweep())
         self._plans: Once[ComposePlan] = Once()
         root = engine.info.get("DockerRootDir", "")
@@ -118,7 +120,7 @@ class DockerBackend(Backend):
 
             provider = ComposeProject(self.daemon, environment, await self._plan(environment))
         else:
-            provider = SingleContainer(self.daemon, environment)
+            provider = SingleContainer(self.daemon, environment, self.shared_sidecars)
         sandbox = RemoteSandbox(provider, compose.service if compose else None, self._guard)
         await self.track(sandbox, sandbox.start(environment.network, bundle))
         return sandbox

@@ -134,7 +134,7 @@ class ComposeProject:
                 self._up.cancel()
                 await asyncio.gather(self._up, return_exceptions=True)
             await self._router.remove()  # A network cannot go while it has a member.
-            async with self._sidecars.removing(None) if self._sidecars else nullcontext():
+            async with self._sidecars.removing() if self._sidecars else nullcontext():
                 await remove_labelled(self._engine, f"{TRIAL}={self._name}")
         finally:
             if self._init:

@@ -44,6 +44,10 @@ class Daemon:
         """The variables that Compose would give containers and builds, from the user's settings."""
         return list(proxy_variables(self.engine.endpoint, self.cli.environ))
 
+    @property
+    def has_every_limit(self) -> bool:
+        return all(map(self.engine.info.get, _CONTROLLERS.values()))
+
     def limits(self, declared: Resources) -> Limits:
         info = self.engine.info
         controllers = [name for name, key in _CONTROLLERS.items() if info.get(key)]

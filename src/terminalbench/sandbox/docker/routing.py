@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 from terminalbench.core.aio import Once
+from terminalbench.sandbox.docker.connection import DaemonStream
 from terminalbench.sandbox.docker.container import run_attached, volume_mounts
 from terminalbench.sandbox.docker.engine import Engine
 from terminalbench.sandbox.docker.owner import LABEL, Owner, remove_container
@@ -45,6 +46,27 @@ class Routing:
 
         return await self._images.get("empty", obtain)
 
+    async def start_container(
+        self,
+        name: str,
+        steps: Sequence[netlink.NetlinkStep],
+        host: Mapping[str, Any],
+        endpoints: Mapping[str, Any] | None = None,
+        hostname: str = "",
+    ) -> DaemonStream:
+        """`host` has its network's settings, as in Docker's `HostConfig`."""
+        image = await self.image()
+        mounts = volume_mounts(await self.volume_cache.volumes(image))
+        rights = {"CapDrop": ["ALL"], "CapAdd": ["NET_ADMIN", "NET_RAW"]}
+        config = {
+            "Image": image,
+            "Hostname": hostname,
+            "Entrypoint": [*PROGRAM, *RouterTunnel.arguments(steps)],
+            "Labels": self.owner.labels("router"),
+            "HostConfig": {"Mounts": mounts, **rights, **host},
+        }
+        return await run_attached(self.engine, name, config, endpoints=endpoints)
+
     @asynccontextmanager
     async def for_build(self, policy: NetworkPolicy) -> AsyncIterator["RouterContainer"]:
         """A container whose network a build's steps can join."""
@@ -75,30 +97,14 @@ class RouterContainer:
         endpoints: Mapping[str, Any] | None = None,
         hostname: str = "",
     ) -> None:
-        """`host` has its network's settings, as in Docker's `HostConfig`."""
-        routing = self._routing
-        image = await routing.image()
-        mounts = volume_mounts(await routing.volume_cache.volumes(image))
-        rights = {"CapDrop": ["ALL"], "CapAdd": ["NET_ADMIN", "NET_RAW"]}
-        config = {
-            "Image": image,
-            "Hostname": hostname,
-            "Entrypoint": [*PROGRAM, *RouterTunnel.arguments(steps)],
-            "Labels": routing.owner.labels("router"),
-            "HostConfig": {"Mounts": mounts, **rights, **host},
-        }
-        self._is_made = True
-        stream = await run_attached(routing.engine, self.name, config, endpoints=endpoints)
+        routing, self._is_made = self._routing, True
+        stream = await routing.start_container(self.name, steps, host, endpoints, hostname)
         self._tunnel = RouterTunnel(stream, routing.uplink, policy)
         await self._tunnel.open()
 
     def set_policy(self, policy: NetworkPolicy) -> None:
         if self._tunnel:
             self._tunnel.router.set_policy(policy)
-
-    def switch_device(self, *, up: bool) -> None:
-        if self._tunnel:
-            self._tunnel.switch_device(up=up)
 
     @property
     def has_ended(self) -> bool:

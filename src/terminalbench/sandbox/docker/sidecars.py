@@ -1,4 +1,4 @@
-"""Sidecars are our own containers beside the agent's.
+"""Sidecars are our own containers beside the agent's, where it cannot have a shared sidecar.
 
 The file server and the tests enter the sandbox from the privileged sidecar, which alone has the
 capabilities to do so. The agent's container keeps Docker's defaults, and so does whatever anyone
@@ -19,16 +19,21 @@ from terminalbench.sandbox.docker.container import DockerContainer, run_attached
 from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.owner import remove_container
-from terminalbench.sandbox.docker.routing import RouterContainer
+from terminalbench.sandbox.network.netlink import NetlinkStep
 from terminalbench.sandbox.remote import tunnel
 from terminalbench.sandbox.remote.provider import Exec
 from terminalbench.sandbox.toolkit import TOOLS
 
 _MARGIN = 60  # Podman takes that time after it has made the container's layer.
-_CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT", SEAL)
+CAPABILITIES = ("CAP_SYS_ADMIN", "CAP_SYS_PTRACE", "CAP_SYS_CHROOT", SEAL)
 # What the tests must have as the agent has it.
 _SHARED = """DeviceCgroupRules DeviceRequests Devices GroupAdd Memory MemorySwap NanoCpus PidsLimit
     Privileged Ulimits UsernsMode CpusetCpus""".split()  # noqa: SIM905
+
+
+def before_creation(container: Mapping[str, Any]) -> float:
+    """A time before a container, as the daemon describes it, had any files of its own."""
+    return datetime.fromisoformat(container["Created"]).timestamp() - _MARGIN
 
 
 class Sidecars:
@@ -45,12 +50,12 @@ class Sidecars:
         """Start the privileged sidecar. It runs the file server, and ends if that is killed."""
         described = await self._engine.call("GET", f"containers/{self._agent.id}/json")
         theirs = described["HostConfig"]
-        self.agent_created = datetime.fromisoformat(described["Created"]).timestamp() - _MARGIN
+        self.agent_created = before_creation(described)
         if theirs["PidMode"] not in ("", "private"):  # Its first process would be another's.
             raise Fault(Party.TASK, "The agent's service cannot share another's processes (`pid`).")
         host: dict[str, Any] = {key: theirs[key] for key in _SHARED if theirs.get(key)} | {
             "PidMode": f"container:{self._agent.id}",
-            "CapAdd": [*_CAPABILITIES, *(theirs["CapAdd"] or ())],
+            "CapAdd": [*CAPABILITIES, *(theirs["CapAdd"] or ())],
             "SecurityOpt": self._daemon.security_options(sidecar=True),
         }
         for limit in host.get("Ulimits", ()):  # Podman gives a name that it will not take.
@@ -83,11 +88,15 @@ class Sidecars:
         name, host = self._daemon.owner.new_name(), {"CapDrop": ["ALL"]}
         return await self._start(name, "tunnel", tunnel.PROGRAM, {}, host)
 
+    async def start_router(self, steps: Sequence[NetlinkStep]) -> DaemonStream:
+        self._names.append(name := self._daemon.owner.new_name())
+        host = {"NetworkMode": f"container:{self._agent.id}"}
+        return await self._daemon.routing.start_container(name, steps, host)
+
     @asynccontextmanager
-    async def removing(self, router: RouterContainer | None) -> AsyncIterator[None]:
+    async def removing(self) -> AsyncIterator[None]:
         """Remove the sidecars while this block removes the agent's container."""
-        ours = (remove_container(self._engine, name) for name in self._names)
-        removals = asyncio.gather(*ours, *([router.remove()] if router else []))
+        removals = asyncio.gather(*(remove_container(self._engine, name) for name in self._names))
         try:
             if self._engine.is_podman:  # It keeps a container that another depends on.
                 await asyncio.wait([removals])

@@ -1,7 +1,6 @@
 """Most sandboxes are one container, which ends and is removed when this process ends."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,15 @@ from terminalbench.sandbox.docker.daemon import Daemon
 from terminalbench.sandbox.docker.engine import EngineError
 from terminalbench.sandbox.docker.mounts import user_mounts
 from terminalbench.sandbox.docker.owner import remove_container
-from terminalbench.sandbox.docker.routing import RouterContainer
+from terminalbench.sandbox.docker.shared_sidecar import SharedSidecars, SidecarShare
 from terminalbench.sandbox.docker.sidecars import Sidecars
 from terminalbench.sandbox.docker.store import IDENTITY
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.protocol import Limits, RefusedConnection
 from terminalbench.sandbox.remote.provider import OpenedContainer
+from terminalbench.sandbox.remote.tunnel import RouterTunnel
+from terminalbench.sandbox.system_files import network_files
 from terminalbench.sandbox.toolkit import TOOLS
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment
@@ -27,14 +28,14 @@ from terminalbench.tasks.task import Environment
 class SingleContainer:
     """This `ContainerProvider` runs one container through the Engine API."""
 
-    def __init__(self, daemon: Daemon, environment: Environment) -> None:
+    def __init__(self, daemon: Daemon, environment: Environment, shared: SharedSidecars) -> None:
+        self._shared = shared
         self._daemon, self._engine, self._environment = daemon, daemon.engine, environment
         self._name = daemon.owner.new_name()
         self._labels = daemon.owner.labels("sandbox")
-        self._is_made = False
-        self._router: RouterContainer | None = None
+        self._router: RouterTunnel | None = None
         self._init: DaemonStream | None = None
-        self._sidecars: Sidecars | None = None
+        self._sidecars: Sidecars | SidecarShare | None = None
 
     async def open(self, bundle: Path | None) -> OpenedContainer:
         engine, environment = self._engine, self._environment
@@ -45,8 +46,15 @@ class SingleContainer:
         launch = self._daemon.launch(environment, image)
         limits = self._daemon.limits(environment.resources)
         mounts = await user_mounts(self._daemon, environment.mounts, image["Id"])
-        self._is_made = True
+        container = DockerContainer(engine, self._name, launch.env, launch.workdir, launch.user)
+        texts = network_files(self._hosts(launch), self._nameservers)
+        # Only the daemon can give the tests GPUs, or put those files over another mount.
+        is_covered = {"/etc", *texts} & {*environment.mounts, *environment.tmpfs}
+        share = None if environment.gpus or is_covered else await self._shared.join(image)
+        self._sidecars = share or Sidecars(self._daemon, container, image["Id"])
         config = self._config(image["Id"], cached, launch, limits)
+        # Setting up even the network `none` can take the daemon longer than all the rest.
+        config["NetworkDisabled"] = bool(share)
         config["HostConfig"]["Mounts"] += (mount.for_engine() for mount in mounts)
         try:
             self._init = await run_attached(engine, self._name, config, environment.platform)
@@ -54,8 +62,9 @@ class SingleContainer:
             if "unable to find user" in error.said or "unable to find group" in error.said:
                 raise Fault(Party.TASK, f"The sandbox cannot start: {error.said}.") from None
             raise
+        if share:
+            await share.prepare(self._name, launch.env, limits, texts)
         files = placed_files(environment, launch)
-        container = DockerContainer(engine, self._name, launch.env, launch.workdir, launch.user)
         # A tmpfs has a mode of its own, and may be read-only.
         mounted = (
             *environment.mounts,
@@ -74,7 +83,6 @@ class SingleContainer:
             environment.gpus,
             bool(bundle),
         )
-        self._sidecars = Sidecars(self._daemon, container, image["Id"])
         facts = (image[IDENTITY], launch, limits, folders, files, tuple(environment.mounts))
         known = None if launch.service else repr(layout)
         return OpenedContainer(
@@ -86,38 +94,44 @@ class SingleContainer:
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         if self._router:
-            self._router.set_policy(policy)
+            self._router.router.set_policy(policy)
             self._router.switch_device(up=not policy.is_off)
         elif not policy.is_off:
-            self._router = RouterContainer(self._daemon.routing)
-            host = {"NetworkMode": f"container:{self._name}"}
-            await self._router.start(policy, netlink.own_namespace(), host)
+            assert self._sidecars
+            stream = await self._sidecars.start_router(netlink.own_namespace())
+            self._router = RouterTunnel(stream, self._daemon.routing.uplink, policy)
+            await self._router.open()
 
     def refusals(self) -> Mapping[RefusedConnection, int]:
-        return self._router.refusals() if self._router else {}
+        return self._router.router.refusals() if self._router else {}
 
     def has_lost_network(self) -> bool:
         return bool(self._router and self._router.has_ended)
 
     async def remove(self) -> None:
         try:
-            if self._is_made:
-                async with (
-                    self._sidecars.removing(self._router) if self._sidecars else nullcontext()
-                ):
+            if self._sidecars:
+                async with self._sidecars.removing():
                     await remove_container(self._engine, self._name)
         finally:
-            if self._init:
-                self._init.close()
+            for stream in (self._router, self._init):
+                if stream:
+                    stream.close()
+
+    @property
+    def _nameservers(self) -> list[str]:
+        return list(self._environment.dns or [netlink.NAMESERVER])
+
+    def _hosts(self, launch: Launch) -> list[tuple[str, str]]:
+        hosts = dict(self._environment.extra_hosts)
+        own = "127.0.1.1" if self._environment.network.is_off else netlink.ADDRESS
+        hosts.setdefault(launch.hostname, own)
+        return [*hosts.items()]
 
     def _config(
         self, image: str, cached: Mapping[str, str], launch: Launch, limits: Limits
     ) -> dict[str, Any]:
         environment = self._environment
-        hosts = dict(environment.extra_hosts)
-        hosts.setdefault(
-            launch.hostname, "127.0.1.1" if environment.network.is_off else netlink.ADDRESS
-        )
         pinned = [
             {"Type": "volume", "Target": path, "VolumeOptions": {"Labels": self._labels}}
             for path in PINNED_FOLDERS
@@ -128,8 +142,8 @@ class SingleContainer:
             "Mounts": [*volume_mounts(cached), *pinned],
             "Tmpfs": {path: ",".join(options) for path, options in environment.tmpfs.items()},
             "NetworkMode": "none",
-            "ExtraHosts": [f"{name}:{address}" for name, address in hosts.items()],
-            "Dns": list(environment.dns or [netlink.NAMESERVER]),
+            "ExtraHosts": [f"{name}:{address}" for name, address in self._hosts(launch)],
+            "Dns": self._nameservers,
             "SecurityOpt": self._daemon.security_options(),
             "NanoCpus": int((limits.cpus or 0) * 1e9),
             "Memory": memory,

@@ -1,12 +1,32 @@
-"""A random delimiter tells our scripts' own lines from the output around them."""
+"""Our scripts mark the parts of a stream: with a random delimiter, or as frames with a header."""
 
 import os
 import re
-from collections.abc import Callable
+import struct
+from collections.abc import AsyncIterator, Callable
 
 from terminalbench.sandbox.protocol import Sink
+from terminalbench.sandbox.remote.provider import Stream
 
 _MAX_DIGITS = 12
+_HEADER = struct.Struct("!BII")
+
+
+def write_frame(stream: Stream, kind: int, number: int, data: bytes) -> None:
+    stream.write(_HEADER.pack(kind, number, len(data)) + data)
+
+
+async def read_frames(stream: Stream, errors: Sink) -> AsyncIterator[tuple[int, int, bytes]]:
+    """The kind, number and data of each frame in the stream's standard output."""
+    held = bytearray()
+    while piece := await stream.read():
+        (held.extend if piece[0] == 1 else errors)(piece[1])
+        while len(held) >= _HEADER.size:
+            kind, number, size = _HEADER.unpack_from(held)
+            if len(held) < (end := _HEADER.size + size):
+                break
+            yield kind, number, bytes(held[_HEADER.size : end])
+            del held[:end]
 
 
 def new_delimiter() -> str:

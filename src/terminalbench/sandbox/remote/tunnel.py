@@ -7,7 +7,6 @@ under way, so a slow reader holds up no other connection and fills nobody's memo
 
 import asyncio
 import socket
-import struct
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,13 +17,13 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.network.uplink import Uplink
+from terminalbench.sandbox.remote.framing import read_frames, write_frame
 from terminalbench.sandbox.remote.provider import Stream
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 from terminalbench.tasks.network import NetworkPolicy
 
 PROGRAM = TOOLS.program("perl", "-f", f"{MOUNT}/scripts/tunnel.pl")
 
-_HEADER = struct.Struct("!BII")
 _PIECE = 2**18
 _PIECES_UNDER_WAY = 8
 
@@ -65,7 +64,7 @@ class Tunnel:
         self._reader: asyncio.Task[None] | None = None
 
     async def open(self) -> int:
-        frames = self._frames()
+        frames = read_frames(self._stream, self._said)
         async for _, port, _ in frames:
             self._reader = asyncio.create_task(self._dispatch(frames))
             return port
@@ -81,21 +80,10 @@ class Tunnel:
         self._stream.close()
 
     def _send(self, kind: _FrameKind, number: int, data: bytes = b"") -> None:
-        self._stream.write(_HEADER.pack(kind, number, len(data)) + data)
+        write_frame(self._stream, kind, number, data)
 
     def _netlink_received(self, datagram: bytes) -> None:
         """Only a router's script sends any."""
-
-    async def _frames(self) -> AsyncIterator[tuple[int, int, bytes]]:
-        held = bytearray()
-        while piece := await self._stream.read():
-            (held.extend if piece[0] == 1 else self._said)(piece[1])
-            while len(held) >= _HEADER.size:
-                kind, number, size = _HEADER.unpack_from(held)
-                if len(held) < (end := _HEADER.size + size):
-                    break
-                yield kind, number, bytes(held[_HEADER.size : end])
-                del held[:end]
 
     async def _dispatch(self, frames: AsyncIterator[tuple[int, int, bytes]]) -> None:
         try:

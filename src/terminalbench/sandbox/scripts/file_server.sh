@@ -126,7 +126,7 @@ stamps() {
 load() {
     local path text
     for path in /proc/stat /proc/[0-9]*/task/*/{stat,schedstat} \
-        {/sys/fs/cgroup,/proc/$$/fd/5}/{cpu.stat,cpuacct/cpuacct.usage}; do
+        {/sys/fs/cgroup,/proc/$$/fd/5}/{cpu.stat,cpuacct/cpuacct.usage} /proc/$$/fd/8/cpuacct.usage; do
         [[ $path == /proc/$$/task/* ]] && continue
         text=
         read -rd '' -n "$1" text <"$path"
@@ -161,10 +161,10 @@ processes() {
 stop() { "${shell[@]}" "$kit/s5s/s2p" session "$1"; }
 
 # oom_kills: count them in the sandbox, and in the privileged sidecar, whose control group
-# enter.sh opened.
+# enter.sh or launcher.pl opened.
 oom_kills() {
     local file name count
-    for file in {/sys/fs/cgroup,/proc/$$/fd/5}/{memory.events,memory/memory.oom_control}; do
+    for file in {/sys/fs/cgroup,/proc/$$/fd/5}/{memory.events,{memory/,}memory.oom_control}; do
         while read -r name count; do [[ $name == oom_kill ]] && echo "$count"; done <"$file"
     done
 }
