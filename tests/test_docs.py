@@ -37,7 +37,7 @@ def test_a_guides_commands_run(native, tmp_path, guide):
 
 def test_every_link_leads_to_a_file_and_a_heading():
     broken = []
-    for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]:
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
@@ -50,3 +50,9 @@ def test_every_link_leads_to_a_file_and_a_heading():
 def test_every_source_file_that_the_architecture_names_exists():
     named = re.findall(r"`((?!tests/)[\w/]+\.py)`", (ROOT / "docs/architecture.md").read_text())
     assert named and [n for n in named if not (ROOT / "src/terminalbench" / n).exists()] == []
+
+
+def test_the_architecture_lists_each_stored_format_once():
+    name = re.compile(r"terminalbench\.[\w-]+\.v\d+")
+    written = {n for file in ROOT.glob("src/**/*.py") for n in name.findall(file.read_text())}
+    assert sorted(name.findall((ROOT / "docs/architecture.md").read_text())) == sorted(written)

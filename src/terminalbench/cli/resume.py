@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = "As RUN, a file in the results' folder `experiments` resumes all of its runs."
+    parser.epilog = "RUN may also be results/experiments/ID.json, to resume all of its runs."
     add_run_arguments(parser)
     add_settings(parser, lambda _, setting: setting.effect is Effect.NONE)
 
