@@ -28,14 +28,11 @@ def test_a_command_still_hears_that_a_program_failed(tmp_path):
     assert ignoring.stderr == usual.stderr
 
 
-def test_a_worker_of_ray_still_gets_exit_codes(monkeypatch):
-    async def attempt(self, order):
-        return subprocess.call(["false"])
-
-    monkeypatch.setattr(worker._Worker, "_attempt", attempt)
-    worker._resident.cache_clear()
+async def test_a_worker_of_ray_still_gets_exit_codes():
     before = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     try:
-        assert worker.carry_out(None) == 1
+        assert subprocess.call(["false"]) == 0
+        async with worker.Worker().stack:
+            assert subprocess.call(["false"]) == 1
     finally:
         signal.signal(signal.SIGCHLD, before)
