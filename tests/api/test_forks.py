@@ -1,6 +1,7 @@
 import asyncio
 import os
 import pickle
+from dataclasses import replace
 
 import pytest
 
@@ -12,11 +13,11 @@ SHELL_STATE = """
 mkdir -p 'a b'/c; cd /tmp; pushd '/app/a b' >/dev/null; export MINE='one
 two'; plain=2; declare -A table=([k]=v); declare -r fixed=3; unset HOSTNAME; alias hi='echo hi'
 twice() { echo "$1$1"; }; umask 027; shopt -s extglob; set -o pipefail -u; set -- x 'y z'
-trap 'echo bye' EXIT; PS1='mine> '
+trap 'echo bye' EXIT; PS1='mine> '; hash -p /bin/cat remembered
 """
 SHOW = (
-    'echo "$? $PWD $(dirs) $MINE $plain ${table[k]} ${HOSTNAME-unset} $2"; hi; twice a; umask;'
-    "printenv MINE; declare -p fixed; trap; shopt extglob; echo $SHELLOPTS; history | cut -c8-"
+    'echo "$? $_ $PWD $(dirs) $MINE $plain ${table[k]} ${HOSTNAME-unset} $2"; hi; twice a; umask;'
+    "printenv MINE; declare -p fixed; trap; hash -t remembered; shopt extglob; echo $SHELLOPTS; history | cut -c8-"
 )
 COUNTER = """cat > count.py <<E
 import http.server
@@ -51,7 +52,9 @@ async def test_a_fork_has_the_shell_the_screen_and_the_trajectory(backend, tmp_p
             look = await each.step()
             assert (look.screen, look.new_output) == (before.screen, None)
         shown = [(await each.run(SHOW)).output for each in episodes]
-        assert shown[0].startswith("3 /app/a b /app/a b /tmp one\ntwo 2 v unset y z\nhi\naa\n0027")
+        assert shown[0].startswith(
+            "3 unended /app/a b /app/a b /tmp one\ntwo 2 v unset y z\nhi\naa\n0027"
+        )
         assert shown[0] == shown[1] == shown[2]
         results = [await each.finish() for each in episodes]
     steps = [result.trajectory["steps"] for result in results]
@@ -169,6 +172,75 @@ async def test_a_server_is_forked_with_what_it_remembers(native, tmp_path):
         seen = [await each.run(f"ls; cat key when log; {ASK}") for each in (first, second)]
         assert seen[0].output == seen[1].output and seen[0].output.endswith("count 3\n")
         assert [(await each.finish()).reward for each in (first, second)] == [1, 1]
+
+
+async def test_a_replayed_fork_is_forked_again(native, tmp_path):
+    async with pool_of(native, harbor_task(tmp_path / "task")) as pool:
+        episode = await pool.reset("task")
+        key = (await episode.run("echo $SRANDOM > key; cat key; sleep 0.1")).output
+        await episode.run("sleep 99 & printf unended")
+        await (await episode.fork()).close()
+        for _ in range(2):
+            episode = await episode.fork()
+        assert (await episode.run("kill -0 %1 && cat key")).output == key
+
+
+@pytest.mark.parametrize("number", ["4", "$SRANDOM"])
+async def test_a_copy_is_replayed_while_its_shell_is_busy(native, tmp_path, number):
+    async with pool_of(native, harbor_task(tmp_path / "task")) as pool:
+        episode = await pool.reset("task")
+        await episode.run(f"n={number}; printf '%s\\n' {{1..99}} $SRANDOM")
+        now = await episode.snapshot()
+        actions = tuple(replace(one, began=one.began - 3600) for one in now.actions)
+        episode = await pool.reset(replace(now, actions=actions, taken=now.taken - 3600))
+        await episode.step("read -r m; echo $n$m > answer\n", wait=0.1)
+        async with asyncio.timeout(60):  # And not the hour for which the snapshot was kept.
+            if number == "4":
+                second = await episode.fork()
+                await second.step("2\n", wait=20, until_idle=True)
+                assert (await second.finish()).reward == 1
+            else:
+                with pytest.raises(tb.ForkError, match="shell: `declare -- n="):
+                    await episode.fork()
+
+
+async def test_a_replay_that_cannot_be_checked_is_an_error(native, tmp_path, monkeypatch):
+    monkeypatch.setattr("terminalbench.trial.terminal.cast.MAX_RECORDED", 1000)
+    async with pool_of(native, harbor_task(tmp_path / "task")) as pool:
+        episode = await pool.reset("task")
+        await episode.run("echo {1..999}; sleep 99 & echo $SRANDOM")
+        with pytest.raises(tb.ForkError, match="printed too much"):
+            await episode.fork()
+
+
+def task_with_entrypoint(folder, then):
+    script = f"#!/bin/bash\necho $SRANDOM > /app/key; touch /app/same /app/at$SRANDOM; {then}\n"
+    return harbor_task(
+        folder,
+        dockerfile='COPY start /start\nENTRYPOINT ["bash", "/start"]',
+        files={"environment/start": script},
+    )
+
+
+async def test_what_an_entrypoint_made_is_forked(native, tmp_path):
+    task = task_with_entrypoint(tmp_path / "task", 'exec "$@"')
+    async with pool_of(native, task, results_dir=tmp_path / "logs") as pool:
+        first = await pool.reset("task")
+        shown = (await first.run("ls; cat key")).output
+        shared = await first.fork()
+        copied = await pool.reset(await shared.snapshot())
+        await first.run("sleep 99 &")
+        for each in (shared, copied, await first.fork()):
+            assert (await each.run("ls; cat key")).output == shown
+            await each.finish()
+            assert "/app/same" not in (each.directory / "changes.json").read_text()
+
+
+async def test_an_entrypoint_that_runs_on_must_repeat_its_files(native, tmp_path):
+    async with pool_of(native, task_with_entrypoint(tmp_path / "task", "sleep 99")) as pool:
+        episode = await pool.reset("task")
+        with pytest.raises(tb.ForkError, match="differ in /app/at"):
+            await episode.fork()
 
 
 @pytest.mark.parametrize(

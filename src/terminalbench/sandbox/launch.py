@@ -15,7 +15,8 @@ HOST_STAND_IN = "debian:12-slim"
 PINNED_FOLDERS = (TESTS_DIR, posixpath.dirname(REWARD_DIR), REWARD_DIR)
 """Mount points in the agent's view, so that it cannot move or replace the verifier's paths."""
 
-_IDLE = {("sh", "-c", "sleep infinity"), ("sleep", "infinity"), ("tail", "-f", "/dev/null")}
+KEEP_ALIVE = {("sh", "-c", "sleep infinity"), ("sleep", "infinity"), ("tail", "-f", "/dev/null")}
+"""These commands do nothing but keep a container running."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ def plan_launch(environment: Environment, image: Mapping[str, Any]) -> Launch:
         workdir=_absolute(environment.workdir or image.get("WorkingDir") or ""),
         user=environment.user or image.get("User") or "0",
         hostname=hostname,
-        service=() if service in _IDLE else service,
+        service=() if service in KEEP_ALIVE else service,
         volumes=tuple(map(_absolute, image.get("Volumes") or ())),
     )
 

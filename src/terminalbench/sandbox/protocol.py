@@ -318,6 +318,14 @@ class StopsServices(Protocol):
 
 
 @runtime_checkable
+class TracksEntrypoint(Protocol):
+    """Such a sandbox knows which files its entrypoint made before `mark`."""
+
+    async def changes_since_start(self, archive: IO[bytes], limit: int) -> Changes:
+        """Like `changes`, but counted from before the entrypoint began."""
+
+
+@runtime_checkable
 class SharesFiles(Protocol):
     """Such a sandbox can give another its files without copying them."""
 

@@ -3,10 +3,11 @@
 import asyncio
 import shutil
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from terminalbench.agents.inputs.text import described_instruction
 from terminalbench.core.errors import Fault, UsageError
@@ -39,6 +40,14 @@ class Action:
     exit_code: int | None = None
 
 
+class QuietPoint(NamedTuple):
+    """At this point of a rollout only its shell ran, and we read the shell's state."""
+
+    actions: int
+    """How many came before."""
+    shell_script: str
+
+
 class Rollout:
     """This is a trial that a trainer drives, with how its agent has fared so far.
 
@@ -51,8 +60,12 @@ class Rollout:
         self.observation = Observation("", None, shell_exited=False)
         self.stop_reason: StopReason | None = None
         self.actions: list[Action] = []
+        self.quiet_point: QuietPoint | None = None
+        """The latest. A replay need not repeat exactly what came before it."""
         self.began_alone = True
         """The task runs nothing of its own, such as an entrypoint or other services."""
+        self.keep_alive: Counter[str] = Counter()
+        """An entrypoint ended in these, such as `sleep infinity`, which hold no state."""
         self.reading = asyncio.Lock()
         """Forks read its state one at a time."""
         self._acting = self._holders = 0

@@ -26,6 +26,7 @@ from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.setup import TrialSetup, set_up_trials
 from terminalbench.sandbox.census import not_ours
+from terminalbench.sandbox.launch import KEEP_ALIVE
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 from terminalbench.trial.agent_inputs import AgentInputs
@@ -152,9 +153,9 @@ class WarmPool:
                 rollout.observation = await trial.step([])
                 sandbox = trial.sandbox
                 if sandbox.facts.starts_service or trial.current.setup:
-                    rollout.began_alone = not not_ours(
-                        await sandbox.processes(), sandbox.facts.tools
-                    )
+                    lines, idle = await sandbox.processes(), {*map(" ".join, KEEP_ALIVE)}
+                    rollout.keep_alive.update(line for line in lines if line in idle)
+                    rollout.began_alone = idle.issuperset(not_ours(lines, sandbox.facts.tools))
                 rollout.began_alone &= not task.environment.compose
         except BaseException as error:
             await rollout.close()

@@ -17,6 +17,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Literal
 
 from terminalbench.sandbox import changes, files
 from terminalbench.sandbox.files import closing
@@ -44,16 +45,22 @@ _TMPFS_FLAGS = {
 _holders: Counter[str] = Counter()
 _holding = threading.Lock()
 
+Moment = Literal["start", "mark"]
+"""Changes are counted from one of these. Only a sandbox with an entrypoint has the first."""
+
 
 @dataclass
 class OwnFiles:
     """This is what the supervisor knows of the files that a sandbox has beyond its image."""
 
-    baseline: changes.Baseline = field(default_factory=dict)
+    baselines: dict[Moment, changes.Baseline] = field(default_factory=lambda: {"mark": {}})
     frozen: tuple[str, ...] = ()
     """The layers that it shares with its forks, topmost first."""
     held: set[str] = field(default_factory=set)
     """Each of these folders is removed with the last sandbox that holds it."""
+
+    def baseline(self, moment: Moment) -> changes.Baseline:
+        return self.baselines.get(moment, self.baselines["mark"])
 
     def hold(self, folders: Iterable[str]) -> None:
         with _holding:
@@ -245,15 +252,20 @@ def load(root: str, usage_files: Sequence[str]) -> Load:
     return parse_load(texts)
 
 
-def take_baseline(directory: str, mounts: Mapping[str, str]) -> None:
-    own_files(directory).baseline = changes.take_baseline(_written(directory), mounts)
+def take_baseline(directory: str, mounts: Mapping[str, str], moment: Moment) -> None:
+    own_files(directory).baselines[moment] = changes.take_baseline(_written(directory), mounts)
 
 
 def find_changes(
-    directory: str, mounts: Mapping[str, str], layers: Sequence[str], limit: int, sink: int
+    directory: str,
+    mounts: Mapping[str, str],
+    layers: Sequence[str],
+    since: Moment,
+    limit: int,
+    sink: int,
 ) -> Changes:
     with open(sink, "wb", closefd=False) as archive:
-        baseline = own_files(directory).baseline
+        baseline = own_files(directory).baseline(since)
         return changes.find_changes(_written(directory), mounts, baseline, layers, archive, limit)
 
 

@@ -129,7 +129,7 @@ class NativeSandbox:
         await self.make_root()
         pipes = await self._run(TOOLS.script("init", *self._launch.service))
         await self.set_network(self._environment.network)
-        pipes.write(b"\n")
+        await self._begin_entrypoint(pipes)
 
     async def spawn(
         self, command: Command, stdout: Sink, stderr: Sink | None = None
@@ -178,17 +178,13 @@ class NativeSandbox:
         return int(listener.getsockname()[1])
 
     async def mark(self) -> None:
-        await self._supervisor.call(rootfs.take_baseline, str(self._directory), self._mounts)
+        await self._take_baseline("mark")
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        self._running()
-        args = (str(self._directory), self._mounts, self._image.layers, limit)
-        found = await self._supervisor.call(
-            rootfs.find_changes, *args, descriptors=[archive.fileno()]
-        )
-        await self._guard.confirm(self, found, archive)
-        self._running()
-        return found
+        return await self._changes("mark", archive, limit)
+
+    async def changes_since_start(self, archive: IO[bytes], limit: int) -> Changes:
+        return await self._changes("start", archive, limit)
 
     async def share_files(self, copy: Sandbox) -> bool:
         # An ordinary user's overlay cannot rename the folders of a lower layer.
@@ -287,6 +283,25 @@ class NativeSandbox:
         self._root = f"/proc/{self._init.pid}/root"
         self._guard.add(self)
         return pipes
+
+    async def _begin_entrypoint(self, first_process: Pipes) -> None:
+        if self._launch.service:
+            await self._take_baseline("start")
+        first_process.write(b"\n")
+
+    async def _take_baseline(self, moment: rootfs.Moment) -> None:
+        directory = str(self._directory)
+        await self._supervisor.call(rootfs.take_baseline, directory, self._mounts, moment)
+
+    async def _changes(self, since: rootfs.Moment, archive: IO[bytes], limit: int) -> Changes:
+        self._running()
+        args = (str(self._directory), self._mounts, self._image.layers, since, limit)
+        found = await self._supervisor.call(
+            rootfs.find_changes, *args, descriptors=[archive.fileno()]
+        )
+        await self._guard.confirm(self, found, archive)
+        self._running()
+        return found
 
     async def _tear_down(self) -> None:
         self._guard.remove(self)

@@ -71,7 +71,7 @@ class ServiceSandbox(NativeSandbox):
             self._volumes[path] = source
 
     async def run_entrypoint(self) -> None:
-        (await self._run(TOOLS.script("init", *self._launch.service))).write(b"\n")
+        await self._begin_entrypoint(await self._run(TOOLS.script("init", *self._launch.service)))
 
     async def health_problem(self) -> str | None:
         """It waits as long as Docker would, but looks more often."""

@@ -36,7 +36,7 @@ def share(source: Running, copy: Running, image: Sequence[str], others: Mapping[
     if (
         len(own.frozen) + len(image) >= _MAX_LAYERS
         or mounts != mounts_on_root(copy.pid)
-        or changes.any_changed(others, own.baseline)
+        or changes.any_changed(others, own.baseline("start"))
         or _has_hard_links(upper)
     ):
         return False
@@ -61,12 +61,17 @@ def share(source: Running, copy: Running, image: Sequence[str], others: Mapping[
 
     # The upper folder itself would not do: the kernel knows that the old overlay still has it.
     for name in names:
-        is_untouched = own.baseline.get(name) == changes.signature(os.lstat(f"{upper}/{name}"))
+        before = changes.signature(os.lstat(f"{upper}/{name}"))
         os.rename(f"{upper}/{name}", f"{layer}/{name}")
-        if is_untouched:
-            own.baseline = own.baseline | {name: changes.signature(os.lstat(f"{layer}/{name}"))}
+        for baseline in own.baselines.values():
+            if baseline.get(name) == before:
+                baseline[name] = changes.signature(os.lstat(f"{layer}/{name}"))
     own.frozen, its = frozen, rootfs.own_files(copy.directory)
-    its.frozen, its.baseline = frozen, changes.merged(own.baseline, its.baseline, others)
+    its.frozen = frozen
+    its.baselines = {
+        moment: changes.merged(baseline, its.baseline(moment), others)
+        for moment, baseline in own.baselines.items()
+    }
     its.hold([folder, *own.held])
     linux.set_read_only(f"{copy.directory}/root", True)
     for place, (directory, pid) in reversed(switched.items()):

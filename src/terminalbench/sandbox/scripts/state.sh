@@ -9,7 +9,7 @@ __tbench_variables() {
     for __tbench_name; do
         case $__tbench_name in
         __tbench_* | _ | BASH | BASHOPTS | BASHPID | BASH_A[LR]* | BASH_CMDS | BASH_COMMAND) ;;
-        BASH_LINENO | BASH_MONOSECONDS | BASH_REMATCH | BASH_S* | BASH_VERS* | COMP_*) ;;
+        BASH_LINENO | BASH_MONOSECONDS | BASH_S* | BASH_VERS* | COMP_*) ;;
         DIRSTACK | EPOCH* | EUID | FUNCNAME | GROUPS | HISTCMD | LINENO | PIPESTATUS | PPID) ;;
         RANDOM | READLINE_* | SECONDS | SHELLOPTS | SRANDOM | UID) ;;
         *) __tbench_names+=("$__tbench_name") ;;
@@ -73,8 +73,12 @@ if [[ ! ${__tbench_only_define-} ]]; then
     __tbench_print
     __tbench_variables
     builtin declare -p "${__tbench_names[@]}"
+    for __tbench_key in "${!BASH_CMDS[@]}"; do # After PATH, whose assignment clears them.
+        builtin printf 'builtin hash -p %q -- %q\n' "${BASH_CMDS[$__tbench_key]}" "$__tbench_key"
+    done
     builtin printf 'builtin set --'
     (($#)) && builtin printf ' %q' "$@"
     builtin printf '\n__tbench_options %q\n' "$SHELLOPTS"
+    builtin printf '__tbench_last=%q\n' "$__tbench_last"
 fi
 builtin return 0

@@ -3,7 +3,8 @@
 import codecs
 import json
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -24,21 +25,36 @@ class Cast:
         self._room = MAX_RECORDED
         self.events = 0
         """How many it has recorded."""
+        self._asides: set[int] = set()
         self.tap: Callable[[bytes], None] | None = None
         """Gets all output as it arrives, in place of the recording."""
         header = {"version": 2, "width": size[0], "height": size[1], "timestamp": int(time.time())}
         self._unwritten = [json.dumps(header | {"env": {"TERM": "xterm-256color"}})]
 
+    @property
+    def is_full(self) -> bool:
+        return self._room <= 0
+
     def output(self, data: bytes) -> None:
         if self.tap:
             self.tap(data)
-        elif self._room > 0:
+        elif not self.is_full:
             ready, self._held = self._redactor.split(self._held + data[: self._room])
             self._event("o", self._decoder.decode(ready))
 
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """What is recorded meanwhile comes of our own typing, and not of the agent's."""
+        first = self.events
+        try:
+            yield
+        finally:
+            self._asides.update(range(first, self.events))
+
     def output_since(self, event: int) -> str:
+        """It leaves out what was recorded within `aside`."""
         self.flush()
-        return recorded_output(self._path, event)
+        return recorded_output(self._path, event, self._asides)
 
     def input(self, text: str) -> None:
         self._event("i", self._redactor.text(text))
@@ -59,19 +75,20 @@ class Cast:
         self.flush()
 
     def _event(self, kind: str, text: str) -> None:
-        if not text or self._room <= 0:
+        if not text or self.is_full:
             return
         self.events += 1
         elapsed = round(time.monotonic() - self._started, 4)
         self._unwritten.append(json.dumps([elapsed, kind, text], ensure_ascii=False))
         self._room -= len(self._unwritten[-1].encode(errors="replace"))
-        if self._room <= 0:
+        if self.is_full:
             notice = f"\r\n[... the recording stops here, at {MAX_RECORDED // 2**20} MB ...]\r\n"
             self._unwritten.append(json.dumps([elapsed, "o", notice]))
 
 
-def recorded_output(path: Path, first: int = 0) -> str:
+def recorded_output(path: Path, first: int = 0, skipped: Collection[int] = ()) -> str:
     """What the terminal was sent, without the times."""
     with path.open("rb") as file:
-        events = [json.loads(line) for line in islice(file, first + 1, None)]
+        lines = enumerate(islice(file, first + 1, None), first)
+        events = [json.loads(line) for number, line in lines if number not in skipped]
     return "".join(text for _, kind, text in events if kind == "o")

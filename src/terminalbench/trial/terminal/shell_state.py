@@ -2,6 +2,7 @@
 
 import asyncio
 import posixpath
+import re
 import shlex
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from terminalbench.trial.terminal.terminal import Contents, Terminal
 # The shell runs what is bound to a key with no trace in its history or in `$?`.
 _SAVE, _RUN_THEN_SAVE = "\x1b[7770~", "\x1b[7771~"
 _END = "# end\n"
+_LAST_ARGUMENT = re.compile(r"^__tbench_last=.*\n", re.MULTILINE)
 _TIMEOUT = 10
 _MAX_STATE = 8 * 2**20
 _ENTER_AGAIN = """__tbench_old=${OLDPWD-}; builtin cd -- "$PWD"
@@ -25,6 +27,8 @@ class ShellState:
 
     script: str
     """It restores the folder, variables, functions, aliases, options, traps and umask."""
+    last_argument: str
+    """This command gives `$_` its value. A replay need not arrive at that itself."""
     history: bytes
     status: int
     contents: Contents
@@ -46,7 +50,7 @@ async def save(terminal: Terminal, sandbox: Sandbox) -> ShellState | None:
     if not await terminal.send_unrecorded(_SAVE, _TIMEOUT):
         await terminal.send_unrecorded("\x15", 0)  # Whatever the key left on the line goes.
         return None
-    script, history, after = await asyncio.gather(
+    (script, last), history, after = await asyncio.gather(
         _saved_script(terminal, sandbox),
         sandbox.download(f"{terminal.scratch}.history", _MAX_STATE),
         terminal.contents(),
@@ -55,7 +59,9 @@ async def save(terminal: Terminal, sandbox: Sandbox) -> ShellState | None:
         return None
     lines = (history and history.whole_file()) or b""
     scratch = sandbox.facts.tools.scratch
-    state = ShellState(script, lines, terminal.last_status, before, after.cursor_line, scratch)
+    state = ShellState(
+        script, last, lines, terminal.last_status, before, after.cursor_line, scratch
+    )
     if after != before:  # The shell has drawn its prompt over a line that did not end.
         await repaint(terminal, sandbox, state)
     return state
@@ -82,7 +88,7 @@ async def restore(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> st
     for keys in ('. "$__tbench_scratch.restore" 2>/dev/null && :\n', _RUN_THEN_SAVE):
         if not await terminal.send_unrecorded(keys, _TIMEOUT):
             return "the new shell does not answer"
-    found = await _saved_script(terminal, sandbox) or ""
+    found, _ = await _saved_script(terminal, sandbox)
     differing = sorted({*script.splitlines()} ^ {*found.splitlines()})
     return f"the shell differs in `{differing[0][:200]}`" if differing else None
 
@@ -92,10 +98,13 @@ async def _run_then_save(terminal: Terminal, sandbox: Sandbox, script: str) -> b
     return await terminal.send_unrecorded(_RUN_THEN_SAVE, _TIMEOUT)
 
 
-async def _saved_script(terminal: Terminal, sandbox: Sandbox) -> str | None:
+async def _saved_script(terminal: Terminal, sandbox: Sandbox) -> tuple[str, str]:
+    """The script, which is empty if it is not whole, and apart from it the line that sets `$_`."""
     found = await sandbox.download(f"{terminal.scratch}.state", _MAX_STATE)
     script = ((found and found.whole_file()) or b"").decode(errors="surrogateescape")
-    return script if script.endswith(_END) else None
+    if not (script.endswith(_END) and (last := _LAST_ARGUMENT.search(script))):
+        return "", ""
+    return script[: last.start()] + script[last.end() :], last[0]
 
 
 async def _upload(terminal: Terminal, sandbox: Sandbox, **files: str | bytes) -> None:
@@ -108,8 +117,8 @@ async def _upload(terminal: Terminal, sandbox: Sandbox, **files: str | bytes) ->
 
 
 def _painting(state: ShellState) -> str:
-    """A command that draws the terminal's contents, but for the prompt."""
+    """A command that draws the terminal's contents, but for the prompt, and sets `$_`."""
     contents = state.contents
     lines, unended = "\n".join(contents.lines), contents.cursor_line.removesuffix(state.prompt)
     drawn = f"\x1b[H\x1b[2J\x1b[3J{lines}\x1b[{contents.row + 1}H\x1b[K{unended}"
-    return f"builtin printf %s {shlex.quote(drawn)} >/dev/tty\n"
+    return f"builtin printf %s {shlex.quote(drawn)} >/dev/tty\n{state.last_argument}"

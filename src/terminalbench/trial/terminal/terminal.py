@@ -186,8 +186,9 @@ class Terminal:
     async def send_unrecorded(self, text: str, timeout: float) -> bool:
         """Type something of our own, and say whether the shell then came back to its prompt."""
         self._at_prompt = self._prompt_drawn = False
-        await self.send(text.encode())
-        return await self.until_prompt(timeout)
+        with self._cast.aside():
+            await self.send(text.encode())
+            return await self.until_prompt(timeout)
 
     async def contents(self) -> Contents | None:
         """Unlike a look, this changes nothing. None if the terminal has ended."""

@@ -1,12 +1,17 @@
 """This brings a new rollout to a snapshot's state, in the cheapest way that is exact."""
 
+import asyncio
+import tarfile
+import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
 from terminalbench.api.training.fork.capture import capture, changed_files, with_files
+from terminalbench.api.training.fork.likeness import file_states, part_of
 from terminalbench.api.training.fork.replay import Replay
 from terminalbench.api.training.fork.snapshot import ForkError, Snapshot
-from terminalbench.api.training.rollout import Rollout, Start
+from terminalbench.api.training.rollout import Action, Rollout, Start
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.protocol import SharesFiles
@@ -52,6 +57,8 @@ async def _restore(snapshot: Snapshot, copy: Rollout, *, hurried: bool) -> Rollo
                 await _copy_files(snapshot, copy)
         except NotRestored as error:
             raise ForkError(error.message.rstrip(".")) from None
+        except tarfile.TarError:
+            raise ForkError("the archive of its files is damaged") from None
         await _resume(copy, snapshot)
     return copy
 
@@ -69,13 +76,29 @@ async def _share_files(source: Rollout, copy: Rollout, snapshot: Snapshot) -> bo
 
 
 async def _copy_files(snapshot: Snapshot, copy: Rollout) -> None:
-    trial, step = copy.trial, copy.trial.current
-    assert snapshot.files
-    if step.files or step.setup:  # The agent may have removed what the first step put there.
-        _, changes = await changed_files(trial)
-        added = tuple(change.path for change in changes if change.kind == "added")
-        await ChangedFiles(added, b"", None).restore(trial.sandbox, trial.task)
-    await snapshot.files.restore(trial.sandbox, trial.task)
+    trial, step, files = copy.trial, copy.trial.current, snapshot.files
+    assert files
+    if step.files or step.setup or trial.sandbox.facts.starts_service:
+        own, changes = await changed_files(trial)
+        added = [change.path for change in changes if change.kind == "added"]
+        files = await asyncio.to_thread(_to_apply, files, own, added, snapshot.entrypoint_files)
+    await files.restore(trial.sandbox, trial.task)
+
+
+def _to_apply(
+    files: ChangedFiles, own: ChangedFiles, added: Sequence[str], of_entrypoint: frozenset[str]
+) -> ChangedFiles:
+    """What turns a sandbox that has made its `own` files as it started into one with `files`."""
+    theirs, ours = file_states(files.archive), file_states(own.archive)
+    # What both entrypoints made alike is left alone, or it would count as the agent's work.
+    alike = {
+        path
+        for path in of_entrypoint & theirs.keys()
+        if theirs[path] == ours.get(path) and theirs[path].kind[0] != tarfile.LNKTYPE
+    }
+    archive = part_of(files.archive, theirs.keys() - alike) if alike else files.archive
+    unwanted = (path for path in added if path not in theirs)
+    return replace(files, deleted=(*files.deleted, *unwanted), archive=archive)
 
 
 async def _resume(copy: Rollout, snapshot: Snapshot) -> None:
@@ -83,7 +106,8 @@ async def _resume(copy: Rollout, snapshot: Snapshot) -> None:
     await trial.take_over(snapshot.progress)
     if not snapshot.running:
         trial.began = snapshot.began
-        copy.actions = [replace(one, last_pid=0) for one in snapshot.actions]  # None is here.
+        copy.actions = _inherited_actions(snapshot)
+    copy.quiet_point = snapshot.quiet_point
     if not snapshot.stop_reason:
         terminal = await trial.terminal()
         if shell and snapshot.running:
@@ -95,3 +119,10 @@ async def _resume(copy: Rollout, snapshot: Snapshot) -> None:
     copy.instruction, copy.observation = snapshot.instruction, snapshot.observation
     copy.stop_reason = snapshot.stop_reason
     trial.restart_clock(snapshot.progress.seconds)
+
+
+def _inherited_actions(snapshot: Snapshot) -> list[Action]:
+    """A replay of the copy must not wait for as long as the snapshot was kept."""
+    later = time.time() - snapshot.taken
+    # None of their processes is in this sandbox.
+    return [replace(one, began=one.began + later, last_pid=0) for one in snapshot.actions]

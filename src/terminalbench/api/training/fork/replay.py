@@ -5,13 +5,12 @@ are put right at that point. From there on, the replay must match.
 """
 
 import asyncio
-import tarfile
 import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
 
-from terminalbench.api.training.fork.capture import changed_files
+from terminalbench.api.training.fork.capture import TICK, changed_files
 from terminalbench.api.training.fork.likeness import (
     FileState,
     file_states,
@@ -48,24 +47,20 @@ class Replay:
 
     async def run(self) -> None:
         """Raises `ForkError` with the first difference."""
-        try:
-            await self._run()
-        except tarfile.TarError:
-            raise ForkError("the archive of its files is damaged") from None
-
-    async def _run(self) -> None:
         actions, first, before = self._snapshot.actions, self._running.first_action, None
         for number, action in enumerate(actions):
             if before:
                 gap = action.began - before.began - before.seconds
                 await self._wait(before, gap, action.at_prompt, is_early=number <= first)
             if number == first > 0:
-                await self._put_older_files_right()
+                await self._end_early_part()
             await self._repeat(action, is_early=number < first)
             before = action
         if before:
             at_prompt = self._snapshot.shell is not None
             await self._wait(before, self._running.idle_seconds, at_prompt, is_early=False)
+        if first == len(actions) > 0:
+            await self._end_early_part()
         if self._snapshot.stop_reason is StopReason.TIMEOUT:
             self._trial.clock.expire()
             await self._trial.deadline.hand_in()
@@ -106,12 +101,18 @@ class Replay:
                 await asyncio.sleep(_BETWEEN_LOOKS)
                 idle = 0 if (await self._trial.sandbox.load()).runnable else idle + 1
 
-    async def _put_older_files_right(self) -> None:
+    async def _end_early_part(self) -> None:
+        quiet = self._snapshot.quiet_point
+        is_there = quiet and quiet.actions == self._running.first_action
+        if quiet and is_there and quiet.shell_script and not self._snapshot.shell:
+            # The shell is busy at the end, so it can be compared only now.
+            await self._check_shell(quiet.shell_script, ([], []))
         files, changes = await changed_files(self._trial)
         theirs, ours = await asyncio.to_thread(_both, self._files, files)
         self._early_files = {change.path for change in changes if change.kind == "added"}
         older = self._running.older_files & theirs.keys()
         await self._restore({path for path in older if theirs[path] != ours.get(path)})
+        await asyncio.sleep(2 * TICK)  # Or they would not count as older in a fork of this one.
 
     async def _check(self) -> None:
         snapshot, sandbox, wanted = self._snapshot, self._trial.sandbox, self._running.census
@@ -130,11 +131,14 @@ class Replay:
         if line := first_difference(self._running.lines, printed, pids):
             raise ForkError(f"it and its replay differ in their output: `{line}`")
         if snapshot.shell:
-            shell = await shell_state.save(await self._trial.terminal(), sandbox)
-            found = shell.script.splitlines() if shell else []
-            if line := first_difference(snapshot.shell.script.splitlines(), found, pids):
-                raise ForkError(f"it and its replay differ in their shell: `{line}`")
+            await self._check_shell(snapshot.shell.script, pids)
         await self._check_files(pids)
+
+    async def _check_shell(self, script: str, pids: tuple[list[int], list[int]]) -> None:
+        shell = await shell_state.save(await self._trial.terminal(), self._trial.sandbox)
+        found = shell.script.splitlines() if shell else []
+        if line := first_difference(script.splitlines(), found, pids):
+            raise ForkError(f"it and its replay differ in their shell: `{line}`")
 
     async def _check_files(self, pids: tuple[list[int], list[int]]) -> None:
         files, changes = await changed_files(self._trial)

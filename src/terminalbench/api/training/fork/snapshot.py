@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from terminalbench.api.training.rollout import Action
+from terminalbench.api.training.rollout import Action, QuietPoint
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.census import Census
 from terminalbench.trial.outcome import StopReason
@@ -29,7 +29,7 @@ class Running:
 
     census: Census
     first_action: int
-    """Nothing that began before this action still runs."""
+    """Nothing that began before this action still runs. It may be one past the last."""
     changed_files: frozenset[str]
     older_files: frozenset[str]
     """These have not changed since before that action."""
@@ -47,14 +47,19 @@ class Snapshot:
     task_digest: str = field(repr=False)
     image: str = field(repr=False)
     began: float = field(repr=False)
+    taken: float = field(repr=False)
+    """By the wall clock, like `began`."""
     progress: Progress = field(repr=False)
     instruction: str = field(repr=False)
     observation: Observation = field(repr=False)
     stop_reason: StopReason | None = field(repr=False)
     actions: tuple[Action, ...] = field(repr=False)
+    quiet_point: QuietPoint | None = field(repr=False)
     shell: ShellState | None = field(repr=False)
     """None if the shell has ended, or is not at its prompt."""
     running: Running | None = field(repr=False)
     """None if the files and the shell are the whole state."""
     files: ChangedFiles | None = field(default=None, repr=False)
     """None only within a fork, while they may yet be shared."""
+    entrypoint_files: frozenset[str] = field(default=frozenset(), repr=False)
+    """Those of `files` that the task's entrypoint made, and nothing has changed since."""
