@@ -110,6 +110,9 @@ async def test_a_forged_reward_does_not_reach_the_trainer(native, tmp_path):
 
 
 COMMANDS = [
+    ("true kept; (exit 4)", 4, ""),
+    ('echo "$? $_ #!/bin/sh"\necho a!b', 0, "4 kept #!/bin/sh\na!b\n"),
+    ("echo ${histchars-unset}", 0, "unset\n"),
     ("echo one; false", 1, "one\n"),
     ("echo $?  # a comment", 0, "1\n"),
     ("cat <<E\n\ta\nE\nsleep 0.05\n(exit 7)\n", 7, "\ta\n"),

@@ -17,7 +17,8 @@ trap 'echo bye' EXIT; PS1='mine> '; hash -p /bin/cat remembered
 """
 SHOW = (
     'echo "$? $_ $PWD $(dirs) $MINE $plain ${table[k]} ${HOSTNAME-unset} $2"; hi; twice a; umask;'
-    "printenv MINE; declare -p fixed; trap; hash -t remembered; shopt extglob; echo $SHELLOPTS; history | cut -c8-"
+    "printenv MINE; declare -p fixed; trap; hash -t remembered; shopt extglob; echo $SHELLOPTS;"
+    "history | cut -c8-"
 )
 COUNTER = """cat > count.py <<E
 import http.server

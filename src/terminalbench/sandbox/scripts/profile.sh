@@ -27,6 +27,7 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
                 done
             ) >|"$__tbench_state"
         fi
+        [ -z "${__tbench_is_literal-}" ] || builtin unset histchars __tbench_is_literal
         builtin read -r __tbench_load </proc/loadavg # It ends in the latest process id.
         # Unless more was typed ahead.
         builtin read -rt 0 ||
@@ -48,7 +49,10 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
         __tbench_save+=' 2>/dev/null >|"$__tbench_scratch.state" || :; __tbench_saved'
         __tbench_saved() { builtin printf '\033]7770;prompt\007' >/dev/tty; } 2>&-
         __tbench_end='builtin eval "$__tbench_save"; : "$__tbench_last"; } 2>&-' # It keeps `$_`.
+        # A third key, for terminal.py: until the next prompt, `!` does not refer to the history.
+        __tbench_literal() { [[ -v histchars ]] || histchars= __tbench_is_literal=1; }
         for __tbench_map in emacs vi-insert; do
+            bind -m $__tbench_map -x '"\e[7772~": { __tbench_literal "$_"; } 2>&-'
             bind -m $__tbench_map -x '"\e[7770~": { __tbench_last=$_; '"$__tbench_end"
             bind -m $__tbench_map -x '"\e[7771~": { . "$__tbench_scratch.first"; '"$__tbench_end"
         done

@@ -31,6 +31,7 @@ CUT_MARKER = "[... earlier output left out ...]"
 _NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?(?:;(\d{1,7}))?\x07")
 _LONGEST_NOTICE = 53
 _PASTE, _END_OF_PASTE = "\x1b[200~", "\x1b[201~"
+_NO_HISTORY_EXPANSION = b"\x1b[7772~"
 _WRAPPER = re.compile(
     r"\{ printf '\\033]7770;begin\\007'\n(?:> )?"
     r"""|\n(?:> )?\}; printf '\\033]7770;\w{8};%s\\007' "\$\?\""""
@@ -213,6 +214,8 @@ class Terminal:
         is_bare = self._takes_pastes and await self.until_prompt()
         if is_bare:  # Pasted, it is read whole before it runs, and its tabs complete nothing.
             self._awaited = b"prompt"
+            if "!" in line or line.startswith("^"):  # A failed expansion reports no prompt.
+                await self.send(_NO_HISTORY_EXPANSION)
             text = line.removesuffix("\n").replace(_END_OF_PASTE, "")
             text = text if text.isprintable() else f"{_PASTE}{text}{_END_OF_PASTE}"
         else:  # Another shell may read it. In braces it cannot swallow our part as its input.
