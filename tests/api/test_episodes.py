@@ -138,7 +138,8 @@ async def test_a_command_gives_its_exit_code_and_its_own_output(backend, tmp_pat
         nested = await episode.run("echo inner; (exit 3)")
         assert (nested.exit_code, nested.output) == (3, "inner\n")
         assert "7770" not in nested.screen + nested.new_output
-        await episode.step("exit\n")
+        await episode.step(["exit\n", "echo half"], wait=[0.2, 0])
+        assert (await episode.run("true")).exit_code == 2
         assert (await episode.run("exit 5")).exit_code == 5
         assert (await episode.run("true")).exit_code is None
         result = await episode.finish()

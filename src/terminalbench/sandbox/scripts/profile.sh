@@ -48,12 +48,13 @@ if [ -n "${TBENCH_TERMINAL-}" ]; then
         __tbench_save='{ . "$__tbench_script" && trap -p && builtin echo "# end"; }'
         __tbench_save+=' 2>/dev/null >|"$__tbench_scratch.state" || :; __tbench_saved'
         __tbench_saved() { builtin printf '\033]7770;prompt\007' >/dev/tty; } 2>&-
-        __tbench_end='builtin eval "$__tbench_save"; : "$__tbench_last"; } 2>&-' # It keeps `$_`.
+        __tbench_end='builtin eval "$__tbench_next"; : "$__tbench_last"; } 2>&-' # It keeps `$_`.
         # A third key, for terminal.py: until the next prompt, `!` does not refer to the history.
         __tbench_literal() { [[ -v histchars ]] || histchars= __tbench_is_literal=1; }
         for __tbench_map in emacs vi-insert; do
             bind -m $__tbench_map -x '"\e[7772~": { __tbench_literal "$_"; } 2>&-'
-            bind -m $__tbench_map -x '"\e[7770~": { __tbench_last=$_; '"$__tbench_end"
+            bind -m $__tbench_map -x \
+                '"\e[7770~": { __tbench_last=$_ __tbench_next=$__tbench_save; '"$__tbench_end"
             bind -m $__tbench_map -x '"\e[7771~": { . "$__tbench_scratch.first"; '"$__tbench_end"
         done
     fi

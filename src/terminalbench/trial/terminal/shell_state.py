@@ -11,7 +11,8 @@ from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.trial.terminal.terminal import Contents, Terminal
 
 # The shell runs what is bound to a key with no trace in its history or in `$?`.
-_SAVE, _RUN_THEN_SAVE = "\x1b[7770~", "\x1b[7771~"
+_SAVE, _RUN = "\x1b[7770~", "\x1b[7771~"
+_THEN_SAVE, _THEN_REPORT = "__tbench_next=$__tbench_save\n", "__tbench_next=__tbench_saved\n"
 _END = "# end\n"
 _LAST_ARGUMENT = re.compile(r"^__tbench_last=.*\n", re.MULTILINE)
 _TIMEOUT = 10
@@ -68,12 +69,12 @@ async def save(terminal: Terminal, sandbox: Sandbox) -> ShellState | None:
 
 
 async def repaint(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> None:
-    await _run_then_save(terminal, sandbox, _painting(state))
+    await _run(terminal, sandbox, _painting(state))
 
 
 async def enter_folder_again(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> bool:
     """For a shell whose sandbox has been given another root file system."""
-    return await _run_then_save(terminal, sandbox, _ENTER_AGAIN + _painting(state))
+    return await _run(terminal, sandbox, _ENTER_AGAIN + _painting(state))
 
 
 async def restore(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> str | None:
@@ -84,8 +85,9 @@ async def restore(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> st
         'builtin history -c; HISTTIMEFORMAT= builtin history -r "$__tbench_scratch.earlier"\n'
         f"{script}builtin return {state.status}\n"
     )
-    await _upload(terminal, sandbox, restore=whole, earlier=state.history, first=_painting(state))
-    for keys in ('. "$__tbench_scratch.restore" 2>/dev/null && :\n', _RUN_THEN_SAVE):
+    first = _painting(state) + _THEN_SAVE
+    await _upload(terminal, sandbox, restore=whole, earlier=state.history, first=first)
+    for keys in ('. "$__tbench_scratch.restore" 2>/dev/null && :\n', _RUN):
         if not await terminal.send_unrecorded(keys, _TIMEOUT):
             return "the new shell does not answer"
     found, _ = await _saved_script(terminal, sandbox)
@@ -93,9 +95,9 @@ async def restore(terminal: Terminal, sandbox: Sandbox, state: ShellState) -> st
     return f"the shell differs in `{differing[0][:200]}`" if differing else None
 
 
-async def _run_then_save(terminal: Terminal, sandbox: Sandbox, script: str) -> bool:
-    await _upload(terminal, sandbox, first=script)
-    return await terminal.send_unrecorded(_RUN_THEN_SAVE, _TIMEOUT)
+async def _run(terminal: Terminal, sandbox: Sandbox, script: str) -> bool:
+    await _upload(terminal, sandbox, first=script + _THEN_REPORT)
+    return await terminal.send_unrecorded(_RUN, _TIMEOUT)
 
 
 async def _saved_script(terminal: Terminal, sandbox: Sandbox) -> tuple[str, str]:

@@ -42,6 +42,7 @@ _PROMPT_TIMEOUT = 30
 _CATCH_UP_TIMEOUT = 5
 _DRAWING_TIMEOUT = 0.05
 _RETURN_TIMEOUT = 0.25
+_DROPPED_TIMEOUT = 2
 _MAX_STATE = 2**20
 
 
@@ -227,7 +228,9 @@ class Terminal:
         self._exit_code = None
         try:
             await self.type(f"{text}\n")
-            await self._until(lambda: not self._output or (is_bare and self._wants_more), timeout)
+            with suppress(TimeoutError):
+                async with time_limit(self._sandbox, timeout):
+                    await self._until_line_ends(is_bare=is_bare)
             if self._output and is_bare and self._wants_more:
                 await self.press(Keys("C-c", _CATCH_UP_TIMEOUT, until_idle=True))
                 return CommandResult(self._exit_code, _INCOMPLETE)
@@ -276,6 +279,16 @@ class Terminal:
         if self._watcher:
             self._watcher.cancel()
         self._channel.close()
+
+    async def _until_line_ends(self, *, is_bare: bool) -> None:
+        def has_ended() -> bool:
+            return not self._output or (is_bare and self._wants_more)
+
+        # After half a line or a C-c, the shell drops our wrapper and only shows its prompt.
+        while await self._until(lambda: has_ended() or self._at_prompt, None) and not has_ended():
+            if not await self._until(lambda: has_ended() or not self._at_prompt, _DROPPED_TIMEOUT):
+                self._exit_code = self.last_status
+                return
 
     def _unwrapped(self, lines: list[str]) -> str:
         text = "\n".join(lines).rstrip()

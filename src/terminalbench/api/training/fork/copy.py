@@ -30,8 +30,7 @@ async def fork(source: Rollout) -> Rollout:
         async with copy.closed_on_error():
             async with source.reading:
                 snapshot = await uninterrupted(capture(source, seconds))
-                if await uninterrupted(_share_files(source, copy, snapshot)):
-                    await _resume(copy, snapshot)
+                if await uninterrupted(_fork_by_sharing(source, copy, snapshot)):
                     return copy
                 snapshot = await with_files(snapshot, source)
             return await restore(snapshot, source.start_another, copy)
@@ -63,15 +62,21 @@ async def _restore(snapshot: Snapshot, copy: Rollout, *, hurried: bool) -> Rollo
     return copy
 
 
-async def _share_files(source: Rollout, copy: Rollout, snapshot: Snapshot) -> bool:
+async def _fork_by_sharing(source: Rollout, copy: Rollout, snapshot: Snapshot) -> bool:
     sandbox = source.trial.sandbox
     if snapshot.running or not snapshot.shell or not isinstance(sandbox, SharesFiles):
         return False
     if not await sandbox.share_files(copy.trial.sandbox):
         return False
     terminal = await source.trial.terminal()
-    if not await shell_state.enter_folder_again(terminal, source.trial.sandbox, snapshot.shell):
-        await source.suffer(Fault(Party.SANDBOX, "The shell did not answer after a fork."))
+    entering = asyncio.create_task(
+        shell_state.enter_folder_again(terminal, source.trial.sandbox, snapshot.shell)
+    )
+    try:
+        await _resume(copy, snapshot)
+    finally:
+        if not await entering:
+            await source.suffer(Fault(Party.SANDBOX, "The shell did not answer after a fork."))
     return True
 
 
