@@ -166,3 +166,15 @@ def test_bad_input_is_named_without_the_key(name, flags, message):
     with pytest.raises(UsageError, match=message) as raised:
         resolve_model(name, environ={}, **flags)
     assert "secret" not in str(raised.value)
+
+
+@pytest.mark.parametrize("key", [None, "its-own"])
+@pytest.mark.parametrize(("maker", "protocol"), [("OPENAI", None), ("ANTHROPIC", "anthropic")])
+def test_headers_in_the_environment_go_only_where_a_key_would(maker, protocol, key):
+    def at(url, **more):
+        environ = {f"{maker}_CUSTOM_HEADERS": "X-Gateway-Key: secret", **more}
+        return resolve_model("m", base_url=url, protocol=protocol, api_key=key, environ=environ)
+
+    assert not at(GPU).headers and f"{maker}_CUSTOM_HEADERS" in at(GPU).key_advice
+    for named in (at(LOCAL), at(GPU, **{f"{maker}_BASE_URL": GPU})):
+        assert named.headers["x-gateway-key"].get_secret_value() == "secret"

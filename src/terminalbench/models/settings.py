@@ -315,8 +315,11 @@ def _find_key(
         source, key = variable, environ[variable].strip()
     if not (key.isascii() and key.isprintable()):
         raise UsageError(f"{source} holds a line break or a character that is not ASCII.")
+    withheld = ""
+    if not is_trusted and (headers := _first_set((provider.variable("CUSTOM_HEADERS"),), environ)):
+        withheld = f" To send it {headers}, put its URL in {provider.url_variables[0]}."
     if key:
-        return SecretStr(key), f"Check the key in {source}."
+        return SecretStr(key), f"Check the key in {source}.{withheld}"
     usual = variable or provider.key_variables[0]
     if provider_at(url):
         raise UsageError(
@@ -328,16 +331,16 @@ def _find_key(
     return None, (
         f"No key was sent, since {usual} goes only to {provider.host or 'its own server'}, to the "
         f"URL in {provider.url_variables[0]} and to loopback. Give this server's key with "
-        "--model-api-key, which also takes a variable: --model-api-key '${MY_KEY}'."
+        "--model-api-key, which also takes a variable: --model-api-key '${MY_KEY}'." + withheld
     )
 
 
 def _headers(provider: KnownProvider, url: str, environ: Mapping[str, str]) -> dict[str, SecretStr]:
-    """Those that the providers' SDKs would take from the environment."""
-    headers, is_trusted = {}, _is_trusted(provider, url, environ)
-    if not is_trusted and provider not in (OPENAI, ANTHROPIC):  # Those two serve any server.
+    """Those that the providers' SDKs would take from the environment. They may hold keys."""
+    if not _is_trusted(provider, url, environ):
         return {}
-    if provider is OPENAI and is_trusted:
+    headers = {}
+    if provider is OPENAI:
         headers = {name: environ.get(variable, "") for variable, name in _ACCOUNT_HEADERS.items()}
     for line in environ.get(provider.variable("CUSTOM_HEADERS"), "").splitlines():
         name, _, value = line.partition(":")
