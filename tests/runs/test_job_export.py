@@ -15,6 +15,8 @@ from support.cli import evaluate, tbench, wait_until, with_model
 from support.model_server import ModelServer, types_then_finishes
 from support.programs import require
 from support.tasks import ANSWERED, SOLVE, harbor_task
+from terminalbench.runs.jobs.job_folder import write_job
+from terminalbench.runs.store import RunStore
 
 PRICES = json.dumps({"prices": {"input": 1000, "output": 2000}})
 
@@ -70,6 +72,18 @@ def test_trials_keep_their_rewards_faults_usage_and_files(runs, job):
     assert (job / "passes__1/artifacts/answer").read_text() == "42\n"
 
 
+def test_means_leave_out_trials_with_no_verdict(runs, job, tmp_path):
+    def means(job):
+        return read(job / "result.json")["stats"]["evals"]["terminus2__scripted__tasks"]["metrics"]
+
+    assert means(job) == [{"reward": 2 / 3, "raw_reward": 2 / 3, "style": 0.5 / 3}]
+    run = shutil.copytree(runs[0], tmp_path / "run")
+    for name in ("passes", "partly", "slow"):
+        shutil.rmtree(run / "trials" / name)
+    write_job([RunStore.open(run)], tmp_path / "job")
+    assert means(tmp_path / "job") == []
+
+
 def test_import_reads_it_back_to_the_same_accuracy(job, tmp_path):
     lines = tbench("import", job, "--json", cwd=tmp_path).stdout.splitlines()
     names = ("total", "evaluated", "accuracy", "accuracy_all")
@@ -99,6 +113,7 @@ def test_nothing_is_written_over(runs, job):
 READ_BY_HARBOR = """
 import sys
 from pathlib import Path
+from harbor.metrics.mean import Mean
 from harbor.models.job.config import JobConfig
 from harbor.models.job.result import JobResult, JobStats
 from harbor.models.trajectories import Trajectory
@@ -112,7 +127,11 @@ def read(model, pattern):
 assert read(JobConfig, "config.json") and read(TrialConfig, "*/config.json")
 assert read(Trajectory, "*/agent/trajectory.json")
 print(read(JobResult, "result.json")[0].stats.model_dump_json())
-print(JobStats.from_trial_results(read(TrialResult, "*/result.json")).model_dump_json())
+stats = JobStats.from_trial_results(trials := read(TrialResult, "*/result.json"))
+for name, group in stats.evals.items():
+    judged = [t for t in trials if t.reward_valid and name.startswith(t.agent_info.name)]
+    group.metrics.append(Mean().compute([t.verifier_result.rewards for t in judged]))
+print(stats.model_dump_json())
 """
 
 
@@ -120,10 +139,6 @@ print(JobStats.from_trial_results(read(TrialResult, "*/result.json")).model_dump
 def test_harbors_models_read_it_and_count_alike(job):
     said = subprocess.check_output([harbor.python(), "-c", READ_BY_HARBOR, job], env=harbor.ENVIRON)
     ours, theirs = map(json.loads, said.splitlines())
-    means = {name: group.pop("metrics") for name, group in ours["evals"].items()}
-    assert means["terminus2__scripted__tasks"] == [{"reward": 0.4, "raw_reward": 0.4, "style": 0.1}]
-    for group in theirs["evals"].values():
-        del group["metrics"]
     assert ours == theirs | {"cost_usd": pytest.approx(theirs["cost_usd"])}
 
 

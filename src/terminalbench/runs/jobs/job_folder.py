@@ -158,15 +158,16 @@ class _Stats:
 
     def _of(self, group: str) -> Json:
         rewards, exceptions = self._rewards[group], self._exceptions[group]
-        # Harbor's mean takes a trial with no reward as 0.
+        # Harbor's means leave out a trial with no verdict, and take a missing named reward as 0.
+        judged = sum(map(len, rewards.get("reward", {}).values()))
         means = {
-            key: sum(reward * len(names) for reward, names in given.items()) / self._trials[group]
+            key: sum(reward * len(names) for reward, names in given.items()) / judged
             for key, given in rewards.items()
         }
         return {
-            "n_trials": sum(map(len, rewards.get("reward", {}).values())),
+            "n_trials": judged,
             "n_errors": sum(map(len, exceptions.values())),
-            "metrics": [means or {"reward": 0}],
+            "metrics": [means] if judged else [],
             "reward_stats": rewards,
             "exception_stats": exceptions,
         }
