@@ -178,7 +178,11 @@ async def test_a_fault_is_raised_and_the_end_of_the_pool_stops_what_is_left(tmp_
 
 @pytest.mark.parametrize(
     ("options", "said"),
-    [({"k": 4}, "k is for a whole run"), ({"model_api_protocol": "anthropic"}, "only openai-chat")],
+    [
+        ({"k": 4}, "k is for a whole run"),
+        ({"from_runs": ["results"]}, "from_runs is for a whole run"),
+        ({"model_api_protocol": "anthropic"}, "only openai-chat"),
+    ],
 )
 def test_an_option_that_cannot_apply_is_refused(options, said):
     with pytest.raises(tb.UsageError, match=said):
