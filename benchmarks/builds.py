@@ -16,8 +16,11 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
+
+import psutil
 
 from support.cli import TBENCH
 from support.images import cache_without_images, write_rootfs
@@ -37,6 +40,14 @@ cd / && find . -xdev -regextype egrep \
     -regex '\./(proc|sys|dev|tests|logs|\.tb|\.dockerenv|etc/(hosts|hostname|resolv\.conf|mtab))' \
     -prune -o -type f -printf '%p %U:%G %m %s %n\n' -o -printf '%p %U:%G %m %y %l\n'
 """
+
+
+class Measured(NamedTuple):
+    seconds: float
+    cpu_seconds: float
+    megabytes: float
+    built: set[str]
+    load: float
 
 
 def call(*argv, check=True, **options):
@@ -151,14 +162,22 @@ def megabytes(folder):
     return int(call("du", "-sxk", folder).stdout.split()[0]) * 1024 / 1e6
 
 
+def cpu_seconds():
+    """Of all that we started, Docker's daemon included."""
+    total = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
+        with suppress(psutil.Error):
+            total += sum(process.cpu_times()[:4])
+    return total
+
+
 def measured(build, tasks, store):
-    """The seconds, the megabytes added to `store`, the tasks built, and the machine's load."""
     before = megabytes(store)
     os.sync()  # Or it would wait for what the other wrote.
-    started = time.perf_counter()
+    cpu_before, started = cpu_seconds(), time.perf_counter()
     built = build(tasks)
-    seconds, load = time.perf_counter() - started, os.getloadavg()[0]
-    return seconds, megabytes(store) - before, built, load
+    seconds, cpu = time.perf_counter() - started, cpu_seconds() - cpu_before
+    return Measured(seconds, cpu, megabytes(store) - before, built, os.getloadavg()[0])
 
 
 def compare(title, tasks, builders, rounds):
@@ -168,18 +187,20 @@ def compare(title, tasks, builders, rounds):
         for number, (name, (build, store)) in enumerate(builders.items()):
             if number != 1:  # Our images stay for the comparison with Docker's.
                 forget_builds()
-            results[name].append(measured(build, tasks, store))
+            results[name].append(last := measured(build, tasks, store))
+            print(f"{name}: {last.seconds:.2f} s, {last.megabytes:.1f} MB", flush=True)
             if number == 1 and len(results[name]) == rounds:
-                both = results[name][-1][2] & results["Ours"][-1][2]
+                both = results[name][-1].built & results["Ours"][-1].built
                 different = asyncio.run(differences(tasks, sorted(both)))
     print(f"\n{title}")
-    ours = statistics.median(seconds for seconds, *_ in results["Ours"])
+    ours = statistics.median(one.seconds for one in results["Ours"])
     for name, rows in results.items():
-        times, sizes, built, loads = zip(*rows, strict=True)
+        times, cpu, sizes, built, loads = zip(*rows, strict=True)
         middle = statistics.median(times)
         print(
             f"  {name:<14}{middle:8.2f} s ({min(times):.2f} to {max(times):.2f}, n={rounds})"
             f"{middle / ours:7.2f} times ours {statistics.median(sizes):9.1f} MB"
+            f"{statistics.median(cpu):8.1f} s of CPU"
             f"   built {min(map(len, built))} of {len([*tasks.iterdir()])}, load {max(loads):.1f}"
         )
     print(f"  {len(different)} paths differ in owner, mode, size or links in {len(both)} images")
