@@ -1,6 +1,7 @@
 """`tbench image` imports, exports, lists, pulls and prunes images."""
 
 import argparse
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -61,6 +62,15 @@ def main(args: argparse.Namespace) -> int:
     if args.action not in ("pull", "export"):
         run_interruptibly(_manage(args))
         return 0
+    if sys.platform != "linux" or args.env not in (None, "auto", "native"):
+        return _load_and_pull(args)
+    from terminalbench.sandbox.native.supervisor_launch import launched_ahead
+
+    with launched_ahead():
+        return _load_and_pull(args)
+
+
+def _load_and_pull(args: argparse.Namespace) -> int:
     from terminalbench.runs.loading import load_tasks
 
     if args.archive and args.archive.exists() and not args.archive.is_file():

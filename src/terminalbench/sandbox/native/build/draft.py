@@ -104,9 +104,11 @@ class Draft:
         for name in names:
             os.rename(f"{upper}/{name}", f"{made}/{name}")
         place = f"{store}/{os.urandom(12).hex()}"
-        # A rename, unless the user keeps the images on a file system of their own.
-        if children.wait(children.spawn(["mv", "--", made, place], os.environ)):
-            raise OSError(f"the layer cannot be moved to {store}")
+        try:
+            os.rename(made, place)
+        except OSError:  # The user may keep the images on a file system of their own.
+            if children.wait(children.spawn(["mv", "--", made, place], os.environ)):
+                raise
         statuses = (found.status for found in files.walk_path(place))
         size = sum(status.st_size for status in statuses if stat.S_ISREG(status.st_mode))
         return Layer(os.path.basename(place), rootfs.listing_digest([place], find), size)
