@@ -133,7 +133,6 @@ def test_only_a_setting_that_the_agent_meets_makes_it_run_again(model):
     other_prices = '--model-params={"prices": {"input": 1, "output": 1}}'
     for flags, expected, cause in [
         ([other_prices, "--env=native", "--max-retries=9"], "take_over", ""),
-        (["--model-base-url=http://127.0.0.1:9/v1"], "take_over", f"that was at {model.url}"),
         (["--verifier-timeout=5"], "regrade", ""),
         (["--override-memory-mb=99"], "run", "differs in override_memory_mb."),
         (['--model-params={"temperature": 1}'], "run", "differs in model_params.temperature."),
@@ -148,6 +147,17 @@ def test_only_a_setting_that_the_agent_meets_makes_it_run_again(model):
             json.dumps(stored | {"conditions": stored["conditions"] | {key: "other"}})
         )
         assert forecast() == ("run", cause)
+
+
+def test_a_model_at_another_address_is_another_model_unless_it_is_said_to_have_moved(model):
+    write_task("a")
+    first = model.evaluate("first")
+    with CountingModel() as moved:
+        said = run(*moved.words("second", "--from", first)).err
+        assert moved.attempts() == {"a": 1} and f"it was {model.url}" in said
+        assert "--from-any-address" in said
+        moved.evaluate("both", "--k=2", "--from=results", "--from-any-address")
+        assert moved.attempts() == {}
 
 
 def test_the_agents_digest_covers_all_but_the_tests_and_holds_no_secret(tmp_path, monkeypatch):

@@ -153,6 +153,8 @@ class RunConfig(TrialConfig):
     from_runs: tuple[str, ...] = setting((), whole_paths, "results --from RUN",
         "take over each attempt that still holds from this run, or from the runs below a folder",
         Effect.PLAN)
+    from_any_address: bool = setting(False, switch, "results --from-any-address",
+        "with --from: the model of this name at another address was the same one", Effect.PLAN)
     fail_under: float | None = setting(None, fraction, "results --fail-under X",
         "exit with 1 below this accuracy (default: 0, and 1 for one TaskSpec file)", Effect.NONE)
     progress: str = setting("auto", text, "results --progress MODE",

@@ -14,7 +14,15 @@ LISTS = {"datasets": "tasks", "agents": "harness", "models": "model"}
 """Each list, and the key that names one of its entries."""
 
 _MAX_ENTRIES = 100
-_FOR_ALL = ("max_cost", "results_dir", "run_id", "from_runs", "shard", "progress")
+_FOR_ALL = (
+    "max_cost",
+    "results_dir",
+    "run_id",
+    "from_runs",
+    "from_any_address",
+    "shard",
+    "progress",
+)
 _FOR_A_MODEL = ("model_base_url", "model_api_key", "model_api_protocol")
 
 

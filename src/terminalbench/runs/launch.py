@@ -37,7 +37,7 @@ from terminalbench.runs.takeover import Takeover, choose_takeover
 log = logging.getLogger(__name__)
 
 _FREE = [
-    *("results_dir", "from_runs"),
+    *("results_dir", "from_runs", "from_any_address"),
     *(n for n, one in settings_of(RunConfig).items() if one.effect is Effect.NONE),
 ]
 """The settings in which an experiment may differ from the runs that it goes on with."""

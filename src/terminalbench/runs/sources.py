@@ -63,9 +63,9 @@ def match_sources(sources: Sequence[SourceRun], plans: Sequence[Plan]) -> list[l
     used = {source for some in matched for source in some}
     notes = []
     for source in (one for one in sources if one not in used):
-        causes = [_differences(source.plan, plan) or ["model_base_url"] for plan in plans]
+        causes = [_differences(source.plan, plan) or [_moved(source, plan)] for plan in plans]
         nearest = min(range(len(plans)), key=lambda number: len(causes[number]))
-        if source.is_named or not matched[nearest]:
+        if source.is_named or not matched[nearest] or not _differences(source.plan, plans[nearest]):
             notes.append((len(causes[nearest]), source.directory, ", ".join(causes[nearest])))
     for _, directory, cause in sorted(notes)[:_MAX_NAMED]:
         log.warning("Nothing is taken over from %s, which differs in %s.", directory, cause)
@@ -88,16 +88,20 @@ def _sources_at(path: Path) -> Iterator[SourceRun]:
 
 
 def _matching(sources: Sequence[SourceRun], plan: Plan, series: Sequence[Plan]) -> list[SourceRun]:
-    """A server may move. But one name at two addresses at once may be two models."""
+    """One name at two addresses may be two checkpoints. In one experiment, it surely is."""
     alike = [one for one in sources if not _differences(one.plan, plan)]
-    here = [one for one in alike if address_of(one.plan) == address_of(plan)]
     others = (one for one in series if address_of(one) != address_of(plan))
-    if here or any(not _differences(one, plan) for one in others) or _ran_side_by_side(alike):
-        return here
-    if elsewhere := sorted({str(address_of(one.plan)) for one in alike}):
-        where = (plan.config.model, address_of(plan), ", ".join(elsewhere))
-        log.warning("%s at %s is taken to be the model that was at %s.", *where)
-    return alike
+    are_several = any(not _differences(one, plan) for one in others) or _ran_side_by_side(alike)
+    if plan.config.from_any_address and not are_several:
+        return alike
+    return [one for one in alike if address_of(one.plan) == address_of(plan)]
+
+
+def _moved(source: SourceRun, plan: Plan) -> str:
+    cause = f"model_base_url: it was {address_of(source.plan)}"
+    if plan.config.from_any_address:
+        return f"{cause}, and an experiment has that model's name at several addresses"
+    return f"{cause}. If that served the same model, add --from-any-address"
 
 
 def _ran_side_by_side(sources: Sequence[SourceRun]) -> bool:

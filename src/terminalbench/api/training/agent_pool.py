@@ -33,7 +33,15 @@ _DEFAULTS = {
     "model_api_protocol": _PROTOCOL,
     "model_params": {"return_token_ids": True, "logprobs": True},
 }
-_FOR_RUNS_ONLY = ("k", "max_cost", "max_retries", "run_id", "from_runs", "executor")
+_FOR_RUNS_ONLY = (
+    "k",
+    "max_cost",
+    "max_retries",
+    "run_id",
+    "from_runs",
+    "from_any_address",
+    "executor",
+)
 
 
 @dataclass(frozen=True, kw_only=True)

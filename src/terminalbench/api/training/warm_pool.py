@@ -33,7 +33,15 @@ from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
-_FOR_RUNS_ONLY = ("k", "max_cost", "max_trial_cost", "max_retries", "run_id", "from_runs")
+_FOR_RUNS_ONLY = (
+    "k",
+    "max_cost",
+    "max_trial_cost",
+    "max_retries",
+    "run_id",
+    "from_runs",
+    "from_any_address",
+)
 
 
 class WarmPool:

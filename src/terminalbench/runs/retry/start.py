@@ -82,7 +82,7 @@ def retry_config(
     """The stored run's settings, less those that were about its other tasks or its own model."""
     plan, options = start.run.plan, start.run.plan.options
     dropped = {name for name, one in SETTINGS.items() if one.effect is Effect.SELECTION}
-    dropped |= {"k", "run_id", "from_runs", "executor", "fail_under"}
+    dropped |= {"k", "run_id", "from_runs", "from_any_address", "executor", "fail_under"}
     is_another = model not in (None, options["model"])
     if is_another:
         dropped.add("model_params")
