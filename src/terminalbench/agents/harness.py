@@ -24,6 +24,8 @@ class ConfiguredAgent:
     """Slow work that is done once, before any trial's clock runs."""
     code_digest: str | None = None
     """Of the user's code that it uses, beyond what `prompt_digest` covers."""
+    changed_file: Callable[[str, str], str | None] | None = None
+    """Given an entry of an earlier trial's `read_files`, this gives its path if it differs now."""
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from terminalbench.runs.plan import Plan, PlannedTask
 from terminalbench.runs.records import Try, last_finished, repeat_verdict
 from terminalbench.runs.regrade.choice import foreseen_refusal, why_replay
 from terminalbench.runs.run_controls import differing_controls
-from terminalbench.runs.setup import TrialSetup
+from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.runs.sources import SourceRun
 from terminalbench.runs.store import AWAITING, TRIALS, RunStore, attempt_path
 from terminalbench.sandbox.images import KeepsImages
@@ -80,15 +80,18 @@ class _Earlier:
 
 
 async def choose_takeover(
-    setup: TrialSetup, plan: Plan, sources: Sequence[SourceRun], *, is_dry: bool = False
+    setup: RunSetup, plan: Plan, sources: Sequence[SourceRun], *, is_dry: bool = False
 ) -> Takeover:
     """If it `is_dry`, an image that is not ready is not built, and is taken to be unchanged."""
     takeover, planned = Takeover(), {task.id: task for task in plan.tasks}
     earlier: dict[str, list[_Earlier]] = {name: [] for name in planned}
     for source in sources:
         is_graded_alike = not differing_controls(source.plan, plan)
+        edited = _edited_file(setup, source.store)
         for was in (task for task in source.plan.tasks if task.id in planned):
-            if was.agent_digest != planned[was.id].agent_digest:
+            if edited:
+                takeover.refusals[was.id] = f"the agent read {edited}, which may have changed"
+            elif was.agent_digest != planned[was.id].agent_digest:
                 takeover.refusals[was.id] = "what the agent is given has changed"
             else:
                 is_same = is_graded_alike and was.tests_digest == planned[was.id].tests_digest
@@ -110,6 +113,15 @@ async def choose_takeover(
         if len(offers) == plan.k:
             takeover.refusals.pop(name, None)
     return takeover
+
+
+def _edited_file(setup: RunSetup, store: RunStore) -> str | None:
+    """It counts against all of a run's attempts, or only those that read it would be run again."""
+    if not (changed := setup.configured.changed_file):
+        return None
+    firsts = (one.gradings[0][1] for s in store.slots() for one in store.tries(s) if one.gradings)
+    read = {pair for first in firsts for pair in (first.conditions.read_files or {}).items()}
+    return next(filter(None, (changed(*pair) for pair in sorted(read))), None)
 
 
 def _offers(

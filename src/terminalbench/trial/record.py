@@ -75,6 +75,8 @@ class Conditions:
     """Those of its separate verifiers."""
     regraded: Literal["files", "replay"] | None = None
     """How the agent's work was brought back, if it was graded again."""
+    read_files: dict[str, str] | None = None
+    """The digest of each of the user's files that an agent in Python had read, by its path."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class RecordBuilder:
         self.provider_seconds = 0.0
         """These were lost to the provider, and are in no phase."""
         self.translations: set[str] = set()
+        self.read_files: dict[str, str] = {}
         self.refused: dict[RefusedConnection, int] = {}
         self.limit_exceeded: str | None = None
         self.notes: list[str] = []
@@ -133,6 +134,7 @@ class RecordBuilder:
                 network_policy=_describe_network(task),
                 translations=sorted(self.translations),
                 verifier_images=self.verifier_images,
+                read_files=self.read_files or None,
             ),
             changes=self._changes,
             steps=tuple(self.results),

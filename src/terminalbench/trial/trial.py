@@ -319,6 +319,9 @@ class Trial:
     def flag(self, flag: Flag) -> None:
         self._record.flags.append(flag)
 
+    def note_read_files(self, digests: dict[str, str]) -> None:
+        self._record.read_files = digests
+
     def note_translation(self, description: str) -> None:
         self._record.translations.add(description)
 

@@ -15,6 +15,7 @@ from terminalbench.agents.inputs.accepts import Accepts
 from terminalbench.agents.inputs.skills import Skill, find_skills
 from terminalbench.agents.logs import keep_log_folder, make_log_folder
 from terminalbench.agents.python.context import AgentContext, ModelAccess
+from terminalbench.agents.python.read_files import ReadFiles
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.trial.outcome import StopReason
@@ -62,6 +63,7 @@ class PythonAgent:
         self.name = agent_name(kind)
         self.version = str(getattr(kind, "version", "unpinned"))
         self.accepts = accepts
+        self.read_files = ReadFiles(kind)
         self._kind, self._arguments, self._limits = kind, arguments, limits
         self._model, self._extra_models = model, extra_models
         self._instances: WeakKeyDictionary[Trial, Any] = WeakKeyDictionary()
@@ -72,6 +74,7 @@ class PythonAgent:
             return
 
         async def call(context: AgentContext) -> None:
+            self.read_files.watch()
             instance = self._kind(**self._arguments)
             await instance.setup(context)
             self._instances[trial] = instance
@@ -96,6 +99,7 @@ class PythonAgent:
             trial.trajectory.add_user(trial.instruction)
             return await self._work(trial, AgentContext(trial, skills=skills))
         finally:
+            trial.note_read_files(self.read_files.digests)
             await keep_log_folder(trial)
 
     async def _run_with(self, model: "Model", trial: Trial, skills: Sequence[Skill]) -> StopReason:
@@ -124,6 +128,7 @@ class PythonAgent:
 
     async def _work(self, trial: Trial, context: AgentContext) -> StopReason:
         async def call(context: AgentContext) -> None:
+            self.read_files.watch()
             await (self._instances.get(trial) or self._kind(**self._arguments)).run(context)
 
         if (error := await _on_agents_loop(call, context)) is None:

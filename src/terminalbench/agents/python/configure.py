@@ -85,6 +85,7 @@ def imported_harness(path: str) -> Harness:
             keys,
             prepare,
             code_digest(kind),
+            agent.read_files.changed,
         )
 
     return Harness(name, "optional", configure)

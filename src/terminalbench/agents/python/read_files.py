@@ -1,0 +1,101 @@
+"""This notes the files that a user's agent reads as it works, so that an edited prompt shows."""
+
+import functools
+import hashlib
+import os
+import stat
+import sys
+import sysconfig
+import time
+from contextlib import suppress
+from contextvars import ContextVar
+from importlib.util import source_from_cache
+from typing import Any
+
+_MAX_FILES = 500
+_MAX_HASHED = 16 * 2**20
+_AGENTS_FOLDER = "<agent>/"
+_TOO_MANY = f"over {_MAX_FILES} files"
+_LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+_NOT_THE_USERS = (
+    *_LIBRARIES,
+    *("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/"),
+    __file__.rpartition("agents/python/")[0],
+)
+
+_watching: "ContextVar[ReadFiles | None]" = ContextVar("watching", default=None)
+
+
+class ReadFiles:
+    """These are the files that an agent's class has read in this process, in any trial."""
+
+    def __init__(self, kind: type) -> None:
+        file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+        self._folder = os.path.dirname(os.path.abspath(file)) if file else os.getcwd()
+        # An installed agent's prompts lie among the libraries.
+        package = kind.__module__.partition(".")[0]
+        self._package = tuple(f"{library}{package}/" for library in _LIBRARIES)
+        self._began = time.time()
+        self._digests: dict[str, str] = {}
+
+    @property
+    def digests(self) -> dict[str, str]:
+        """By path, as each was when it was first read."""
+        return self._digests.copy()
+
+    def watch(self) -> None:
+        """From now on, in this asyncio task and in those that it starts."""
+        _add_hook()
+        _watching.set(self)
+
+    def changed(self, name: str, digest: str) -> str | None:
+        """The path of an entry of another run's `digests`, unless this agent finds it the same."""
+        path = os.path.normpath(name.replace(_AGENTS_FOLDER, f"{self._folder}/", 1))
+        return None if _digest(path) == digest else path
+
+    def note(self, path: str) -> None:
+        if path.endswith(".pyc"):
+            path = source_from_cache(path)
+        whole = os.path.abspath(path)
+        if whole.startswith(_NOT_THE_USERS) and not whole.startswith(self._package):
+            return
+        # A copy of the agent's folder is then judged by its own files.
+        name = _AGENTS_FOLDER + os.path.relpath(path, self._folder) if os.path.isabs(path) else path
+        # What was written during the run is the agent's own scratch or a download.
+        if name in self._digests or os.stat(path).st_ctime > self._began:
+            return
+        if len(self._digests) >= _MAX_FILES:
+            self._digests[_TOO_MANY] = ""
+        elif digest := _digest(path):
+            self._digests[name] = digest
+
+
+@functools.cache
+def _add_hook() -> None:
+    sys.addaudithook(_on_event)
+
+
+def _on_event(event: str, args: tuple[Any, ...]) -> None:
+    if event != "open" or not (files := _watching.get()):
+        return
+    path, _, flags = args
+    if isinstance(path, int) or flags & (os.O_WRONLY | os.O_TRUNC):
+        return
+    token = _watching.set(None)  # We open the file too.
+    try:
+        with suppress(OSError, ValueError):
+            files.note(os.fsdecode(path))
+    finally:
+        _watching.reset(token)
+
+
+def _digest(path: str) -> str | None:
+    """None for what is no plain file, or cannot be read."""
+    with suppress(OSError):
+        if not stat.S_ISREG((found := os.stat(path)).st_mode):
+            return None
+        if found.st_size > _MAX_HASHED:
+            return f"{found.st_size} bytes of {int(found.st_mtime)}"
+        with open(path, "rb") as file:
+            return f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}"
+    return None
