@@ -45,8 +45,10 @@ def model():
 
 
 @pytest.fixture
-def mended():
+def mended(monkeypatch):
     """Runs a script, calls `mend`, and gives the attempt of `--from` with its model `requests`."""
+    # An edited mount stands in for whatever may differ unnoticed, such as a remote server.
+    monkeypatch.setattr("terminalbench.runs.agent_inputs.mount_digest", lambda _: "unchanged")
 
     def again(harness, script, mend, *flags):
         with ModelServer(script) as model:

@@ -19,6 +19,7 @@ from support.model_server import (
 from support.tasks import harbor_task, reward_if
 from terminalbench.agents.replay.outputs import Outputs
 from terminalbench.cli.main import main
+from terminalbench.runs.mounts import mount_digest
 from terminalbench.runs.retry.start import find_starting_point, retry_config
 from terminalbench.runs.store import RunStore
 
@@ -187,6 +188,9 @@ def test_a_look_that_catches_a_command_at_another_point_is_no_difference(store, 
         pause.write_text(str(stored))
         run = store("terminus2", script, "--mount", f"{pause}:/pause")
         pause.write_text(str(now))
+        plan = json.loads((run / "run.json").read_text())
+        plan["agent"]["inputs"]["mounts"]["/pause"] = mount_digest(pause)  # Or it is refused.
+        (run / "run.json").write_text(json.dumps(plan))
         again = retry(run, 3, [DONE, DONE])
         assert (again["reward"], again["flags"]) == (1, [])
 

@@ -10,11 +10,17 @@ from terminalbench.agents.inputs.skill_sources import read_skills
 from terminalbench.core.errors import UsageError
 from terminalbench.core.redaction import MASK, Redactor
 from terminalbench.runs.config import RunConfig
+from terminalbench.runs.mounts import mount_digest
 from terminalbench.runs.variables import filled_in, to_mask
 from terminalbench.tasks.task import McpServer
 from terminalbench.trial.agent_inputs import AgentInputs
 
-_KINDS = {"mcp_config": "MCP servers", "skills": "skills", "agent_env": "variables of the agent"}
+_KINDS = {
+    "mcp_config": "MCP servers",
+    "skills": "skills",
+    "agent_env": "variables of the agent",
+    "mounts": "mounts",
+}
 _MODEL_FLAGS = {
     f"{maker}_{name}": flag
     for maker in ("OPENAI", "ANTHROPIC")
@@ -47,6 +53,7 @@ def read_inputs(config: RunConfig, *, is_new: bool) -> AgentInputs:
         "agent_env": {
             name: _shown(name, config.agent_env[name], env[name]) for name in sorted(env)
         },
+        "mounts": {target: mount_digest(path) for target, path in sorted(config.mounts.items())},
     }
     given = {setting: digests for setting, digests in record.items() if digests}
     return AgentInputs(tuple(servers.values()), skills, env, secrets, given)

@@ -1,9 +1,12 @@
 """This reads and checks the user's files that a run shows, read-only, in every sandbox."""
 
+import hashlib
 import json
 import os
 import posixpath
-from collections.abc import Iterable, Mapping
+import stat
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -15,6 +18,7 @@ _FORMS = (
 )
 _KEYS = {"type", "source", "target", "read_only", "bind"}
 _OURS = ("/tests", "/solution", "/logs", "/proc", "/sys", "/dev")
+_MAX_HASHED = 256 * 2**20
 
 
 def mount_list(value: Any) -> dict[str, str]:
@@ -45,6 +49,39 @@ def refuse_bad_mounts(mounts: Mapping[str, str], private: Iterable[Path]) -> Non
                 )
         if outer := next((t for t in sources if target.startswith(f"{t}/")), None):
             raise UsageError(f"--mounts: {target} lies within the mount {outer}. Move one of them.")
+
+
+def mount_digest(source: str) -> str:
+    """Of its content. A mount that is too large to read for each run is known by its times."""
+    top = os.path.realpath(source)
+    entries = sorted(_entries(top))
+    is_read = (
+        sum(found.st_size for _, found in entries if stat.S_ISREG(found.st_mode)) <= _MAX_HASHED
+    )
+    whole = hashlib.sha256()
+    for path, found in entries:
+        content: object = stat.S_IFMT(found.st_mode)
+        if stat.S_ISLNK(found.st_mode):
+            content = os.readlink(path)
+        elif stat.S_ISREG(found.st_mode):
+            content = (is_read and _sha256(path)) or (found.st_size, int(found.st_mtime))
+        whole.update(ascii((path.removeprefix(top), found.st_mode & 0o100, content)).encode())
+    return f"sha256:{whole.hexdigest()}"
+
+
+def _entries(top: str) -> Iterator[tuple[str, os.stat_result]]:
+    below = (
+        os.path.join(at, name) for at, folders, files in os.walk(top) for name in folders + files
+    )
+    for path in (top, *below):
+        with suppress(OSError):
+            yield path, os.lstat(path)
+
+
+def _sha256(path: str) -> str | None:
+    with suppress(OSError), open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
 
 
 def _mount(entry: Any) -> tuple[str, str]:

@@ -63,6 +63,7 @@ def _subject(store: RunStore) -> Json:
     settings = {name: value for name, value in about.items() if value}
     # The agent's inputs are known by their content, wherever that came from.
     settings |= plan.config.changed(Effect.SUBJECT) | plan.agent.get("inputs", {})
+    settings.pop("mounts", None)  # They are a control.
     return {
         "agent": known(plan.agent["name"]),
         "model": known(plan.model and plan.model["name"]),
@@ -72,7 +73,10 @@ def _subject(store: RunStore) -> Json:
 
 def _overrides(store: RunStore) -> Iterator[tuple[str, object]]:
     config = store.plan.config
-    yield from config.changed(Effect.OVERRIDE).items()
+    changed = config.changed(Effect.OVERRIDE)
+    if digests := store.plan.agent.get("inputs", {}).get("mounts"):
+        changed["mounts"] = digests
+    yield from changed.items()
     if timeout := config.harness_params.get("timeout"):
         yield "harness_params.timeout", timeout
     if config.harness_params.get("wait") == "idle":

@@ -19,7 +19,8 @@ def agent_digest(task: Task, redactor: Redactor, *, is_reference: bool) -> str:
         replace(step, agent=replace(step.agent, network=task.agent_network(step)))
         for step in task.steps
     )
-    return _digest([task.environment, *(_fields(step, left_out) for step in steps)], redactor)
+    environment = replace(task.environment, mounts={})  # The run records what those hold.
+    return _digest([environment, *(_fields(step, left_out) for step in steps)], redactor)
 
 
 def tests_digest(task: Task, redactor: Redactor) -> str:
