@@ -77,6 +77,8 @@ class Conditions:
     """How the agent's work was brought back, if it was graded again."""
     read_files: dict[str, str] | None = None
     """The digest of each of the user's files that an agent in Python had read, by its path."""
+    installed_files: bool | None = None
+    """True if the agent's set-up changed files. Those are not among its changes."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """This gathers what a trial learns as it goes, and makes its `TrialRecord` of that."""
 
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -47,6 +48,7 @@ class RecordBuilder:
         self._processes_before: Counter[str] = Counter()
         self.flags: list[Flag] = []
         self._changes: ChangeSummary | None = None
+        self._is_installing = self._has_installed = False
 
     @contextmanager
     def timing(self, phase: Literal["start", "setup", "verifier"]) -> Iterator[None]:
@@ -56,8 +58,17 @@ class RecordBuilder:
         finally:
             vars(self.seconds)[phase] += time.monotonic() - started
 
+    async def begin_install(self, sandbox: Sandbox) -> None:
+        await sandbox.mark()
+        self._is_installing = True
+
     async def mark(self, sandbox: Sandbox, *, was_set_up: bool) -> None:
         """What is there now is not the agent's doing."""
+        if self._is_installing:
+            with tempfile.TemporaryFile() as unused:
+                found = await sandbox.changes(unused, 0)
+            installed = (one for one in found.files if not f"{one.path}/".startswith("/logs/"))
+            self._has_installed = any(installed) or not found.complete
         await sandbox.mark()
         if sandbox.facts.starts_service or was_set_up:
             self._processes_before.update(await sandbox.processes())
@@ -135,6 +146,7 @@ class RecordBuilder:
                 translations=sorted(self.translations),
                 verifier_images=self.verifier_images,
                 read_files=self.read_files or None,
+                installed_files=self._has_installed or None,
             ),
             changes=self._changes,
             steps=tuple(self.results),

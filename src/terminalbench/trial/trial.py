@@ -319,6 +319,10 @@ class Trial:
     def flag(self, flag: Flag) -> None:
         self._record.flags.append(flag)
 
+    async def begin_install(self) -> None:
+        """An agent's set-up calls this before it installs what its work may come to depend on."""
+        await self._record.begin_install(self.sandbox)
+
     def note_read_files(self, digests: dict[str, str]) -> None:
         self._record.read_files = digests
 

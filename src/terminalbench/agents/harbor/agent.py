@@ -72,6 +72,7 @@ class HarborAgent:
         sandbox = trial.sandbox
         before = await terminals.open_terminals(sandbox) if sandbox.facts.starts_service else set()
         recipe = await self._recipe(trial, session)
+        await trial.begin_install()
         scale = trial.settings.agent_setup_timeout_multiplier or trial.settings.timeout_multiplier
         clock = Clock(sandbox, self._setup_timeout * scale)
         try:

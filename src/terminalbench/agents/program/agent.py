@@ -68,6 +68,7 @@ class ProgramAgent:
         found = await self._ask_version(trial)
         is_wanted = not (found and self._params.install_strategy == "install_if_missing")
         if definition.install_command and is_wanted:
+            await trial.begin_install()
             await self._install(trial, definition.install_command)
             found = await self._ask_version(trial)
         if found:

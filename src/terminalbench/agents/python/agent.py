@@ -72,6 +72,7 @@ class PythonAgent:
         await make_log_folder(trial)
         if not hasattr(self._kind, "setup"):
             return
+        await trial.begin_install()
 
         async def call(context: AgentContext) -> None:
             self.read_files.watch()

@@ -90,6 +90,8 @@ def missing_from_copy(task: Task, original: Try) -> str | None:
     if (changes := original.gradings[0][1].changes) and changes.processes:
         running = ", ".join(line[:60] for line in changes.processes[:3])
         return f"the tests may need live processes, which are not kept: {running}"
+    if original.gradings[0][1].conditions.installed_files:
+        return "the tests may need what the agent's set-up installed, which is not kept"
     if (compose := task.environment.compose) and len(compose.services) > 1:
         return "the tests may need its other services, whose state is not kept"
     return None

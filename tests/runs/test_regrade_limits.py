@@ -1,0 +1,50 @@
+"""A regrade gives no verdict that the agent's work has not earned from today's tests."""
+
+from pathlib import Path
+
+import pytest
+
+from support.cli import details
+from support.experiments import rewards, run, run_json, write_task
+from support.model_server import ModelServer
+from support.tasks import reward_if
+
+AGENTS = """
+import httpx
+
+class Installs:
+    install = "echo 42 > /etc/tool"
+
+    async def setup(self, context):
+        await context.run(self.install)
+
+    async def run(self, context):
+        async with httpx.AsyncClient(headers={"authorization": f"Bearer {context.api_key}"}) as web:
+            body = {"model": context.model, "messages": [{"role": "user", "content": "Hello."}]}
+            await web.post(f"{context.base_url}/chat/completions", json=body)
+        await context.run("ln -s /etc/tool answer")
+
+class Looks(Installs):
+    install = "ls /etc; echo seen > /logs/agent/setup"
+"""
+
+
+@pytest.fixture(autouse=True)
+def here(native_image, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("name", "how", "reward"), [("Installs", "replay", 1), ("Looks", "files", 0)]
+)
+def test_a_set_up_that_changed_files_is_run_again(name, how, reward):
+    Path(f"set_up_{name}.py").write_text(AGENTS)
+    write_task("a", test=reward_if("false"))
+    with ModelServer(["Hello."]) as model:
+        words = ("eval", "tasks", f"set_up_{name}:{name}", "m", "--model-base-url", model.url)
+        first = Path(run_json(*words)["run_dir"])
+    write_task("a")
+    run("regrade", first)
+    [attempt] = details(first, "a")["attempts"]
+    assert (attempt["conditions"]["regraded"], attempt["reward"]) == (how, reward)
