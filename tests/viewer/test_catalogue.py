@@ -50,7 +50,7 @@ def test_a_link_follows_a_run_that_is_moved_and_no_later_run_of_its_name(run_dir
 def test_the_server_gives_only_results_and_only_under_its_own_name(run_dir):
     def ask(path, host="localhost"):
         connection = http.client.HTTPConnection(address.split("/")[2])
-        connection.request("GET", path, headers={"Host": host})
+        connection.request("GET", f"/{address.split('/')[3]}{path}", headers={"Host": host})
         reply = connection.getresponse()
         return reply.status, reply.read().decode()
 

@@ -47,7 +47,7 @@ def main(args: argparse.Namespace) -> int:
         print(viewer.url, flush=True)
         print("Ctrl-C stops it.", file=sys.stderr)
         if sys.stdout.isatty() and not args.no_open:
-            _open_browser(viewer.url)
+            _open_browser(viewer.launch_url)
         viewer.serve_forever()
     return 0
 
