@@ -66,6 +66,14 @@ async def test_a_link_in_a_shared_folder_brings_no_folder_of_the_host(backend, t
     assert attempt.steps[0].verdict.output.strip() == "given"
 
 
+async def test_a_read_only_mount_holds_with_one_service(backend, tmp_path):
+    services, files = {"main": {"volumes": ["./data:/data:ro"]}}, {"environment/data/x": "given\n"}
+    test = f"cat /data/*; {reward_if('false')}"
+    task = compose_task(tmp_path / "task", services, files=files, test=test)
+    attempt = await attempt_task(backend, task, Script("echo edited | tee /data/x /data/y"))
+    assert attempt.steps[0].verdict.output.strip() == "given"
+
+
 async def test_a_service_that_fills_the_disk_is_ended(backend, tmp_path, monkeypatch):
     monkeypatch.setattr("terminalbench.sandbox.limits.DEFAULT_STORAGE_MB", 10)
     filling = "until [ -e /data/go ]; do sleep 0.05; done; yes > /big"

@@ -174,8 +174,9 @@ def test_a_file_that_includes_itself_is_refused(write, refusal):
     assert "includes itself" in refusal(folder)
 
 
-def test_a_read_only_mount_is_warned_of(load):
-    assert "volumes[0] is read-only" in load("volumes: ['./tests:/data:ro']").warnings[0]
+def test_a_read_only_mount_needs_a_project(load):
+    [setting] = settings(load("volumes: ['./tests:/data:ro']"), Feature.COMPOSE)
+    assert "volumes[0]" in setting
 
 
 def test_a_misspelt_key_suggests_the_right_one(load):

@@ -33,14 +33,14 @@ def apply_compose(
     translation = ServiceTranslation(file, file.top["services"][service])
     environment = translation.alone(base, waits_for_health)
     untranslated = translation.untranslated + _beyond_one_service(file, service)
+    # Outside a project, the agent would get a copy that it can change.
+    untranslated = untranslated or translation.read_only
     for field in untranslated or reaching:
         names = (
             list(field.raw) if field.name == "services" and isinstance(field.raw, dict) else None
         )
         field.need(Feature.COMPOSE, names)
     if not untranslated and not reaching:
-        for field in translation.read_only:
-            field.warn("is read-only, but the agent gets a copy that it can change.")
         return environment
     top = file.directory or "."
     if not all(f"{path}/".startswith(f"{top}/") for path in file.reached):
