@@ -117,7 +117,7 @@ def test_a_passed_value_is_masked_everywhere_and_a_regrade_has_it_back(backend, 
     harbor_task(tmp_path / "task", test=reward_if(exact), **task)
     other = {"cwd": tmp_path, "env": passed["env"] | {"DATABASE_URL": VALUE.upper()}}
     assert "held the value of DATABASE_URL" in tbench("regrade", run, expect=1, **other).stdout
-    assert "pass -> pass" in tbench("regrade", run, **passed).stdout
+    assert "error -> pass" in tbench("regrade", run, **passed).stdout
     assert details(run, "task")["attempts"][0]["stop_reason"] == "completed"
     for path in filter(os.path.isfile, run.rglob("*")):
         content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()

@@ -48,3 +48,19 @@ def test_a_set_up_that_changed_files_is_run_again(name, how, reward):
     run("regrade", first)
     [attempt] = details(first, "a")["attempts"]
     assert (attempt["conditions"]["regraded"], attempt["reward"]) == (how, reward)
+
+
+def test_an_attempt_that_cannot_be_regraded_has_a_verdict_only_while_its_tests_are_the_same():
+    write_task("a")
+    first = Path(run_json("eval", "tasks", "--keep-changes-mb=0")["run_dir"])
+    write_task("a", solve="echo another solution")
+    assert "pass -> pass" in run("regrade", first).out
+
+    write_task("a", test=reward_if("false"))
+    assert "cannot be regraded" in run("regrade", first, expect=1).out
+    assert rewards(first) == {"a": [None]}
+    assert run_json("resume", first, expect=1)["evaluated"] == 0
+
+    write_task("a")
+    assert "error -> pass" in run("regrade", first).out
+    assert rewards(first) == {"a": [1]}

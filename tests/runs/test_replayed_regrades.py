@@ -107,7 +107,7 @@ def test_where_one_replay_differs_all_at_that_task_run_again(model):
     assert model.attempts() == {"a": 2} and "Turn 1 differs" in said
 
     said = run("regrade", first, expect=1).out
-    assert "#1: fail -> pass" in said and "#2: cannot be regraded, and stays fail" in said
+    assert "#1: fail -> pass" in said and "#2: cannot be regraded, and has no verdict" in said
     write_task("a", solve=serving(), test=SERVED, tables="[agent]\ntimeout_sec = 77")
     assert "limits, network or variables" in run("regrade", first, expect=1).out
     assert model.attempts() == {}

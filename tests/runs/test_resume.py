@@ -149,7 +149,7 @@ def test_a_task_that_needs_live_processes_is_not_regraded(tmp_path, native):
     run = evaluate("task", cwd=tmp_path)["run_dir"]
     harbor_task(tmp_path / "task", solve=solve, test=reward_if("cat </dev/tcp/127.0.0.1/8080 >&2"))
     said = tbench("regrade", run, cwd=tmp_path, expect=1).stdout
-    assert "cannot be regraded, and stays pass" in said and "live processes" in said
+    assert "cannot be regraded, and has no verdict" in said and "live processes" in said
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["SIGINT", "SIGKILL"])

@@ -157,4 +157,4 @@ def test_what_cannot_be_restored_is_refused(native, tmp_path, size, cause):
         archive.write_bytes(archive.read_bytes()[:size])
     harbor_task(tmp_path / "task", test=reward_if("grep . answer"))
     said = tbench("regrade", run, expect=1, **own).stdout
-    assert "cannot be regraded, and stays pass" in said and cause in said
+    assert "cannot be regraded, and has no verdict" in said and cause in said

@@ -95,7 +95,7 @@ def test_a_regrade_counts_only_tests_that_need_no_other_service(backend, tmp_pat
     run = evaluate("set", cwd=tmp_path)["run_dir"]
     write_files(tmp_path / "set", {f"{n}/tests/test.sh": reward_if(t) for n, t in tests.items()})
     done = tbench("regrade", run, cwd=tmp_path, expect=1)
-    assert (details(run, "files")["correct"], details(run, "live")["correct"]) == (True, False)
+    assert (details(run, "files")["correct"], details(run, "live")["correct"]) == (True, None)
     assert "may need its other services" in done.stdout + done.stderr
 
 

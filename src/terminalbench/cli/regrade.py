@@ -35,10 +35,10 @@ def main(args: argparse.Namespace) -> int:
     lines = sys.stderr if args.json else sys.stdout
     for result in results:
         before = result.before
-        if result.after:
-            change = f"{before.outcome} -> {result.after.outcome}"
+        if result.obstacle:
+            change = f"cannot be regraded, and has no verdict: {result.obstacle}"
         else:
-            change = f"cannot be regraded, and stays {before.outcome}: {result.obstacle}"
+            change = f"{before.outcome} -> {result.after.outcome}"
         print(one_line(f"{before.task_id} #{before.attempt}: {change}", 600), file=lines)
     if not results:
         print("Nothing to regrade: no task has changed, and no verifier failed.", file=lines)

@@ -146,11 +146,10 @@ class Try:
 
 def repeat_verdict(one: Try, task_digest: str) -> None:
     """Record that its verdict holds for another version of the task, which has the same tests."""
-    if (latest := one.gradings[-1][1]).task_digest != task_digest:
-        (folder := next_numbered(one.folder, "regrade")).mkdir()
-        files = result_files(replace(latest, task_digest=task_digest), Redactor())
-        publish(folder / _OUTPUT, one.output())
-        publish(folder / RESULT, files[RESULT])
+    (folder := next_numbered(one.folder, "regrade")).mkdir()
+    files = result_files(replace(one.gradings[-1][1], task_digest=task_digest), Redactor())
+    publish(folder / _OUTPUT, one.output())
+    publish(folder / RESULT, files[RESULT])
 
 
 def last_finished(tries: list[Try]) -> Try | None:

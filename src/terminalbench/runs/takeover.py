@@ -62,7 +62,8 @@ class Takeover:
                 place = AWAITING if offer.needs_regrading else TRIALS
                 target = folder / place / attempt_path((task.id, number))
                 copies = offer.store.copy_attempt((task.id, offer.number), target)
-                if not offer.needs_regrading and (last := last_finished(copies)):
+                last = None if offer.needs_regrading else last_finished(copies)
+                if last and last.gradings[-1][1].task_digest != task.digest:
                     repeat_verdict(last, task.digest)
 
 

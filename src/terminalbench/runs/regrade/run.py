@@ -10,8 +10,14 @@ from terminalbench.core.errors import Party, UsageError
 from terminalbench.runs.config import NO_KEY, RunConfig
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.image_pins import ImagePins
-from terminalbench.runs.plan import plan_task, regraded_plan
-from terminalbench.runs.records import Try, last_finished, write_result
+from terminalbench.runs.plan import PlannedTask, plan_task, regraded_plan
+from terminalbench.runs.records import (
+    Try,
+    last_finished,
+    next_numbered,
+    repeat_verdict,
+    write_result,
+)
 from terminalbench.runs.regrade.choice import NotRegraded, grade_again, why_replay
 from terminalbench.runs.regrade.files import grade_files, obstacle
 from terminalbench.runs.regrade.replay import NotReplayed
@@ -22,6 +28,7 @@ from terminalbench.runs.store import RunStore
 from terminalbench.runs.task_digests import agent_digest
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import Blame
 from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.snapshot import NotRestored
 
@@ -31,9 +38,9 @@ class Regraded:
     """This is one attempt before and after it was graded again."""
 
     before: Row
-    after: Row | None
+    after: Row
     obstacle: str | None = None
-    """Why the earlier verdict stands."""
+    """Why it has no verdict of today's tests."""
 
 
 class _StoredAgent:
@@ -78,7 +85,8 @@ async def regrade(store: RunStore, config: RunConfig, tasks: TaskSet) -> list[Re
     results: list[Regraded] = []
 
     async def work(row: Row) -> None:
-        results.append(await _regrade(setup, store, by_id[row.task_id], row, agent))
+        task = by_id[row.task_id]
+        results.append(await _regrade(setup, store, task, row, agent, graded_alike[task.id]))
 
     try:
         async with (
@@ -88,11 +96,19 @@ async def regrade(store: RunStore, config: RunConfig, tasks: TaskSet) -> list[Re
             agent = _StoredAgent(setup, store, stack)
             await ImagePins(setup, store).refuse_changes()
             store.redactor = setup.settings.redactor.keys_only
-            store.save_plan(regraded_plan(store.plan, config, tasks, setup.settings.redactor))
+            plan = regraded_plan(store.plan, config, tasks, setup.settings.redactor)
+            pairs = zip(store.plan.tasks, plan.tasks, strict=True)
+            graded_alike = {now.id: _graded_alike(was, now) for was, now in pairs}
+            store.save_plan(plan)
             await for_each(due, work, local_concurrency(setup))
     finally:
         write_outputs(store)
     return sorted(results, key=lambda result: (result.before.task_id, result.before.attempt))
+
+
+def _graded_alike(was: PlannedTask, now: PlannedTask) -> set[str]:
+    """The digests of the task's versions that are known to have today's tests."""
+    return {now.digest, was.digest} if was.tests_digest == now.tests_digest else {now.digest}
 
 
 def _is_due(row: Row, task: Task) -> bool:
@@ -113,22 +129,60 @@ async def _passing_files(
 
 
 async def _regrade(
-    setup: TrialSetup, store: RunStore, task: Task, row: Row, agent: _StoredAgent
+    setup: TrialSetup,
+    store: RunStore,
+    task: Task,
+    row: Row,
+    agent: _StoredAgent,
+    graded_alike: set[str],
 ) -> Regraded:
-    slot = (row.task_id, row.attempt)
+    slot, redactor = (row.task_id, row.attempt), setup.settings.redactor
     original = last_finished(store.tries(slot))
     assert original
+    store.details_path(task.id).unlink(missing_ok=True)
+    outcome = await _graded(setup, store, task, original, agent)
+    cause = None
+    if not isinstance(outcome, str):
+        write_result(*outcome, redactor)
+    elif held := [
+        one
+        for one in original.gradings
+        if one[1].task_digest in graded_alike and one[1].correct is not None
+    ]:
+        repeat_verdict(replace(original, gradings=held), task.digest)
+    else:
+        cause = redactor.text(outcome)
+        if row.correct is not None:
+            write_result(
+                next_numbered(original.folder, "regrade"), _withdrawn(original, cause), redactor
+            )
+    after = store.refresh(slot)
+    assert after
+    store.log("regraded", task=task.id, attempt=row.attempt, reward=after.reward)
+    return Regraded(row, after, cause)
+
+
+async def _graded(
+    setup: TrialSetup, store: RunStore, task: Task, original: Try, agent: _StoredAgent
+) -> tuple[Path, TrialRecord] | str:
+    """The new grading's folder and record, or why there is none."""
     with_agent = partial(agent.setup_for, task)
     try:
         folder, graded = await grade_again(setup, store.plan, task, original, with_agent)
     except NotRegraded as refusal:
-        if not (passed := await _passing_files(setup, task, original)):
-            return Regraded(row, None, setup.settings.redactor.text(str(refusal)))
-        folder, graded = passed
-    if graded.fault and graded.is_unfinished:
-        return Regraded(row, None, graded.fault.message)
+        return await _passing_files(setup, task, original) or str(refusal)
+    return graded.fault.message if graded.fault and graded.is_unfinished else (folder, graded)
 
-    store.details_path(task.id).unlink(missing_ok=True)
-    write_result(folder, graded, setup.settings.redactor)
-    store.log("regraded", task=task.id, attempt=row.attempt, reward=graded.reward)
-    return Regraded(row, store.refresh(slot))
+
+def _withdrawn(original: Try, cause: str) -> TrialRecord:
+    """As a fault of the verifier, it is due at the next regrade and is not paid for again."""
+    fault = Blame(Party.VERIFIER, f"Its task has changed, and it cannot be regraded: {cause}")
+    return replace(
+        original.gradings[-1][1],
+        reward=None,
+        raw_reward=None,
+        rewards={},
+        fault=fault,
+        reason=fault.message,
+        steps=(),
+    )
