@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 
 import terminalbench as tb
+from support.gpus import describe_gpus
 from support.model_server import (
     HANG,
     Answer,
@@ -187,3 +188,16 @@ async def test_a_fault_is_raised_and_the_end_of_the_pool_stops_what_is_left(tmp_
 def test_an_option_that_cannot_apply_is_refused(options, said):
     with pytest.raises(tb.UsageError, match=said):
         tb.AgentPool("demo", "codex", "m", **options)
+
+
+async def test_rollouts_take_turns_on_one_gpu(tmp_path, monkeypatch):
+    for name, value in (describe_gpus(tmp_path / "cdi") | {"CUDA_VISIBLE_DEVICES": "0"}).items():
+        monkeypatch.setenv(name, value)
+    one = 'network_mode = "no-network"\nworkdir = "/app"\ngpus = 1'
+    task = harbor_task(tmp_path / "task", environment=one)
+    with ModelServer(with_tokens(types_then_finishes("true\n", duration=0.2))) as server:
+        options = {"model_base_url": server.url, "task_concurrency": 2}
+        async with tb.AgentPool(task, "terminus2", "m", **options) as pool:
+            await asyncio.gather(pool.roll_out("task"), pool.roll_out("task"))
+    lengths = [len(request.messages) for request in server.requests]
+    assert lengths == [1, 3, 5] * 2

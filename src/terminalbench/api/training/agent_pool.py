@@ -106,7 +106,7 @@ class AgentPool:
         return await work
 
     async def _attempt(self, setup: RunSetup, task: Task) -> AgentRollout:
-        async with self._room:
+        async with self._room, setup.backends[task.id].reserve(task):
             with ExitStack() as stack:
                 root = (
                     os.path.abspath(os.path.expanduser(self._config.results_dir))
