@@ -65,7 +65,7 @@ def mended(monkeypatch):
 
 
 def assert_replayed(attempt, reward=1):
-    how = [verdict["regraded"] for verdict in attempt["verdicts"]]
+    how = [verdict.get("regraded") for verdict in attempt["verdicts"]]
     assert (attempt["requests"], how) == (0, [None, "replay"]), attempt["said"]
     assert attempt["reward"] == reward
     for name in ("metrics", "stop_reason", "trajectory"):

@@ -69,8 +69,8 @@ def _attempt(store: RunStore, task_id: str, number: int) -> Json | None:
 
 
 def _verdict(result: Json) -> Json:
-    how = {"regraded": result["conditions"].get("regraded")}
-    return {name: result[name] for name in _OF_A_VERDICT} | how
+    how = result["conditions"].get("regraded")
+    return {name: result[name] for name in _OF_A_VERDICT} | ({"regraded": how} if how else {})
 
 
 def _try(one: Try) -> Json:
