@@ -7,7 +7,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import AsyncExitStack
 from pathlib import Path
 
 from support.model_server import ModelServer
@@ -15,7 +14,6 @@ from support.timing import report, time_command
 from terminalbench.core import programs
 from terminalbench.sandbox.docker.endpoint import find_endpoint
 from terminalbench.sandbox.docker.engine import Engine
-from terminalbench.sandbox.docker.networks import Networks
 
 RUNS = 30
 # As our supervisor does, in a mount namespace of its own.
@@ -62,24 +60,21 @@ def time_tmux() -> list[float]:
     return seconds
 
 
-async def time_docker(image: str, containers: int) -> float:
-    """Sixteen at once, each with a network: started, given one `exec` apiece, and removed."""
+async def time_docker(image: str) -> float:
+    """Sixteen at once, with no network: started, given one `exec` apiece, and removed."""
     engine = await Engine.open(find_endpoint(os.environ))
-    networks = Networks(engine, os.environ)
 
     async def trial(name: str) -> None:
-        async with AsyncExitStack() as stack:
-            await networks.create({"Name": name, "Driver": "bridge", "Options": {}})
-            stack.push_async_callback(engine.remove, f"networks/{name}")
-            for number in range(containers):
-                host = {"NetworkMode": f"container:{name}-0" if number else name}
-                config = {"Image": image, "Entrypoint": ["sleep", "600"], "HostConfig": host}
-                path = f"containers/{name}-{number}"
-                await engine.call("POST", "containers/create", config, name=f"{name}-{number}")
-                stack.push_async_callback(engine.remove, path, force=True)
-                await engine.call("POST", f"{path}/start")
-                made = await engine.call("POST", f"{path}/exec", {"Cmd": ["true"]})
-                await engine.call("POST", f"exec/{made['Id']}/start", {"Detach": True})
+        host = {"NetworkMode": "none"}
+        config = {"Image": image, "Entrypoint": ["sleep", "600"], "HostConfig": host}
+        config["NetworkDisabled"] = True
+        await engine.call("POST", "containers/create", config, name=name)
+        try:
+            await engine.call("POST", f"containers/{name}/start")
+            made = await engine.call("POST", f"containers/{name}/exec", {"Cmd": ["true"]})
+            await engine.call("POST", f"exec/{made['Id']}/start", {"Detach": True})
+        finally:
+            await engine.remove(f"containers/{name}", force=True)
 
     started = time.perf_counter()
     await asyncio.gather(*(trial(f"tbench-floor-{os.getpid()}-{n}") for n in range(16)))
@@ -111,9 +106,9 @@ def main(image: str | None = None) -> None:
         report("One `runc run`", time_runtime(programs.RUNC))
     report("A turn of tmux", time_tmux())
     report("One streamed request through aiohttp", asyncio.run(time_request()))
-    for count in (1, 2) if image else ():
-        seconds = [asyncio.run(time_docker(image, count)) for _ in range(3)]
-        report(f"Docker, 16 networks at once, with {count} in each", seconds)
+    if image:
+        seconds = [asyncio.run(time_docker(image)) for _ in range(3)]
+        report("Docker, 16 containers at once", seconds)
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ from support.trials import require_network
 from terminalbench.authoring.starter import write_starter
 
 ROOT = Path(__file__).parents[1]
-GUIDES = ["writing", "viewing", "from/harbor", "from/tb", "from/agentcompass", "from/verifiers"]
+GUIDES = ["writing", "viewing", "from/harbor", "from/tb", "from/agentcompass"]
+GUIDES += [pytest.param("from/verifiers", marks=pytest.mark.exhaustive)]
 
 
 @pytest.mark.slow

@@ -31,8 +31,8 @@ def test_a_new_task_has_no_finding(native, tmp_path, image):
     assert said.stdout.endswith("1 ok\n") and "warning" not in said.stderr
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["docker"], indirect=True)
+@pytest.mark.exhaustive
 def test_harbor_runs_a_new_task(backend, tmp_path):
     tbench("init", "mine", "--image", BASE, cwd=tmp_path)
     offline = docker_environ(HARBOR_TELEMETRY="0", LITELLM_LOCAL_MODEL_COST_MAP="True")

@@ -13,6 +13,8 @@ from support.images import BASE, cache_without_images, write_rootfs
 from support.model_server import ModelServer, calls, calls_then_finishes, types_then_finishes
 from support.registry import registry
 from support.tasks import SOLVE, harbor_task
+from terminalbench.sandbox.docker.store import identity
+from terminalbench.sandbox.image_names import full_name
 
 pytestmark = pytest.mark.parametrize("backend", ["docker"], indirect=True)
 
@@ -100,4 +102,4 @@ def test_the_recipes_image_takes_the_place_of_the_tasks(run_line, harness, proto
     )
     run = run_line(f"run terminal_bench_2 {harness} {MODEL} {flags}", calls_then_finishes(call))
     image = details(run, "first")["attempts"][0]["conditions"]["image"]
-    assert image == docker("inspect", "--format={{.Id}}", BASE)
+    assert image == identity(full_name(BASE), json.loads(docker("inspect", BASE))[0])

@@ -37,7 +37,7 @@ def job(checkout, sandbox, environ, *, is_cached=False):
         | environ
         | {
             "SANDBOX": sandbox,
-            "PATH": os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]]),
+            "PATH": os.pathsep.join([str(ROOT / "bin"), os.environ["PATH"]]),
             "TBENCH_CACHE_DIR": cache_without_images(machine / "cache"),
             "GITHUB_STEP_SUMMARY": str(summary := machine / "summary.md"),
         }

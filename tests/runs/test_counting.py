@@ -56,6 +56,7 @@ def test_a_flag_is_named_in_the_details_and_the_summary(tmp_path, native):
     assert "/usr/local/bin/cat" in (run / "summary.md").read_text()
 
 
+@pytest.mark.exhaustive_on_docker
 def test_tokens_survive_a_slow_reply_and_no_request_follows_the_deadline(tmp_path, env):
     harbor_task(tmp_path / "task")
     with ModelServer(

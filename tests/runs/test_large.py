@@ -50,7 +50,7 @@ def peak_of_rewriting(run):
         tracemalloc.stop()
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_memory_does_not_follow_the_number_of_trials(failed_run, monkeypatch):
     # Paths intern their parts, and Python now and then rebuilds that table of several megabytes.
     monkeypatch.setattr(sys, "intern", str)

@@ -37,6 +37,7 @@ def results(run):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on_docker
 def test_two_interruptions_lose_nothing_and_repeat_nothing(tmp_path, env):
     for number in range(10):
         harbor_task(tmp_path / f"tasks/t{number}", instruction=f"Task number {number}.")
@@ -68,6 +69,7 @@ def test_two_interruptions_lose_nothing_and_repeat_nothing(tmp_path, env):
     assert statuses == ["interrupted", "interrupted", "finished"]
 
 
+@pytest.mark.exhaustive_on_docker
 def test_only_the_fault_runs_again_in_a_moved_folder(tmp_path, env):
     for name in ("passes", "fails", "faults", "overruns"):
         limit = "[agent]\ntimeout_sec = 3" if name == "overruns" else ""
@@ -115,6 +117,7 @@ def test_a_changed_task_is_refused_by_name_and_a_moved_one_is_not(tmp_path, env)
 
 
 @pytest.mark.other_users
+@pytest.mark.exhaustive_on_docker
 def test_regrading_needs_no_model_and_keeps_both_verdicts(tmp_path, env):
     given = {"environment/old": "x", "environment/dir/old": "x"}
     harbor_task(tmp_path / "task", test=reward_if("false"), files=given)

@@ -209,6 +209,7 @@ held = [socket.create_connection(("{world.SHARED}", 9), 10) for _ in range(600)]
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on_docker
 def test_only_open_connections_count_and_a_reset_arrives_as_one(run, tmp_path):
     write_files(task(tmp_path), {"solution/solve.sh": f"python3 - <<'END'\n{HEAVY_USE}\nEND"})
     attempt = run()

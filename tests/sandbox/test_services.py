@@ -114,6 +114,7 @@ def test_a_terminal_bench_1_task_gets_its_variables(backend, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on_docker
 async def test_no_network_keeps_the_services_and_a_forged_reward_does_not_count(backend, tmp_path):
     forger = "while :; do echo 1 > /v/reward.txt; sleep 0.01; done &"
     other = serving("hello", f"({forger})") | {"volumes": ["${HOST_VERIFIER_LOGS_PATH}:/v"]}
@@ -175,6 +176,7 @@ def test_an_address_that_a_network_reserves_goes_to_no_service(backend, tmp_path
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on_docker
 def test_the_agent_waits_for_a_service_that_is_slow_to_listen(backend, tmp_path):
     installing = "perl -e 'select undef, undef, undef, 0.5; 1 while time < $^T + 9'"
     solve = f"cat </dev/tcp/slow/8080 && {SOLVE}"

@@ -6,7 +6,7 @@ import time
 
 
 def report(what, seconds):
-    low, middle, high = statistics.quantiles(seconds, n=4)
+    low, middle, high = statistics.quantiles(seconds, n=4) if seconds[1:] else seconds * 3
     print(
         f"{what:<52}{middle * 1e3:9.1f} ms  "
         f"(quartiles {low * 1e3:.1f} to {high * 1e3:.1f}, n={len(seconds)})",

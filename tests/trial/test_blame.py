@@ -107,6 +107,7 @@ async def test_at_a_timeout_busy_jobs_stop_and_services_stay(backend, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive_on_docker
 async def test_handing_in_early_gives_a_job_no_more_time(backend, tmp_path):
     task = harbor_task(
         tmp_path / "task", test=f"sleep 2.5; touch /tmp/testing; sleep 0.5\n{ANSWERED}"

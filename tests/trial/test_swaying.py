@@ -358,7 +358,8 @@ LANGUAGES = {
 
 
 @pytest.mark.parametrize(
-    "language", ["perl", "node", "node script", "gcc", pytest.param("go", marks=pytest.mark.slow)]
+    "language",
+    ["perl", "node", "node script", "gcc", pytest.param("go", marks=pytest.mark.exhaustive)],
 )
 async def test_runners_in_other_languages(native, tmp_path, language):
     require(f"/usr/bin/{language.split()[0]}")

@@ -82,8 +82,9 @@ async def test_new_output_has_what_scrolled_away_and_nothing_older(trial):
 
 @pytest.mark.slow
 @pytest.mark.exhaustive_on_docker
-async def test_a_flood_is_cut_and_the_recording_stays_bounded(trial):
-    flood = "head -c 200000000 /dev/zero | tr '\\0' x; echo; echo end''ed"
+@pytest.mark.parametrize("size", ["20MB", pytest.param("200MB", marks=pytest.mark.exhaustive)])
+async def test_a_flood_is_cut_and_the_recording_stays_bounded(trial, size):
+    flood = f"head -c {size} /dev/zero | tr '\\0' x; echo; echo end''ed"
     seen = await trial.step([ShellLine(flood, 240)])
     assert seen.new_output.startswith(CUT_MARKER) and "ended" in seen.screen
     assert len(seen.new_output) < 2_000_000

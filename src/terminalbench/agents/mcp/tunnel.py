@@ -1,6 +1,7 @@
 """This lets us connect to an address as the sandbox does: with its names, network and policy."""
 
 import asyncio
+import logging
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -20,6 +21,7 @@ async def tunnel(
     sandbox: Sandbox, host: str, port: int, failed: Callable[[str], None]
 ) -> AsyncIterator[str]:
     """Gives the path of a socket that leads there. `failed` is told why a connection did not."""
+    logging.getLogger("asyncio").addFilter(_is_no_late_wake_up)
     relays: set[asyncio.Task[None]] = set()
 
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
@@ -54,6 +56,11 @@ async def tunnel(
                 task.cancel()
             if relays:
                 await uninterrupted(asyncio.wait(relays))
+
+
+def _is_no_late_wake_up(record: logging.LogRecord) -> bool:
+    """anyio wakes a reader of a Unix socket even if it was just cancelled, which does no harm."""
+    return not record.getMessage().startswith("Exception in callback Future.set_result(None)")
 
 
 async def _feed(process: Process, reader: asyncio.StreamReader) -> int:
