@@ -13,7 +13,7 @@ from support.images import BASE, cache_without_images, write_rootfs
 from support.model_server import ModelServer, calls, calls_then_finishes, types_then_finishes
 from support.registry import registry
 from support.tasks import SOLVE, harbor_task
-from terminalbench.sandbox.docker.store import identity
+from terminalbench.sandbox.docker.builds import identity
 from terminalbench.sandbox.image_names import full_name
 
 pytestmark = pytest.mark.parametrize("backend", ["docker"], indirect=True)
