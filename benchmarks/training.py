@@ -6,12 +6,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 
 import terminalbench
 from support.tasks import SOLVE, harbor_task
 from support.timing import report
+from terminalbench.sandbox.native.sandbox import NativeSandbox
 
 ROUNDS = 3
 FILES = 100
@@ -59,18 +61,28 @@ async def time_resets(pool: terminalbench.Pool, runs: int) -> None:
 
 async def time_forks(pool: terminalbench.Pool, label: str, work: str, runs: int) -> None:
     """Each is the first fork of a new episode, which is the dearest."""
-    forks = []
+    forks, sharing, share_files = [], [], NativeSandbox.share_files
+
+    async def timed(*sandboxes: NativeSandbox) -> bool:
+        started = time.perf_counter()
+        if is_shared := await share_files(*sandboxes):
+            sharing.append(time.perf_counter() - started)
+        return is_shared
+
     for _ in range(runs):
         await pool.prepare("task", 2)
         episode = await pool.reset("task")
         await episode.run(f"{work}; {SOLVE}")
         started = time.perf_counter()
-        fork = await episode.fork()
+        with patch.object(NativeSandbox, "share_files", timed):
+            fork = await episode.fork()
         forks.append(time.perf_counter() - started)
         await episode.close()
         if not (await fork.finish()).correct:
             sys.exit("A fork lacks the original's files.")
     report(f"A fork of {label}, from the pool", forks)
+    if sharing:
+        report("  Of that, the files", sharing)
 
 
 def writing(megabytes: int, files: int) -> str:
