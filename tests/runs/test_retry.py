@@ -245,7 +245,7 @@ def test_a_python_agents_parallel_conversations_are_replayed_in_their_order(stor
     (tmp_path / "team.py").write_text(AGENT)
     answers = {
         "left": "printf 4 >> answer; echo wrote four",
-        "right": "echo 2 >> answer; echo wrote two",
+        "right": "until [ -s answer ]; do :; done; echo 2 >> answer; echo wrote two",
         "wrote two\n": OVERFLOW,
         "right, in short": "cat answer",
     }

@@ -85,7 +85,9 @@ def stored_and_retried(tmp_path, agent, script, protocol, *flags, by="openai/fir
     ],
 )
 def test_a_program_goes_on_with_its_background_work(tmp_path, agent, protocol):
-    attempt, request = stored_and_retried(tmp_path, agent, SCRIPTS[agent], protocol)
+    # With no locale bash warns as it starts, and Codex catches such early output only by chance.
+    flags = ["--image=host"] * (agent == "codex")
+    attempt, request = stored_and_retried(tmp_path, agent, SCRIPTS[agent], protocol, *flags)
     # A provider refuses reasoning that it has not signed.
     assert "A thought." not in json.dumps(request.body)
     assert any("reasoning" in note for note in attempt["conditions"]["notes"])
