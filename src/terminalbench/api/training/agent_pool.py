@@ -13,6 +13,7 @@ from typing import Any, Self
 from terminalbench.agents.protocol import attempt
 from terminalbench.api.evaluation import checked_options, harness_name
 from terminalbench.api.training.episode import EpisodeResult, result_of
+from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
 from terminalbench.runs.config import make_config
@@ -33,15 +34,6 @@ _DEFAULTS = {
     "model_api_protocol": _PROTOCOL,
     "model_params": {"return_token_ids": True, "logprobs": True},
 }
-_FOR_RUNS_ONLY = (
-    "k",
-    "max_cost",
-    "max_retries",
-    "run_id",
-    "from_runs",
-    "from_any_address",
-    "executor",
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,7 +52,7 @@ class AgentPool:
         self, tasks: str | os.PathLike[str], harness: str | type, model: str, **options: Any
     ) -> None:
         given = checked_options(options)
-        for name in given.keys() & _FOR_RUNS_ONLY:
+        for name in given.keys() & {*FOR_RUNS_ONLY, "executor"}:
             raise UsageError(f"{name} is for a whole run. Leave it out.")
         if given.get("model_api_protocol", _PROTOCOL) != _PROTOCOL:
             raise UsageError(

@@ -33,15 +33,8 @@ from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
-_FOR_RUNS_ONLY = (
-    "k",
-    "max_cost",
-    "max_trial_cost",
-    "max_retries",
-    "run_id",
-    "from_runs",
-    "from_any_address",
-)
+FOR_RUNS_ONLY = ("k", "max_cost", "max_retries", "run_id", "from_runs", "from_any_address")
+"""No kind of pool takes these options."""
 
 
 class WarmPool:
@@ -57,7 +50,7 @@ class WarmPool:
         """`ready` sandboxes are kept started, for the tasks that were taken last."""
         given = checked_options(options)
         for name in given:
-            if name in _FOR_RUNS_ONLY or SETTINGS[name].group == "agent":
+            if name in (*FOR_RUNS_ONLY, "max_trial_cost") or SETTINGS[name].group == "agent":
                 raise UsageError(f"{name} is for a run with an agent of ours. Leave it out.")
         self._keeps_logs = "results_dir" in given
         self._config = make_config(os.fspath(tasks), layers=[{"keep_changes_mb": 0}, given])
@@ -131,13 +124,10 @@ class WarmPool:
             self._waiting.remove(entry)
             with suppress(Fault):  # It may have died while it waited.
                 rollout = await entry[1]
-                try:
+                async with rollout.closed_on_error():
                     rollout.observation = await rollout.trial.step([])
-                    if not rollout.observation.shell_exited:
-                        return rollout
-                except BaseException:
-                    await rollout.close()
-                    raise
+                if not rollout.observation.shell_exited:
+                    return rollout
                 await rollout.close()
         return await self._start(task)
 

@@ -9,6 +9,7 @@ import time
 from collections import Counter
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 
 from terminalbench.api.training.fork.capture import TICK, changed_files
 from terminalbench.api.training.fork.likeness import (
@@ -108,7 +109,7 @@ class Replay:
             # The shell is busy at the end, so it can be compared only now.
             await self._check_shell(quiet.shell_script, ([], []))
         files, changes = await changed_files(self._trial)
-        theirs, ours = await asyncio.to_thread(_both, self._files, files)
+        theirs, ours = await asyncio.to_thread(self._beside_original, files)
         self._early_files = {change.path for change in changes if change.kind == "added"}
         older = self._running.older_files & theirs.keys()
         await self._restore({path for path in older if theirs[path] != ours.get(path)})
@@ -142,7 +143,7 @@ class Replay:
 
     async def _check_files(self, pids: tuple[list[int], list[int]]) -> None:
         files, changes = await changed_files(self._trial)
-        theirs, ours = await asyncio.to_thread(_both, self._files, files)
+        theirs, ours = await asyncio.to_thread(self._beside_original, files)
         left_over = sorted(path for path in ours.keys() - theirs if path in self._early_files)
         retimed, differing = set(), set(self._files.deleted) ^ set(files.deleted)
         # The archives also name folders that were there before, and only had a file for a while.
@@ -161,18 +162,21 @@ class Replay:
             raise ForkError(f"it and its replay differ in {min(differing)}")
         await self._restore(retimed, deleted=tuple(left_over), in_place=True)
 
+    def _beside_original(
+        self, files: ChangedFiles
+    ) -> tuple[dict[str, FileState], dict[str, FileState]]:
+        return self._original_states, file_states(files.archive)
+
+    @cached_property
+    def _original_states(self) -> dict[str, FileState]:
+        return file_states(self._files.archive)
+
     async def _restore(
         self, paths: set[str], deleted: tuple[str, ...] = (), *, in_place: bool = False
     ) -> None:
         archive = await asyncio.to_thread(part_of, self._files.archive, paths)
         files = ChangedFiles(deleted, archive, began=None)
         await files.restore(self._trial.sandbox, self._trial.task, in_place=in_place)
-
-
-def _both(
-    theirs: ChangedFiles, ours: ChangedFiles
-) -> tuple[dict[str, FileState], dict[str, FileState]]:
-    return file_states(theirs.archive), file_states(ours.archive)
 
 
 def _patience(action: Action) -> float:
