@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.cli.resume import add_run_arguments
 from terminalbench.core import console
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, first_few
 from terminalbench.core.redaction import Redactor
 from terminalbench.runs.config import make_config
 
@@ -25,6 +25,7 @@ Json = dict[str, Any]
 _OF_TASKS = ("data_dir", "registry_url", "repo_url")
 _OF_MODEL = ("model_base_url", "model_api_key", "model_api_protocol", "model_params", "max_cost")
 _OPINIONS_AT_ONCE = 3
+_PASSES_NAMED = 3
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -119,9 +120,7 @@ def _lines(audit: Json) -> list[str]:
         (gap, f"{one['task_id']} #{one['attempt']}") for one in passes for gap in one["gaps"]
     )
     for gap, group in groupby(gaps, key=lambda pair: pair[0]):
-        names = [name for _, name in group]
-        more = f" and {len(names) - 3} more" * (len(names) > 3)
-        lines.append(f"{', '.join(names[:3])}{more}: {gap}")
+        lines.append(f"{first_few([name for _, name in group], _PASSES_NAMED)}: {gap}")
     counts = (f"{n} {status.replace('-', ' ')}" for status, n in audit["counts"].items() if n)
     lines.append(f"{len(passes)} pass{'es' * (len(passes) > 1)}: {', '.join(counts)}.")
     if opinions := [one["opinion"] for one in passes if one["opinion"]]:

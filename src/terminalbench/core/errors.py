@@ -1,7 +1,7 @@
 """There are two kinds of error: the user must change something, or a party to a trial failed."""
 
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
 
@@ -59,6 +59,12 @@ def needs_extra(extra: str, what: str) -> Iterator[None]:
 
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """This lists names for a message, and counts those beyond `limit`: `a, b and 3 more`."""
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + more
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

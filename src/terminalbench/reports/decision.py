@@ -3,6 +3,7 @@
 import json
 from typing import NamedTuple
 
+from terminalbench.core.errors import first_few
 from terminalbench.reports.values import Json, shorten
 
 EXIT_CODES = {"COMPARABLE": 0, "NOT_COMPARABLE": 7, "UNDETERMINED": 8}
@@ -63,8 +64,8 @@ def why_unknown(name: str, first: Json, second: Json) -> str | None:
 
 
 def some(names: list[str], limit: int = 5) -> str:
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(map(shorten, names[:limit])) + more
+    """This lists the first few names, each shortened, since a report may have any."""
+    return first_few([*map(shorten, names)], limit)
 
 
 def one_sided(first: set[str], second: set[str]) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, first_few
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.overrides import task_overrides, with_overrides
 from terminalbench.runs.plan import Plan
@@ -84,7 +84,7 @@ def warn_of_added_tasks(plan: Plan, config: RunConfig) -> None:
     with suppress(UsageError):  # A task that was edited may no longer fit the selection.
         found = find_tasks(config.tasks, **task_query(config), **_source(plan, config)).candidates
         if added := [task.id for task in found if task.id not in planned]:
-            listed = ", ".join(added[:_MAX_LISTED]) + " and more" * (len(added) > _MAX_LISTED)
+            listed = first_few(added, _MAX_LISTED)
             log.warning("These tasks came after the run began, and are not part of it: %s.", listed)
 
 
@@ -134,11 +134,7 @@ def agreed_variables(tasks: Sequence[Task], ask: Ask | None, *, solves: bool) ->
 
 
 def _listing(users: Mapping[str, Sequence[str]]) -> str:
-    def some(ids: Sequence[str]) -> str:
-        more = f" and {len(ids) - _TASKS_NAMED} more" if len(ids) > _TASKS_NAMED else ""
-        return ", ".join(ids[:_TASKS_NAMED]) + more
-
-    return "\n".join(f"  {name}: {some(ids)}" for name, ids in sorted(users.items()))
+    return "\n".join(f"  {name}: {first_few(users[name], _TASKS_NAMED)}" for name in sorted(users))
 
 
 def _flags(names: Iterable[str]) -> str:

@@ -5,7 +5,7 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, first_few
 from terminalbench.runs.config import RECIPES, RunConfig
 from terminalbench.runs.mounts import refuse_bad_mounts
 from terminalbench.runs.variables import filled_in
@@ -66,7 +66,7 @@ def _warn_of_own_limits(tasks: list[Task], config: RunConfig) -> None:
         wanted = getattr(config, f"override_{name}")
         own = [t.id for t in tasks if wanted and getattr(t.environment.resources, name) != wanted]
         if own:
-            listed = ", ".join(own[:_TASKS_NAMED]) + " and more" * (len(own) > _TASKS_NAMED)
+            listed = first_few(own, _TASKS_NAMED)
             flag = f"--override-{name.replace('_', '-')}"
             log.warning("%s does not change the limit in the Compose file of %s.", flag, listed)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, first_few
 from terminalbench.tasks.build_context import without_unread_tests
 from terminalbench.tasks.documents import (
     BOM,
@@ -100,11 +100,10 @@ class TaskFolder:
     def warn_of_windows_data(self) -> None:
         """Call this once every tree has been read."""
         for mark, paths in self._windows_data.items():
-            names = ", ".join(sorted(paths)[:_FILES_NAMED])
-            more = f" and {len(paths) - _FILES_NAMED} more" if len(paths) > _FILES_NAMED else ""
+            names = first_few(sorted(paths), _FILES_NAMED)
             self.reading.warn(
                 f"{self.root}: looks saved on Windows, and data is used as it is, with {mark} in "
-                f"{names}{more}. Unless the task needs that, convert each file with `dos2unix`."
+                f"{names}. Unless the task needs that, convert each file with `dos2unix`."
             )
 
     def tree(

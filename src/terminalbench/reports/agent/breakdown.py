@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from terminalbench.core.errors import first_few
 from terminalbench.reports.values import Json, shorten
 
 MAX_NAMED_REWARDS = 20
@@ -37,8 +38,7 @@ class Failures(NamedTuple):
 
     @property
     def places(self) -> str:
-        more = len(self.tasks) - _TASKS_NAMED
-        return ", ".join(self.tasks[:_TASKS_NAMED]) + (f" and {more} more" if more > 0 else "")
+        return first_few(self.tasks, _TASKS_NAMED)
 
 
 class Mean(NamedTuple):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from terminalbench.core.errors import Fault, Party
+from terminalbench.core.errors import Fault, Party, first_few
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR
@@ -236,5 +236,4 @@ def _failed(tried: CanaryRun) -> int:
 
 
 def _listed(items: Sequence[str]) -> str:
-    more = f" and {len(items) - _NAMED} more" if len(items) > _NAMED else ""
-    return ", ".join(item[:200] for item in items[:_NAMED]) + more
+    return first_few([item[:200] for item in items], _NAMED)

@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import UsageError, first_few
 from terminalbench.tasks.datasets.hub.client import LOGIN_VARIABLE, HubClient, printable
 from terminalbench.tasks.datasets.hub.names import LATEST, SHA256, HubName
 
@@ -189,7 +189,7 @@ def _completed(hub: HubClient, name: HubName) -> HubName:
 def _no_version(hub: HubClient, name: HubName) -> UsageError:
     releases = releases_of(hub, name)
     refs = [*(tag for each in releases for tag in each.tags), *(str(r.revision) for r in releases)]
-    known = ", ".join(refs[:_REFS_NAMED]) + " and more" * (len(refs) > _REFS_NAMED)
+    known = first_few(refs, _REFS_NAMED)
     return UsageError(
         f"{name.package} has no version {name.ref}. It has: {known or 'none'}. "
         f"See `tbench datasets {name.package}`."
