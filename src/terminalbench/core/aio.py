@@ -1,4 +1,4 @@
-"""These helpers add to asyncio: uninterrupted clean-up, shared work, workers and file locks."""
+"""These helpers add to asyncio: uninterrupted clean-up, shared and background work, and locks."""
 
 import asyncio
 import fcntl
@@ -55,6 +55,23 @@ class Once(Generic[T]):
         for task in self._tasks.values():
             task.cancel()
         await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+
+
+class BackgroundTasks(set[asyncio.Task[Any]]):
+    """This set holds each task until it ends, since the event loop refers to it only weakly."""
+
+    def start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        self.add(task := asyncio.create_task(work))
+        task.add_done_callback(self.discard)
+        return task
+
+    def cancel(self) -> None:
+        for task in self:
+            task.cancel()
+
+    async def wait(self) -> None:
+        """This waits for those that run now, and raises none of their errors."""
+        await asyncio.gather(*self, return_exceptions=True)
 
 
 def try_lock(path: Path, *, shared: bool = False) -> int | None:

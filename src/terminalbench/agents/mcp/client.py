@@ -9,6 +9,7 @@ from terminalbench import __version__
 from terminalbench.agents.mcp.stdio import stdio
 from terminalbench.agents.mcp.transport import START_TIMEOUT, Declined, McpError, Send, Unreachable
 from terminalbench.core import timers
+from terminalbench.core.aio import BackgroundTasks
 from terminalbench.core.errors import Fault, Party
 from terminalbench.models.model import Json
 from terminalbench.models.wire.dialect import load
@@ -35,7 +36,7 @@ class McpSession:
         self._number = 0
         self._answer: asyncio.Future[Json | McpError] | None = None
         self._ending: McpError | None = None
-        self._sending: set[asyncio.Task[None]] = set()
+        self._sending = BackgroundTasks()
 
     async def request(self, method: str, params: Json) -> Json:
         """Raises `McpError`."""
@@ -74,8 +75,7 @@ class McpSession:
     def close(self, why: McpError) -> None:
         self._ending = self._ending or why
         _settle(self._answer, why)
-        for task in self._sending:
-            task.cancel()
+        self._sending.cancel()
 
     def _begin_sending(
         self, message: Json, answer: "asyncio.Future[Json | McpError] | None" = None
@@ -88,9 +88,7 @@ class McpSession:
             except McpError as error:
                 _settle(answer, error)
 
-        self._sending.add(task := asyncio.create_task(send()))
-        task.add_done_callback(self._sending.discard)
-        return task
+        return self._sending.start(send())
 
 
 def _settle(answer: "asyncio.Future[Json | McpError] | None", outcome: Json | McpError) -> None:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from terminalbench.agents.mcp.transport import MAX_MESSAGE
-from terminalbench.core.aio import uninterrupted
+from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.protocol import Command, Process, Sandbox
@@ -22,7 +22,7 @@ async def tunnel(
 ) -> AsyncIterator[str]:
     """Gives the path of a socket that leads there. `failed` is told why a connection did not."""
     logging.getLogger("asyncio").addFilter(_is_no_late_wake_up)
-    relays: set[asyncio.Task[None]] = set()
+    relays = BackgroundTasks()
 
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         def deliver(data: bytes) -> None:
@@ -43,8 +43,7 @@ async def tunnel(
             writer.close()
 
     def accept(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        relays.add(task := asyncio.create_task(relay(reader, writer)))
-        task.add_done_callback(relays.discard)
+        relays.start(relay(reader, writer))
 
     with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
         server = await asyncio.start_unix_server(accept, path := f"{folder}/socket")
@@ -52,8 +51,7 @@ async def tunnel(
             yield path
         finally:
             server.close()
-            for task in relays:
-                task.cancel()
+            relays.cancel()
             if relays:
                 await uninterrupted(asyncio.wait(relays))
 

@@ -14,7 +14,7 @@ from terminalbench.agents.protocol import attempt
 from terminalbench.api.evaluation import checked_options, harness_name
 from terminalbench.api.training.episode import EpisodeResult, result_of
 from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY
-from terminalbench.core.aio import uninterrupted
+from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
 from terminalbench.runs.config import make_config
 from terminalbench.runs.executors import local_concurrency
@@ -67,7 +67,7 @@ class AgentPool:
         )
         self._loaded = load_tasks(self._config)
         self._tasks = {task.id: task for task in self._loaded.tasks}
-        self._under_way: set[asyncio.Task[AgentRollout]] = set()
+        self._under_way = BackgroundTasks()
         self._setup: RunSetup | None = None
 
     @property
@@ -92,10 +92,7 @@ class AgentPool:
             raise UsageError("The pool is not open. Use it in `async with`.")
         if task_id not in self._tasks:
             raise UsageError(f"The pool has no task {task_id!r}.{suggest(task_id, self._tasks)}")
-        work = asyncio.create_task(self._attempt(self._setup, self._tasks[task_id]))
-        self._under_way.add(work)
-        work.add_done_callback(self._under_way.discard)
-        return await work
+        return await self._under_way.start(self._attempt(self._setup, self._tasks[task_id]))
 
     async def _attempt(self, setup: RunSetup, task: Task) -> AgentRollout:
         async with self._room, setup.backends[task.id].reserve(task):
@@ -115,9 +112,8 @@ class AgentPool:
 
     async def _close(self) -> None:
         async with self._stack:
-            for work in self._under_way:
-                work.cancel()
-            await asyncio.gather(*self._under_way, return_exceptions=True)
+            self._under_way.cancel()
+            await self._under_way.wait()
 
 
 def _checked_segments(trajectory: Mapping[str, Any]) -> tuple[Segment, ...]:

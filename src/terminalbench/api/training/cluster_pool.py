@@ -3,22 +3,20 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Coroutine, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from terminalbench.api.training.episode import Episode, Snapshot
 from terminalbench.api.training.episode_worker import EpisodeWorker, PoolSetup
 from terminalbench.api.training.remote_episode import RemoteEpisode
 from terminalbench.api.training.warm_pool import WarmPool
-from terminalbench.core.aio import for_each, uninterrupted
+from terminalbench.core.aio import BackgroundTasks, for_each, uninterrupted
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.cluster.handle import WorkerHandle
 from terminalbench.runs.cluster.placement import Place, Role, open_cluster
 from terminalbench.tasks.task import Task
-
-T = TypeVar("T")
 
 
 class ClusterPool:
@@ -36,7 +34,7 @@ class ClusterPool:
         """The sandboxes that are started ahead, oldest first."""
         self._episodes: dict[RemoteEpisode, Place] = {}
         self._numbers = itertools.count()
-        self._background: set[asyncio.Task[Any]] = set()
+        self._background = BackgroundTasks()
 
     async def open(self) -> None:
         async with AsyncExitStack() as stack:
@@ -85,7 +83,7 @@ class ClusterPool:
             await for_each(indices, begin, len(tasks))
         except BaseException:
             for index, unused in places.items():  # Its sandbox may have been prepared.
-                self._in_background(self._vacate(tasks[index].id, unused))
+                self._background.start(self._vacate(tasks[index].id, unused))
             await uninterrupted(asyncio.gather(*(one.close() for one in episodes.values())))
             raise
         return [episodes[index] for index in indices]
@@ -145,19 +143,19 @@ class ClusterPool:
             try:
                 await place.worker.call("prepare", task.id)
             except asyncio.CancelledError:  # The worker starts the sandbox all the same.
-                self._in_background(self._vacate(task.id, place))
+                self._background.start(self._vacate(task.id, place))
                 raise
             except BaseException:
                 self._cluster.release(place)
                 raise
             return place
 
-        self._waiting.append((task.id, starting := self._in_background(start())))
+        self._waiting.append((task.id, starting := self._background.start(start())))
         return starting
 
     def _discard(self, task_id: str, starting: asyncio.Task[Place]) -> None:
         if not (starting.cancel() or starting.cancelled() or starting.exception()):
-            self._in_background(self._vacate(task_id, starting.result()))
+            self._background.start(self._vacate(task_id, starting.result()))
 
     async def _vacate(self, task_id: str, place: Place) -> None:
         try:
@@ -181,18 +179,12 @@ class ClusterPool:
                 self._waiting.remove(entry)
                 self._cluster.release(entry[1].result())
 
-    def _in_background(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
-        return task
-
     async def _close(self) -> None:
         async with self._stack:
             self._ready, self._waiting = 0, []
             for episode in [*self._episodes]:
                 episode._give_up()
             while self._background:
-                for work in self._background:
-                    work.cancel()
-                await asyncio.gather(*self._background, return_exceptions=True)
+                self._background.cancel()
+                await self._background.wait()
                 await asyncio.sleep(0)

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +17,7 @@ from ray.util.scheduling_strategies import (
 )
 
 from terminalbench import __version__
-from terminalbench.core.aio import uninterrupted
+from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.cluster.connection import connection
 from terminalbench.runs.cluster.handle import WorkerHandle
@@ -100,7 +100,7 @@ class Cluster:
         )
         self._shipper, self._reservations = Shipper(setup), Reservations(role.make_room)
         self.workers: list[WorkerHandle] = []
-        self._background: set[asyncio.Task[None]] = set()
+        self._background = BackgroundTasks()
         self._is_closed = False
         self._nodes = _nodes()
         log.info("Cluster: %d nodes, with %g CPUs", len(self._nodes), self.cpus)
@@ -167,7 +167,7 @@ class Cluster:
         worker.load -= 1
         if not worker.is_shared and worker in self.workers:
             self.workers.remove(worker)
-            self._in_background(self._vacate(place))
+            self._background.start(self._vacate(place))
             return
         if not worker.load:
             worker.idle = asyncio.get_running_loop().call_later(_IDLE_SECONDS, self._retire, worker)
@@ -187,7 +187,7 @@ class Cluster:
         self._reservations.refuse_more()
         for worker in [*self.workers]:
             self._retire(worker)
-        await asyncio.gather(*self._background, return_exceptions=True)
+        await self._background.wait()
         await self._reservations.close()
         await self._shipper.close()
 
@@ -214,7 +214,7 @@ class Cluster:
 
     async def _open(self, worker: WorkerHandle) -> None:
         await worker.call("open", *self._opening)
-        self._in_background(self._follow(worker))
+        self._background.start(self._follow(worker))
 
     async def _follow(self, worker: WorkerHandle) -> None:
         with suppress(Fault):
@@ -234,11 +234,7 @@ class Cluster:
     def _retire(self, worker: WorkerHandle) -> None:
         if worker in self.workers:
             self.workers.remove(worker)
-            self._in_background(worker.close())
-
-    def _in_background(self, work: Coroutine[Any, Any, None]) -> None:
-        self._background.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._background.discard)
+            self._background.start(worker.close())
 
 
 def _nodes() -> list[dict[str, float]]:

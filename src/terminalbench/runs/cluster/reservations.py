@@ -16,6 +16,7 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
+from terminalbench.core.aio import BackgroundTasks
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.timers import running_time
 
@@ -103,7 +104,7 @@ class Reservations:
         self._queues: dict[tuple[Needs, str | None], _Queue] = {}
         self._blocks: dict[Needs, list[Block]] = {}
         """Those that were granted and may be given out, oldest first."""
-        self._holding: set[asyncio.Task[None]] = set()
+        self._holding = BackgroundTasks()
         self._live: set[Block] = set()
         self._reviewing = asyncio.create_task(self._review())
         self._has_warned = False
@@ -178,8 +179,7 @@ class Reservations:
     def _begin(self, block: Block, node: str | None) -> None:
         self._queues[block.needs, node].requests.append(block)
         self._live.add(block)
-        self._holding.add(holding := asyncio.create_task(self._hold(block, node)))
-        holding.add_done_callback(self._holding.discard)
+        self._holding.start(self._hold(block, node))
 
     def _end(self, block: Block) -> None:
         with suppress(KeyError, ValueError):

@@ -2,11 +2,11 @@
 
 import asyncio
 import socket
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import closing, suppress
 from ipaddress import ip_address
-from typing import Any
 
+from terminalbench.core.aio import BackgroundTasks
 from terminalbench.sandbox.network import dns, netlink, packets
 from terminalbench.sandbox.network.admission import Admission, Route
 from terminalbench.sandbox.network.connections import DrainingReader, StreamPair, carry, open_route
@@ -33,7 +33,7 @@ class Router:
         """`to_queue` sends a netlink message, and `inject` an IPv4 packet, in the namespace."""
         self._admission = Admission(uplink, policy)
         self._to_queue, self._inject = to_queue, inject
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._connecting: set[Flow] = set()
         self._expected: dict[tuple[Address, int], list[asyncio.Future[StreamPair]]] = {}
         """By destination: the connections that are open outside, and wait for the sandbox's."""
@@ -52,8 +52,7 @@ class Router:
         return dict(self._admission.refusals)
 
     def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
+        self._tasks.cancel()
 
     def queued(self, datagram: bytes) -> None:
         for number, packet in netlink.queued_packets(datagram):
@@ -66,9 +65,9 @@ class Router:
             ):
                 self._decide(number, PacketVerdict.DROP)
             elif flow.protocol == packets.TCP:
-                self._start(self._connect(number, flow))
+                self._tasks.start(self._connect(number, flow))
             else:
-                self._start(self._send(number, flow, payload))
+                self._tasks.start(self._send(number, flow, payload))
 
     def accept(
         self, address: Address, port: int, on_reset: Callable[[], None] | None = None
@@ -84,11 +83,6 @@ class Router:
 
         reader = DrainingReader()
         return asyncio.StreamReaderProtocol(reader, hand_over)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(work))
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _decide(self, number: bytes, verdict: PacketVerdict) -> None:
         self._to_queue(netlink.verdict(number, verdict))
@@ -190,7 +184,10 @@ class Router:
             if len(self._relays) >= _MAX_RELAYS:  # Nothing says when a sandbox is done with one.
                 self._relays.pop(next(iter(self._relays)))[1].cancel()
             relay = socket.socket(family, socket.SOCK_DGRAM, flow.protocol)
-            self._relays[flow] = (relay, replying := self._start(self._relay_replies(flow, relay)))
+            self._relays[flow] = (
+                relay,
+                replying := self._tasks.start(self._relay_replies(flow, relay)),
+            )
 
             def forget(_: object) -> None:
                 relay.close()
