@@ -15,7 +15,7 @@ from terminalbench.cli.process import run_interruptibly
 from terminalbench.core.console import harmless
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.core.paths import cache_dir
-from terminalbench.core.settings import json_object
+from terminalbench.core.settings import checked_value, json_object
 from terminalbench.sandbox.protocol import Backend, Diagnosis
 from terminalbench.sandbox.registry import AUTOMATIC, backend_name, installed_backends, open_backend
 
@@ -31,10 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(args: argparse.Namespace) -> int:
-    try:
-        params = json_object(args.env_params)
-    except ValueError as error:
-        raise UsageError(f"--env-params: must be {error}.") from None
+    params = checked_value(json_object, args.env_params, "--env-params", is_secret=True)
     if args.env in (None, "auto"):
         if params:
             raise UsageError("--env-params: is for one back end. Name that with --env.")

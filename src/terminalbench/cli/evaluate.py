@@ -6,8 +6,7 @@ from pathlib import Path
 
 from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.core.console import asker
-from terminalbench.core.errors import UsageError
-from terminalbench.core.settings import json_object
+from terminalbench.core.settings import checked_value, json_object
 from terminalbench.runs.config import make_config
 from terminalbench.runs.config_files import ConfigFiles, benchmark_params
 from terminalbench.runs.experiment import Settings
@@ -100,9 +99,6 @@ def _evaluate(args: argparse.Namespace) -> int:
 def _flags(args: argparse.Namespace) -> list[Settings]:
     layers = []
     for text in args.benchmark_params or ():
-        try:
-            given = json_object(text)
-        except ValueError as error:
-            raise UsageError(f"--benchmark-params: must be {error}.") from None
+        given = checked_value(json_object, text, "--benchmark-params")
         layers.append(benchmark_params(given, "--benchmark-params"))
     return [*layers, given_settings(args)]

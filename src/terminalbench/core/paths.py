@@ -1,4 +1,4 @@
-"""These are the folders where we keep files on this machine."""
+"""These functions give paths on this machine: our own folders, and those that a user names."""
 
 import os
 from pathlib import Path
@@ -17,3 +17,8 @@ def config_dir() -> Path:
     import platformdirs
 
     return platformdirs.user_config_path("terminalbench", appauthor=False)
+
+
+def absolute_path(given: str) -> str:
+    """This expands `~`, and keeps links as they were named."""
+    return os.path.abspath(os.path.expanduser(given))

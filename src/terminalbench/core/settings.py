@@ -65,13 +65,22 @@ class Setting:
 
     def checked(self, value: object, where: str) -> Any:
         """`where` is the flag, or the file and key, for the message."""
-        try:
-            if self.choices and value not in self.choices:
-                raise ValueError(f"one of {', '.join(self.choices)}")
-            return self.check(value)
-        except ValueError as error:
-            shown = "that" if self.is_secret or self.check is assignments else repr(value)[:200]
-            raise UsageError(f"{where}: must be {error}, not {shown}.") from None
+        is_secret = self.is_secret or self.check is assignments
+        return checked_value(self._check_with_choices, value, where, is_secret=is_secret)
+
+    def _check_with_choices(self, value: object) -> Any:
+        if self.choices and value not in self.choices:
+            raise ValueError(f"one of {', '.join(self.choices)}")
+        return self.check(value)
+
+
+def checked_value(check: Check, value: object, where: str, *, is_secret: bool = False) -> Any:
+    """This raises `UsageError` if `check` refuses the value. A secret is not quoted in that."""
+    try:
+        return check(value)
+    except ValueError as error:
+        shown = "that" if is_secret else repr(value)[:200]
+        raise UsageError(f"{where}: must be {error}, not {shown}.") from None
 
 
 def setting(default: Any, check: Check, usage: str, help: str, effect: Effect, **more: Any) -> Any:

@@ -6,12 +6,16 @@ import re
 from terminalbench.core.errors import UsageError
 
 
+def referenced_variable(value: str) -> str | None:
+    """This gives NAME if the value is wholly `${NAME}`."""
+    reference = re.fullmatch(r"\$\{(\w+)\}", value)
+    return reference[1] if reference else None
+
+
 def expand_variable(value: str, where: str) -> str:
     """A value that is wholly `${NAME}` comes from the environment."""
-    if not (reference := re.fullmatch(r"\$\{(\w+)\}", value)):
+    if not (name := referenced_variable(value)):
         return value
-    if not os.environ.get(reference[1]):
-        raise UsageError(
-            f"{where}: needs the variable {reference[1]}, which is not set. Export it."
-        )
-    return os.environ[reference[1]]
+    if not os.environ.get(name):
+        raise UsageError(f"{where}: needs the variable {name}, which is not set. Export it.")
+    return os.environ[name]

@@ -9,6 +9,7 @@ from itertools import cycle, islice
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.paths import absolute_path
 from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.features import FEATURES, Feature
 from terminalbench.emulator.payloads import PAYLOADS, blocks
@@ -106,7 +107,7 @@ def load(name: str, folder: Path | None, size: Size) -> Workload:
 
 
 def _folders(word: str) -> list[Path]:
-    root = Path(os.path.abspath(os.path.expanduser(word)))
+    root = Path(absolute_path(word))
     if not root.is_dir():
         hint = suggest(word, _BUILT_IN) or f" The built-in ones are {', '.join(_BUILT_IN)}."
         raise UsageError(f"--workload: {word!r} is neither built in nor a folder.{hint}")

@@ -11,6 +11,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import absolute_path
 
 _FORMS = (
     'SOURCE:TARGET, or JSON such as \'[{"type": "bind", "source": "/data", "target": "/data", '
@@ -106,4 +107,4 @@ def _mount(entry: Any) -> tuple[str, str]:
     is_ours = target.startswith("/.tb") or any(map(PurePosixPath(target).is_relative_to, _OURS))
     if not entry["target"].startswith("/") or target == "/" or is_ours:
         raise ValueError(f"at an absolute target, other than / and outside {', '.join(_OURS)}")
-    return target, os.path.abspath(os.path.expanduser(entry["source"]))
+    return target, absolute_path(entry["source"])

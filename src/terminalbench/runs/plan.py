@@ -9,7 +9,9 @@ from typing import Any
 
 from terminalbench import __version__
 from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import absolute_path
 from terminalbench.core.redaction import Redactor
+from terminalbench.core.variables import referenced_variable
 from terminalbench.runs.config import NO_KEY, SETTINGS, RunConfig, make_config
 from terminalbench.runs.task_digests import agent_digest, tests_digest
 from terminalbench.sandbox.image_names import full_name
@@ -136,7 +138,8 @@ def _with_digests(task: Task, config: RunConfig, redactor: Redactor) -> PlannedT
 def stored_config(config: RunConfig, tasks: TaskSet) -> dict[str, Any]:
     """With no key or login, and with paths and names that hold anywhere and at any time."""
     stored = asdict(config)
-    if not re.fullmatch(rf"\$\{{\w+\}}|{NO_KEY}", config.model_api_key or ""):
+    key = config.model_api_key or ""
+    if key != NO_KEY and not referenced_variable(key):
         stored["model_api_key"] = None
     # A folder may merely have the name of the dataset that was run.
     place = os.path.realpath(os.path.expanduser(config.tasks))
@@ -146,14 +149,14 @@ def stored_config(config: RunConfig, tasks: TaskSet) -> dict[str, Any]:
         if value := stored[name]:
             is_path = os.path.exists(os.path.expanduser(value)) and (name != "tasks" or is_local)
             stored[name] = (
-                _absolute(value) if is_path else re.sub(r"(https?://)[^/]*@", r"\1", value)
+                absolute_path(value) if is_path else re.sub(r"(https?://)[^/]*@", r"\1", value)
             )
     stored["tasks"] = pinned_source(tasks) or stored["tasks"]
     source, colon, attribute = stored["harness"].partition(":")
     if "." in source and os.path.isfile(os.path.expanduser(source)):
-        stored["harness"] = _absolute(source) + colon + attribute
+        stored["harness"] = absolute_path(source) + colon + attribute
     if template := stored["harness_params"].get("prompt_template"):
-        stored["harness_params"]["prompt_template"] = _absolute(str(template))
+        stored["harness_params"]["prompt_template"] = absolute_path(str(template))
     return stored
 
 
@@ -188,7 +191,3 @@ def file_name(name: str) -> str:
 def folder_label(name: str) -> str:
     """For a dataset or a model, where a name such as `org/model` should stay easy to type."""
     return file_name(re.sub(r"[/:\\]+", "_", name))
-
-
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))

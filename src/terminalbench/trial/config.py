@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from terminalbench.core.paths import absolute_path
 from terminalbench.core.settings import Effect, assignments, positive, setting, switch, texts, whole
 
 
@@ -15,12 +16,12 @@ def _names(value: Any) -> tuple[str, ...]:
 
 
 def whole_paths(value: Any) -> tuple[str, ...]:
-    """Whole, so that a run can be resumed from any folder."""
-    return tuple(os.path.abspath(os.path.expanduser(path)) for path in _names(value))
+    """A run stores them so, in order that it can be resumed from any folder."""
+    return tuple(absolute_path(path) for path in _names(value))
 
 
 def _skill_sources(value: Any) -> tuple[str, ...]:
-    """What is not made a whole path here is a git source."""
+    """What is not made an absolute path here is a git source."""
 
     def source(name: str) -> str:
         if re.match(r"\w+://[^/]*@", name):

@@ -16,6 +16,7 @@ from terminalbench.api.training.episode import EpisodeResult, result_of
 from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY
 from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
+from terminalbench.core.paths import absolute_path
 from terminalbench.runs.config import make_config
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.loading import load_tasks
@@ -98,7 +99,7 @@ class AgentPool:
         async with self._room, setup.backends[task.id].reserve(task):
             with ExitStack() as stack:
                 root = (
-                    os.path.abspath(os.path.expanduser(self._config.results_dir))
+                    absolute_path(self._config.results_dir)
                     if self._keeps_logs
                     else stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-"))
                 )

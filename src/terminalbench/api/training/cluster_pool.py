@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import os
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
@@ -14,6 +13,7 @@ from terminalbench.api.training.remote_episode import RemoteEpisode
 from terminalbench.api.training.warm_pool import WarmPool
 from terminalbench.core.aio import BackgroundTasks, for_each, uninterrupted
 from terminalbench.core.errors import Fault, UsageError
+from terminalbench.core.paths import absolute_path
 from terminalbench.runs.cluster.handle import WorkerHandle
 from terminalbench.runs.cluster.placement import Place, Role, open_cluster
 from terminalbench.tasks.task import Task
@@ -27,9 +27,7 @@ class ClusterPool:
         self._warm_pool, self._ready = warm_pool, ready
         self._options = options | {"executor": "local"}
         if "results_dir" in options:  # A worker has another working directory.
-            self._options["results_dir"] = os.path.abspath(
-                os.path.expanduser(options["results_dir"])
-            )
+            self._options["results_dir"] = absolute_path(options["results_dir"])
         self._waiting: list[tuple[str, asyncio.Task[Place]]] = []
         """The sandboxes that are started ahead, oldest first."""
         self._episodes: dict[RemoteEpisode, Place] = {}

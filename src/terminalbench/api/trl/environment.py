@@ -17,7 +17,7 @@ from terminalbench.api.training.episode import Episode, EpisodeResult
 from terminalbench.api.training.pool import Pool
 from terminalbench.api.trl.tokens import ChatTemplate, TokenSequence
 from terminalbench.core.errors import Fault, Party, UsageError, needs_extra
-from terminalbench.core.settings import count, positive
+from terminalbench.core.settings import checked_value, count, positive
 from terminalbench.trial.outcome import StopReason
 
 log = logging.getLogger(__name__)
@@ -123,13 +123,15 @@ class TrlEnvironment:
         **options: Any,
     ) -> None:
         """`options` are a `Pool`'s. docs/trainers.md explains the others."""
-        self._max_turns = _checked("max_turns", count, max_turns)
-        self._max_tokens = None if max_tokens is None else _checked("max_tokens", count, max_tokens)
+        self._max_turns = checked_value(count, max_turns, "max_turns")
+        self._max_tokens = (
+            None if max_tokens is None else checked_value(count, max_tokens, "max_tokens")
+        )
         self._converse = partial(
             Dialogue,
             text_format=text_format,
             until_idle=until_idle,
-            max_wait=_checked("max_wait", positive, max_wait),
+            max_wait=checked_value(positive, max_wait, "max_wait"),
         )
         self._system_prompt = system_prompt
         self._pool = Pool(tasks, **{"agent_timeout": _AGENT_TIMEOUT, **options})
@@ -260,10 +262,3 @@ def _on_any_rank(trainer: Any, is_true: bool) -> bool:
     from accelerate.utils import gather_object
 
     return any(gather_object([is_true]))
-
-
-def _checked(name: str, check: Callable[[Any], Any], value: object) -> Any:
-    try:
-        return check(value)
-    except ValueError as error:
-        raise UsageError(f"{name}: must be {error}, not {value!r}.") from None

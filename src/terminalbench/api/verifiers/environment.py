@@ -8,7 +8,7 @@ from typing import Any
 from terminalbench.api.training.pool import Pool
 from terminalbench.api.verifiers.tasks import read_tasks
 from terminalbench.core.errors import UsageError, needs_extra
-from terminalbench.core.settings import count
+from terminalbench.core.settings import checked_value, count
 from terminalbench.tasks.datasets.fetch import TERMINAL_BENCH_2, is_git_url
 from terminalbench.tasks.datasets.resolve import list_tasks
 
@@ -38,10 +38,7 @@ def load_environment(
     if backend not in _BACKENDS:
         raise UsageError(f"backend: must be one of {', '.join(_BACKENDS)}, not {backend!r}.")
     is_hosted = backend == "sandbox" or (backend == "auto" and bool(docker_image or tb_image_base))
-    try:
-        turns = count(max_turns)
-    except ValueError as error:
-        raise UsageError(f"max_turns: must be {error}, not {max_turns!r}.") from None
+    turns = checked_value(count, max_turns, "max_turns")
     source = dataset if _needs_no_version(dataset) else f"{dataset}=={dataset_version}"
     options: Any = {
         "registry_url": registry_url,

@@ -1,12 +1,12 @@
 """The driver of a run and its workers exchange these messages."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from terminalbench.agents.registry import DEFINITION_SUFFIXES
 from terminalbench.core.redaction import Redactor
+from terminalbench.core.variables import referenced_variable
 from terminalbench.models.settings import ModelSettings
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.loading import passed_variables
@@ -106,8 +106,8 @@ def _named_variables(config: RunConfig) -> Iterator[str]:
         if isinstance(value, Mapping | list | tuple):
             for item in value.values() if isinstance(value, Mapping) else value:
                 yield from references(item)
-        elif reference := re.fullmatch(r"\$\{(\w+)\}", str(value)):
-            yield reference[1]
+        elif name := referenced_variable(str(value)):
+            yield name
 
     definition = Path(config.harness).expanduser()
     if definition.suffix in DEFINITION_SUFFIXES and definition.is_file():

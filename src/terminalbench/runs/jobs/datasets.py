@@ -1,4 +1,7 @@
-"""This turns the `datasets` and `tasks` of a job file into what TASKS would be."""
+"""This turns the `datasets` and `tasks` of a job file into what TASKS would be.
+
+As in Harbor, a path starts at the current folder. Made absolute, it cannot be taken for a name.
+"""
 
 import glob
 import os
@@ -6,6 +9,7 @@ import posixpath
 import re
 from collections import defaultdict
 
+from terminalbench.core.paths import absolute_path
 from terminalbench.runs.experiment import Settings, Source
 from terminalbench.runs.jobs.keys import checked, refuse, take
 from terminalbench.tasks.fields import Field
@@ -28,7 +32,7 @@ def read_sources(top: Field) -> list[Source]:
         elif name:
             sources.append(Source(f"{name}@{ref or 'latest'}", _cache(table), is_dataset=True))
         elif path:
-            folder, task = posixpath.split(posixpath.normpath(path) if url else _whole(path))
+            folder, task = posixpath.split(posixpath.normpath(path) if url else absolute_path(path))
             folders[f"{url}#{commit or ''}:" if url else "", folder].append(task)
         table.finish("overwrite", "download_dir", "source", strict=True)
     return sources + [_tasks_in(*place, tasks) for place, tasks in folders.items()]
@@ -54,7 +58,7 @@ def _dataset(table: Field) -> Source:
     if repo:
         return Source(_in_repository(repo, path), chosen)
     if not name:
-        return Source(_whole(path or ""), chosen)
+        return Source(absolute_path(path or ""), chosen)
     if "/" in name:
         return Source(f"{name}@{versions[0] if versions else 'latest'}", chosen, is_dataset=True)
     return Source("@".join([name, *versions]), chosen | registry, is_dataset=True)
@@ -73,7 +77,7 @@ def _registry(table: Field) -> Settings:
         (table["registry_url"], table["registry_path"]),
     ]:
         if file := path.text():
-            is_folder = os.path.isdir(file := _whole(file))
+            is_folder = os.path.isdir(file := absolute_path(file))
             chosen["registry_url"] = os.path.join(file, "registry.json") if is_folder else file
         else:
             chosen |= checked(url, "registry_url", url.raw)
@@ -88,8 +92,3 @@ def _in_repository(repo: str, path: str | None) -> str:
     if ":" not in url:
         url = f"https://{url}" if "." in url.partition("/")[0] else f"https://github.com/{url}"
     return f"{url}#{tree or ref or ''}:{path or folder or 'tasks'}"
-
-
-def _whole(path: str) -> str:
-    """As in Harbor, it starts at the current folder. Whole, it cannot be taken for a name."""
-    return os.path.abspath(os.path.expanduser(path))
