@@ -60,14 +60,8 @@ done
 ((${#idle[@]})) || exit 0
 
 . "${0%/*}/tools.sh"
-for table in /proc/net/{tcp,udp}{,6}; do
-    while read -r _ _ _ state _ _ _ _ _ inode _; do
-        [[ $state == 0A || ($state == 07 && $table == */udp*) ]] && listening[$inode]=1
-    done <"$table"
-done
-while read -r _ _ _ flags _ _ inode _; do
-    [[ $flags == 00010000 ]] && listening[$inode]=1
-done </proc/net/unix
+find_listeners
+for listener in "${listeners[@]}"; do listening[${listener##* }]=1; done
 for job in "${!idle[@]}"; do
     if listens "$job"; then unset "idle[$job]"; else echo "$job"; fi
 done

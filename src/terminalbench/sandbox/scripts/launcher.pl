@@ -5,8 +5,9 @@
 #
 # This container sees every process of the daemon's machine. So a job enters a sandbox's processes
 # last, when it holds nothing of this container but the read-only folders of `detached`.
+require __FILE__ =~ s{[^/]+$}{frames.pl}r;
 my ($START, $OUTPUT, $ERRORS, $ENDED, $INPUT, $DRAIN, $TAKEN, $CLOSE) = 0 .. 7;
-my ($HEADER, $PIECE, $PIECES_UNDER_WAY) = (9, 1 << 18, 32);
+my ($PIECE, $PIECES_UNDER_WAY) = (1 << 18, 32);
 my %NAMESPACES = (mnt => 0x20000, cgroup => 0x2000000, pid => 0x20000000);
 my ($MS_RDONLY, $MS_REMOUNT, $MS_BIND, $MS_REC, $MS_SLAVE) = (1, 32, 4096, 1 << 14, 1 << 19);
 my ($F_SETFL, $F_DUPFD_CLOEXEC, $F_SETPIPE_SZ, $O_NONBLOCK) = (4, 1030, 1031, 04000);
@@ -19,7 +20,7 @@ my %CALLS;
 my $CGROUPS = '/sys/fs/cgroup';
 my $is_unified = -e "$CGROUPS/cgroup.controllers";
 my @hierarchies = $is_unified ? $CGROUPS : map "$CGROUPS/$_", qw(memory cpuacct cpu pids);
-my ($input, $image, %jobs) = '';
+my ($image, %jobs);
 
 sub call {
     my ($name, @arguments) = @_;
@@ -172,21 +173,15 @@ sub start {
     $jobs{$number} = {pipes => \@ours, room => $PIECES_UNDER_WAY, unsent => ''};
 }
 
-sub take_frames {
-    sysread STDIN, $input, 4 * $PIECE, length $input or exit;
-    while (length $input >= $HEADER) {
-        my ($kind, $number, $size) = unpack 'C N N', $input;
-        last if length $input < $HEADER + $size;
-        substr $input, 0, $HEADER, '';
-        my $data = substr $input, 0, $size, '';
-        start $number, unpack '(N/a)*', $data if $kind == $START;
-        my $job = $jobs{$number} or next;
-        $job->{unsent} .= $data if $kind == $INPUT;
-        $job->{is_last} = 1 if $kind == $INPUT && !$size;
-        $job->{is_draining} = 1 if $kind == $DRAIN;
-        $job->{room} += $PIECES_UNDER_WAY / 2 if $kind == $TAKEN;
-        delete $jobs{$number} if $kind == $CLOSE;
-    }
+sub take_frame {
+    my ($kind, $number, $data) = @_;
+    start $number, unpack '(N/a)*', $data if $kind == $START;
+    my $job = $jobs{$number} or return;
+    $job->{unsent} .= $data if $kind == $INPUT;
+    $job->{is_last} = 1 if $kind == $INPUT && !length $data;
+    $job->{is_draining} = 1 if $kind == $DRAIN;
+    $job->{room} += $PIECES_UNDER_WAY / 2 if $kind == $TAKEN;
+    delete $jobs{$number} if $kind == $CLOSE;
 }
 
 sub serve {
@@ -233,6 +228,6 @@ while (1) {
     # In this order, as a new job may get a descriptor that was found readable for an ended one.
     serve $_, $jobs{$_}, $readable for keys %jobs;
     next if !vec $readable, fileno STDIN, 1;
-    take_frames;
+    read_frames(4 * $PIECE, \&take_frame);
     serve $_, $jobs{$_}, '' for keys %jobs;
 }

@@ -17,3 +17,19 @@ attach() {
     LIBMOUNT_UTAB=$kit/none LIBMOUNT_FSTAB=$kit/none \
         tool mount --internal-only --no-mtab --no-canonicalize --options-source disable "$@"
 }
+
+# find_listeners: set `listeners` to "TABLE ADDRESS INODE" for each socket that waits for
+# connections or datagrams. An address is in hex, as /proc/net has it.
+find_listeners() {
+    local table address state flags inode
+    listeners=()
+    for table in /proc/net/{tcp,udp}{,6}; do
+        while read -r _ address _ state _ _ _ _ _ inode _; do
+            [[ $state == 0A || ($state == 07 && $table == */udp*) ]] &&
+                listeners+=("${table##*/} $address $inode")
+        done <"$table"
+    done
+    while read -r _ _ _ flags _ _ inode _; do
+        [[ $flags == 00010000 ]] && listeners+=("unix 0:0 $inode")
+    done </proc/net/unix
+}

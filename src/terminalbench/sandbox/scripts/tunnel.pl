@@ -3,15 +3,16 @@
 #   PROTOCOL,IS_OPTIONAL,HEX..., and then carry the packet queue and the connections to PORT.
 # sandbox/remote/tunnel.py is the other end, and describes the frames. No module is at hand, so
 # Linux's constants are written out.
+require __FILE__ =~ s{[^/]+$}{frames.pl}r;
 my ($LISTENING, $OPENED, $DATA, $TAKEN, $BROKEN, $NETLINK, $PACKET) = 0 .. 6;
 my ($AF_INET, $AF_INET6, $AF_NETLINK, $SOCK_STREAM, $SOCK_RAW) = (2, 10, 16, 1, 3);
 my ($IPPROTO_TCP, $IPPROTO_IPV6, $IPPROTO_RAW, $NETLINK_NETFILTER) = (6, 41, 255, 12);
 my ($TCP_NODELAY, $IPV6_V6ONLY, $SO_ORIGINAL_DST, $SHUT_WR) = (1, 26, 80, 1);
 my ($SOL_SOCKET, $SO_RCVBUF, $SO_LINGER, $F_SETPIPE_SZ) = (1, 8, 13, 1031);
 my ($MSG_DONTWAIT, $MSG_NOSIGNAL, $EAGAIN) = (0x40, 0x4000, 11);
-my ($HEADER, $PIECE, $PIECES_UNDER_WAY, $MAX_CONNECTIONS) = (9, 1 << 18, 8, 900);
+my ($PIECE, $PIECES_UNDER_WAY, $MAX_CONNECTIONS) = (1 << 18, 8, 900);
 my ($port, @steps) = @ARGV;
-my ($input, $count, %connections, %netlink, $injector) = ('', 0);
+my ($count, %connections, %netlink, $injector) = 0;
 
 sub report {
     my ($kind, $number, $data) = @_;
@@ -45,23 +46,17 @@ sub original_destination {
     $found && pack 'a2 a16', unpack 'x2 a2 x4 a16', $found;
 }
 
-sub take_frames {
-    sysread STDIN, $input, 4 * $PIECE, length $input or exit;
-    while (length $input >= $HEADER) {
-        my ($kind, $number, $size) = unpack 'C N N', $input;
-        last if length $input < $HEADER + $size;
-        substr $input, 0, $HEADER, '';
-        my $data = substr $input, 0, $size, '';
-        my $connection = $connections{$number};
-        if ($kind == $NETLINK) {
-            send $netlink{$number}, $data, 0;
-        } elsif ($kind == $PACKET) {
-            send $injector, $data, 0, pack 'S x2 a4 x8', $AF_INET, substr $data, 16, 4;
-        } elsif ($connection && $kind == $TAKEN) {
-            $connection->{room}++;
-        } elsif ($connection) {
-            push @{$connection->{unsent}}, $kind == $BROKEN ? undef : $data;
-        }
+sub take_frame {
+    my ($kind, $number, $data) = @_;
+    my $connection = $connections{$number};
+    if ($kind == $NETLINK) {
+        send $netlink{$number}, $data, 0;
+    } elsif ($kind == $PACKET) {
+        send $injector, $data, 0, pack 'S x2 a4 x8', $AF_INET, substr $data, 16, 4;
+    } elsif ($connection && $kind == $TAKEN) {
+        $connection->{room}++;
+    } elsif ($connection) {
+        push @{$connection->{unsent}}, $kind == $BROKEN ? undef : $data;
     }
 }
 
@@ -123,7 +118,7 @@ while (1) {
         vec($writable, fileno $_->{socket}, 1) = @{$_->{unsent}} > 0;
     }
     select($readable, $writable, undef, undef) > 0 or next;
-    take_frames if vec $readable, fileno STDIN, 1;
+    read_frames(4 * $PIECE, \&take_frame) if vec $readable, fileno STDIN, 1;
     serve $_, $connections{$_}, $readable for keys %connections;
     if ($queue && vec($readable, fileno $queue, 1) && defined recv $queue, my $datagram, 1 << 17, 0) {
         report $NETLINK, 0, $datagram;
