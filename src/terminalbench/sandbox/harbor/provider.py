@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import IO
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox import confinement
 from terminalbench.sandbox.harbor.exchange import Exchange
 from terminalbench.sandbox.harbor.service import Service, ServiceError
 from terminalbench.sandbox.image_names import name_from_task
@@ -18,17 +17,17 @@ from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files, p
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
 from terminalbench.sandbox.remote import tunnel
 from terminalbench.sandbox.remote.archives import cached_archive
+from terminalbench.sandbox.remote.entering import ALLOWED_CAPABILITIES, Users, seal_arguments
 from terminalbench.sandbox.remote.provider import (
     Container,
     Exec,
     OpenedContainer,
-    RequestRefused,
     Stream,
     blanked,
 )
 from terminalbench.sandbox.remote.toolkit import toolkit_folder
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.sandbox.users import User, resolve_user
+from terminalbench.sandbox.users import resolve_user
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment, Resources
 
@@ -36,7 +35,6 @@ UNSEALED = "sealed tests"
 _ALWAYS_MISSING = ("closed private ranges", "protection from root", "blame for a lost sandbox")
 """No capability of Harbor's promises these, and no harmless try could show them."""
 
-_ALLOWED = str(confinement.CAPABILITY_MASK)
 _COMMAND_TIMEOUT = 300
 _MAX_ACCOUNTS = 2**22
 _OF_THE_SHELL = ("_", "SHLVL", "PWD", "OLDPWD")
@@ -56,7 +54,7 @@ class HarborProvider:
         self.architecture = ""
         self.missing: tuple[str, ...] = ()
         self._way = "open"
-        self._users: dict[str, User] = {}
+        self._users: Users
 
     async def open(self, bundle: Path | None) -> OpenedContainer:
         environment = self._environment
@@ -101,17 +99,7 @@ class HarborProvider:
         await self.exchange.close()
 
     async def execute(self, script: str, user: str, variables: Mapping[str, str]) -> Exec:
-        if user not in self._users:
-            stream, said = self.enter("agent", (), "accounts", {}).stream, bytearray()
-            while (piece := await stream.read()) and len(said) < _MAX_ACCOUNTS:
-                said += piece[1]
-            stream.close()
-            _, passwd, group, *_ = f"{said.decode(errors='replace')}\0\0".split("\0")
-            try:
-                self._users[user] = resolve_user(user, passwd, group)
-            except LookupError as error:
-                raise RequestRefused(Party.SANDBOX, str(error), str(error)) from None
-        found = self._users[user]
+        found = await self._users.find(user, self._read_accounts)
         return self.enter("agent", found.as_arguments(), script, {"HOME": found.home, **variables})
 
     async def ending(self) -> tuple[int | None, bool]:
@@ -125,11 +113,19 @@ class HarborProvider:
     def enter(
         self, role: str, ids: Sequence[str], script: str, variables: Mapping[str, str]
     ) -> Exec:
-        words = (self._way, role, _ALLOWED, *[*ids, "", "", ""][:3], script)
+        words = (self._way, *seal_arguments(role, ids, script))
         argv = TOOLS.program("setsid", *TOOLS.script("enter_inside", *words))
-        home = {"HOME": self._users["0:0"].home}
+        home = {"HOME": self._users.root.home}
         stream = self.exchange.start(argv, blanked((), home | dict(variables)))
         return Exec(stream, stream.exit_code)
+
+    async def _read_accounts(self) -> tuple[str, str]:
+        stream, said = self.enter("agent", (), "accounts", {}).stream, bytearray()
+        while (piece := await stream.read()) and len(said) < _MAX_ACCOUNTS:
+            said += piece[1]
+        stream.close()
+        _, passwd, group, *_ = f"{said.decode(errors='replace')}\0\0".split("\0")
+        return passwd, group
 
     async def _upload(self, bundle: Path | None) -> None:
         asking = 'echo "<${HOSTTYPE:-$(uname -m)}>"'
@@ -144,7 +140,7 @@ class HarborProvider:
         await self._service.ask(" && ".join([*lines, "echo '<0>'"]), "0", _COMMAND_TIMEOUT)
 
     async def _install(self) -> list[str]:
-        scripts = (TOOLS.script("install", _ALLOWED), TOOLS.script("accounts"))
+        scripts = (TOOLS.script("install", ALLOWED_CAPABILITIES), TOOLS.script("accounts"))
         return await self._words(" && ".join(map(shlex.join, scripts)), "root")
 
     async def _image_settings(self) -> list[str]:
@@ -167,10 +163,7 @@ class HarborProvider:
         env = [p for p in pairs if p not in ignored and p.partition("=")[0] not in _OF_THE_SHELL]
         user = uid if str(own.gid) == gid else ids
         launch = plan_launch(self._environment, {"Env": env, "WorkingDir": workdir, "User": user})
-        try:
-            self._users = {name: resolve_user(name, passwd, group) for name in (launch.user, "0:0")}
-        except LookupError as error:
-            raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
+        self._users = Users(launch.user, passwd, group)
         # The service has started the image's entrypoint, if any, and perhaps programs of its own.
         return replace(launch, service=("unknown",))
 

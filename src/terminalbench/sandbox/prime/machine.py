@@ -12,7 +12,6 @@ import prime_sandboxes as prime
 
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox import confinement
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.prime.registry import Published
@@ -20,6 +19,7 @@ from terminalbench.sandbox.prime.service import ProcessStream, Service, translat
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
 from terminalbench.sandbox.remote import tunnel
 from terminalbench.sandbox.remote.archives import cached_archive
+from terminalbench.sandbox.remote.entering import Users, seal_arguments
 from terminalbench.sandbox.remote.process import KILLED
 from terminalbench.sandbox.remote.provider import (
     Container,
@@ -31,7 +31,7 @@ from terminalbench.sandbox.remote.provider import (
 )
 from terminalbench.sandbox.remote.toolkit import toolkit_folder
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
-from terminalbench.sandbox.users import User, resolve_user
+from terminalbench.sandbox.users import User
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment
 
@@ -45,7 +45,6 @@ _SPARE_MINUTES = 30 + FIRST_BUILD_SECONDS // 60
 _LONGEST_MINUTES = 24 * 60
 _COMMAND_TIMEOUT = 300
 _POLICY_TIMEOUT = 60
-_ALLOWED = str(confinement.CAPABILITY_MASK)
 
 
 class PrimeMachine:
@@ -61,7 +60,7 @@ class PrimeMachine:
         self.agent_created = 0.0
         self._id = ""
         self._is_online = environment.network.is_public
-        self._users: dict[str, User] = {}
+        self._users: Users
         self._streams: set[asyncio.Task[None]] = set()
         self._init: ProcessStream | None = None
 
@@ -86,11 +85,8 @@ class PrimeMachine:
 
         now, *accounts = await self._accounts(TOOLS.script("accounts"))
         self.agent_created = float(now) - 1
-        try:
-            self._users = {name: resolve_user(name, *accounts) for name in (self.user, "0:0")}
-        except LookupError as error:
-            raise Fault(Party.TASK, f"The sandbox cannot start: {error}.") from None
-        self._init = await self._start(self._nesting(self._users[self.user]), {})
+        self._users = Users(self.user, *accounts)
+        self._init = await self._start(self._nesting(self._users.own), {})
         said = BoundedOutput(2000)
         while (piece := await self._init.read()) != (1, b"\n"):
             if piece is None:
@@ -133,13 +129,10 @@ class PrimeMachine:
                 await self._client.delete(self._id)
 
     async def execute(self, script: str, user: str, variables: Mapping[str, str]) -> Exec:
-        if user not in self._users:
-            _, *accounts = await self._accounts(_entering("agent", (), "accounts"))
-            try:
-                self._users[user] = resolve_user(user, *accounts)
-            except LookupError as error:
-                raise RequestRefused(Party.SANDBOX, str(error), str(error)) from None
-        found = self._users[user]
+        async def read_accounts() -> list[str]:
+            return (await self._accounts(_entering("agent", (), "accounts")))[1:]
+
+        found = await self._users.find(user, read_accounts)
         return await self.enter(
             "agent", found.as_arguments(), script, {"HOME": found.home, **variables}
         )
@@ -157,7 +150,7 @@ class PrimeMachine:
     async def enter(
         self, role: str, ids: Sequence[str], script: str, variables: Mapping[str, str]
     ) -> Exec:
-        home = {"HOME": self._users["0:0"].home}
+        home = {"HOME": self._users.root.home}
         stream = await self._start(_entering(role, ids, script), home | dict(variables))
         return Exec(stream, stream.exit_code)
 
@@ -231,13 +224,9 @@ class PrimeMachine:
         ]
         env = [f"{name}={value}" for name, value in {"HOME": user.home, **launch.env}.items()]
         entering = TOOLS.program("env", "-i", "-C", launch.workdir, *env, *launch.service)
-        first = (
-            "agent",
-            _ALLOWED,
-            *user.as_arguments(),
-            "init",
-            *(entering if launch.service else ()),
-        )
+        first = seal_arguments("agent", user.as_arguments(), "init")
+        if launch.service:
+            first += entering
         count = str(len(environment.tmpfs))
         return TOOLS.script("nest", launch.hostname, hosts, resolvers, count, *tmpfs, *first)
 
@@ -263,4 +252,4 @@ class _MachineSidecar:
 
 
 def _entering(role: str, ids: Sequence[str], script: str) -> tuple[str, ...]:
-    return TOOLS.script("enter_nested", role, _ALLOWED, *[*ids, "", "", ""][:3], script)
+    return TOOLS.script("enter_nested", *seal_arguments(role, ids, script))
