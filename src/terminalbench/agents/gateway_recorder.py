@@ -13,7 +13,7 @@ from terminalbench.agents.account import CUT_OFF, TrialAccount
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.model import Message, Prompt, Reply, Tool, ToolCall
 from terminalbench.trial.outcome import BudgetSpent, StopReason
-from terminalbench.trial.trajectory import RecordedCall
+from terminalbench.trial.trajectory import recorded_calls
 from terminalbench.trial.trial import Trial
 
 if TYPE_CHECKING:
@@ -142,7 +142,9 @@ class GatewayRecorder(TrialAccount):
             text = self._fitted(message.text)
             if message.role == "assistant":
                 calls = message.calls if self._fits(message.calls) else ()
-                step = record.add_copied(text, _recorded(calls), self._fitted(message.reasoning))
+                step = record.add_copied(
+                    text, recorded_calls(calls), self._fitted(message.reasoning)
+                )
                 awaiting |= {call.id: step for call in calls if call.id}
             else:
                 step = record.add_user(text) if message.role == "user" else record.add_system(text)
@@ -158,7 +160,7 @@ class GatewayRecorder(TrialAccount):
                 self._trajectory.note_failure(before[-1], reply.cause.name.lower())
             return
         follows = exchange.parent.reply_step if exchange.parent else 0
-        calls, extra = _recorded(reply.calls), CUT_OFF if cut_off else None
+        calls, extra = recorded_calls(reply.calls), CUT_OFF if cut_off else None
         exchange.reply_step = step = self._trajectory.add_reply(reply, calls, extra, follows)
         if self._other_model:
             self._trajectory.name_model(step, self._other_model)
@@ -218,7 +220,3 @@ def _history(messages: Sequence[Message]) -> int:
 
 def _identity(text: str, calls: Sequence[ToolCall]) -> tuple[str, ...]:
     return tuple(call.id for call in calls) or (text.strip(),)
-
-
-def _recorded(calls: Sequence[ToolCall]) -> list[RecordedCall]:
-    return [RecordedCall(call.name, call.arguments, call.id) for call in calls]

@@ -109,8 +109,7 @@ class ToolsAgent:
             if reply.refused:
                 return account.end_with_refusal(reply)
             calls = () if reply.truncated else reply.calls
-            made = [trajectory.RecordedCall(call.name, call.arguments, call.id) for call in calls]
-            step = record.add_reply(reply, made)
+            step = record.add_reply(reply, trajectory.recorded_calls(calls))
             if reply.truncated or reply.garbled:  # Half a call cannot be sent back.
                 record.observe(problem := _CUT_OFF if reply.truncated else _GARBLED)
                 messages.append(Message("user", problem))
@@ -166,5 +165,4 @@ def _record_history(record: trajectory.Trajectory, messages: Sequence[Message]) 
         elif message.role == "user":
             record.add_user(message.text)
         else:
-            calls = [trajectory.RecordedCall(c.name, c.arguments, c.id) for c in message.calls]
-            record.add_copied(message.text, calls, "")
+            record.add_copied(message.text, trajectory.recorded_calls(message.calls), "")

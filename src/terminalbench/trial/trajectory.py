@@ -4,11 +4,11 @@ import math
 import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from typing import Any
 
-from terminalbench.models.model import Reply, Sampled, Tool
+from terminalbench.models.model import Reply, Sampled, Tool, ToolCall
 from terminalbench.models.usage import Usage
+from terminalbench.trial.log import now
 
 SCHEMA_VERSION = "ATIF-v1.7"
 
@@ -192,9 +192,8 @@ class Trajectory:
         calls = step.get("tool_calls", ())
         # One capture covers a whole batch, so it belongs to a call only when there was just one.
         source = call_id or (calls[0]["tool_call_id"] if len(calls) == 1 else None)
-        earlier = step.get("observation", {}).get("results", ())
         result = _present(source_call_id=source, content=_plain(content))
-        self._steps[index] = step | {"observation": {"results": [*earlier, result]}}
+        self._steps[index] = step | {"observation": {"results": [*results_of(step), result]}}
         self._announce(index)
 
     def to_atif(self) -> Json:
@@ -266,7 +265,7 @@ class Trajectory:
     def _add(self, source: str, message: str, **fields: object) -> int:
         step = {
             "step_id": len(self._steps) + 1,
-            "timestamp": datetime.now(UTC).isoformat(timespec="milliseconds"),
+            "timestamp": now(),
             "source": source,
             "message": message,
             **fields,
@@ -278,6 +277,24 @@ class Trajectory:
     def _announce(self, index: int = -1) -> None:
         if self._on_step:
             self._on_step(self._steps[index])
+
+
+def conversations_of(trajectory: Mapping[str, Any]) -> list[Any]:
+    """The main conversation comes first, and then those of sub-agents and side calls."""
+    return [trajectory, *trajectory.get("subagent_trajectories", ())]
+
+
+def results_of(step: Json) -> list[Json]:
+    return list(step.get("observation", {}).get("results", ()))
+
+
+def timestamp_of(step: Json) -> str:
+    """It sorts by time. It is empty for the one step of an agent that did not start."""
+    return str(step.get("timestamp", ""))
+
+
+def recorded_calls(calls: Sequence[ToolCall]) -> list[RecordedCall]:
+    return [RecordedCall(call.name, call.arguments, call.id) for call in calls]
 
 
 def is_replayed(step: Json) -> bool:

@@ -12,7 +12,13 @@ from terminalbench.models.failures import Cause
 from terminalbench.models.model import Json, Message, Reply, ToolCall
 from terminalbench.models.usage import Usage
 from terminalbench.trial.outcome import StopReason
-from terminalbench.trial.trajectory import NEW_CONTEXT, is_turn
+from terminalbench.trial.trajectory import (
+    NEW_CONTEXT,
+    conversations_of,
+    is_turn,
+    results_of,
+    timestamp_of,
+)
 
 _COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 
@@ -113,10 +119,10 @@ class StoredAttempt:
         self._moments: dict[tuple[str, str], list[Moment]] = {}
         logged = self._read_log(events)
         main = trajectory or {"steps": logged}
-        conversations = [main, *main.get("subagent_trajectories", ())]
+        conversations = conversations_of(main)
         self._by_place: dict[tuple[str | None, int], StoredTurn] = {}
         self.requests = [turn for one in conversations for turn in self._requests(one)]
-        in_order = heapq.merge(*(one["steps"] for one in conversations), key=_timestamp)
+        in_order = heapq.merge(*(one["steps"] for one in conversations), key=timestamp_of)
         by_step = {id(turn.step): turn for turn in self.requests}
         self.turns = [by_step[id(step)] for step in in_order if is_turn(step)]
         for number, turn in enumerate(self.turns, 1):
@@ -189,11 +195,11 @@ class StoredAttempt:
 
 def shown_since_last_turn(trajectory: Json) -> list[Message]:
     """What its latest turn's conversation has after that reply."""
-    conversations = [trajectory, *trajectory.get("subagent_trajectories", ())]
+    conversations = conversations_of(trajectory)
     tails = [one["steps"][n:] for one in conversations for n in _turn_places(one)[-1:]]
     if not tails:
         return []
-    last, *later = max(tails, key=lambda steps: _timestamp(steps[0]))
+    last, *later = max(tails, key=lambda steps: timestamp_of(steps[0]))
     return _results(last) + [Message(step["source"], step["message"]) for step in later]
 
 
@@ -209,12 +215,8 @@ def _summary(system: Json, user: Json) -> Summary:
 
 
 def _results(step: Json) -> list[Message]:
-    results = step.get("observation", {}).get("results", ())
+    results = results_of(step)
     return [Message("tool", one["content"], call_id=one.get("source_call_id")) for one in results]
-
-
-def _timestamp(step: Json) -> str:
-    return str(step.get("timestamp", ""))
 
 
 def _seconds(timestamp: str) -> float:

@@ -16,7 +16,7 @@ from terminalbench.agents.terminus2.xml_reply import parse_xml
 from terminalbench.runs.audit.commands import Command, folder_after, link_downloads, parse
 from terminalbench.runs.records import Json
 from terminalbench.tasks.grading import without_escapes
-from terminalbench.trial.trajectory import is_turn
+from terminalbench.trial.trajectory import conversations_of, is_turn, results_of, timestamp_of
 
 _TYPING = "bash_command"
 _SHELL_KEYS = ("keystrokes", "command", "cmd", "commands", "chars", "script")
@@ -52,15 +52,14 @@ class Action:
 
 def actions_of(trajectory: Json) -> list[Action]:
     """Those of sub-agents too, in the order in which they happened."""
-    conversations = [trajectory, *trajectory.get("subagent_trajectories", ())]
     steps = heapq.merge(
-        *(_replies(one["steps"]) for one in conversations),
-        key=lambda reply: reply[0].get("timestamp", ""),
+        *(_replies(one["steps"]) for one in conversations_of(trajectory)),
+        key=lambda reply: timestamp_of(reply[0]),
     )
     actions: list[Action] = []
     folder = ""
     for turn, (step, answer) in enumerate(steps, 1):
-        results = step.get("observation", {}).get("results", ())
+        results = results_of(step)
         shown = {one.get("source_call_id"): _plain(one.get("content", "")) for one in results}
         made = []
         calls = step.get("tool_calls") or _calls_in_text(str(step["message"]))

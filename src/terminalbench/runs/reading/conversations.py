@@ -7,7 +7,7 @@ from terminalbench.runs.records import Json, last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.outcome import flag_kinds
 from terminalbench.trial.segments import segments_of
-from terminalbench.trial.trajectory import NEW_CONTEXT, is_replayed
+from terminalbench.trial.trajectory import NEW_CONTEXT, conversations_of, is_replayed, results_of
 
 FORMAT = "terminalbench.chat.v1"
 
@@ -23,7 +23,7 @@ def conversations(store: RunStore, min_reward: float, keep_flagged: bool) -> Ite
         about = {"format": FORMAT, "task_id": row.task_id, "attempt": row.attempt}
         about |= {"reward": row.reward, "flags": flag_kinds(row.flags)}
         types = trajectory["agent"]["name"] == "terminus2"
-        for one in (trajectory, *trajectory.get("subagent_trajectories", ())):
+        for one in conversations_of(trajectory):
             named = {} if one is trajectory else {"conversation": one["trajectory_id"]}
             if tools := one["agent"].get("tool_definitions"):
                 named["tools"] = tools
@@ -85,7 +85,7 @@ def _messages(step: Json, types: bool) -> Iterator[Json]:
     if calls := not types and step.get("tool_calls"):
         message["tool_calls"] = [*map(_call, calls)]
     yield message
-    for result in step.get("observation", {}).get("results", ()):
+    for result in results_of(step):
         if calls:
             yield {
                 "role": "tool",

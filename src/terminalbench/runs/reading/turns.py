@@ -6,7 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from terminalbench.runs.records import Json, Try
-from terminalbench.trial.trajectory import is_replayed, is_turn
+from terminalbench.trial.trajectory import is_replayed, is_turn, results_of, timestamp_of
 
 _MAX_TEXT = 100_000
 
@@ -52,13 +52,9 @@ def read_turns(told: Try, events: list[Json], cast: str) -> list[Json]:
     return turns
 
 
-def _results(step: Json) -> list[Json]:
-    return list(step.get("observation", {}).get("results", ()))
-
-
 def _lacks_results(step: Json) -> bool:
     """A result that names no call answers them all."""
-    answered = {result.get("source_call_id") for result in _results(step)}
+    answered = {result.get("source_call_id") for result in results_of(step)}
     asked = {call["tool_call_id"] for call in step.get("tool_calls", ())}
     return None not in answered and not asked <= answered
 
@@ -69,7 +65,7 @@ def _in_order(trajectory: Json) -> list[Json]:
         [step | {"conversation": side["trajectory_id"]} for step in side["steps"]]
         for side in trajectory.get("subagent_trajectories", ())
     ]
-    return [*heapq.merge(trajectory["steps"], *others, key=lambda s: s.get("timestamp", ""))]
+    return [*heapq.merge(trajectory["steps"], *others, key=timestamp_of)]
 
 
 def _thought(step: Json) -> str:
@@ -87,7 +83,7 @@ def _calls_and_results(step: Json) -> Json:
     calls = step.get("tool_calls", ())
     texts: dict[str | None, list[str]] = {None: []}
     texts |= {call["tool_call_id"]: [] for call in calls if len(calls) > 1}
-    for result in _results(step):
+    for result in results_of(step):
         texts.get(result.get("source_call_id"), texts[None]).append(str(result.get("content", "")))
     joined = {name: bounded("\n".join(parts)) for name, parts in texts.items()}
     return {
