@@ -1,10 +1,13 @@
-"""This picks one command's output from the terminal's stream, as plain text."""
+"""This reads the terminal's stream: our scripts' notices, and a command's output as plain text."""
 
 import re
 
 from terminalbench.sandbox.commands import BoundedOutput
 
 _MAX_OUTPUT = 2**20
+NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?(?:;(\d{1,7}))?\x07")
+"""Our scripts report by this escape sequence, which terminals ignore. See scripts/profile.sh."""
+LONGEST_NOTICE = 53
 _BEGIN = b"\x1b]7770;begin\x07"
 _ESCAPE = re.compile(
     r"\x1b(?:\][^\x07\x1b]*(?:\x07|\x1b\\)|\[[0-?]*[ -/]*[@-~]|[ -/]*[0-~])|[\x00\x07]"
@@ -32,6 +35,11 @@ class CommandOutput:
         """Of a line that was written over, as by a progress bar, it has the last version."""
         lines = plain_lines(self._kept.text())[self._echoed_lines :]
         return "\n".join(line.rpartition("\r")[2] for line in lines)
+
+
+def with_notices_as_line_ends(stream: str) -> str:
+    """A prompt may follow output that did not end its line, and its notice parts the two."""
+    return re.sub(NOTICE.pattern.decode(), "\n", stream)
 
 
 def plain_lines(stream: str) -> list[str]:

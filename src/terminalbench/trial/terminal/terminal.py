@@ -16,7 +16,7 @@ from terminalbench.sandbox.commands import stop_processes
 from terminalbench.sandbox.protocol import SCRATCH_PREFIX, Command, Process, Sandbox
 from terminalbench.tasks.task import Keys
 from terminalbench.trial.terminal.cast import Cast
-from terminalbench.trial.terminal.command_output import CommandOutput
+from terminalbench.trial.terminal.command_output import LONGEST_NOTICE, NOTICE, CommandOutput
 from terminalbench.trial.terminal.control import (
     Channel,
     ChannelClosed,
@@ -27,9 +27,6 @@ from terminalbench.trial.terminal.control import (
 
 CUT_MARKER = "[... earlier output left out ...]"
 
-# Our scripts report by an escape sequence that terminals ignore. See scripts/profile.sh.
-_NOTICE = re.compile(rb"\x1b\]7770;(\w{1,32})(?:;(\d{1,3}))?(?:;(\d{1,7}))?\x07")
-_LONGEST_NOTICE = 53
 _PASTE, _END_OF_PASTE = "\x1b[200~", "\x1b[201~"
 _NO_HISTORY_EXPANSION = b"\x1b[7772~"
 _WRAPPER = re.compile(
@@ -325,7 +322,7 @@ class Terminal:
         self._cast.output(data)
         stream = self._recent + data  # A notice may straddle two pieces.
         end, taken = 0, len(self._recent)
-        for notice in _NOTICE.finditer(stream):
+        for notice in NOTICE.finditer(stream):
             end = notice.end()
             self._at_prompt = notice[1] == b"prompt"
             self.on_notice(notice[1].decode())
@@ -340,7 +337,7 @@ class Terminal:
             self._news.set()
         if self._output:
             self._output(data)
-        self._recent = stream[end:][-_LONGEST_NOTICE:]
+        self._recent = stream[end:][-LONGEST_NOTICE:]
         if self._at_prompt and not self._prompt_drawn and self._recent.endswith(b" "):
             self._prompt_drawn = True
             self._news.set()

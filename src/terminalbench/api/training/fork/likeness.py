@@ -2,17 +2,15 @@
 
 import hashlib
 import io
-import re
 import tarfile
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from terminalbench.api.training.rollout import Action
 from terminalbench.core.likeness import blurred, is_process_row, was_written_over
-from terminalbench.trial.terminal.command_output import plain_lines
+from terminalbench.trial.terminal.command_output import plain_lines, with_notices_as_line_ends
 from terminalbench.trial.trial import Trial
 
-_NOTICE = re.compile(r"\x1b\]7770;[\w;]*\x07")
 _MAX_TEXT = 2**22
 _MAX_LINE = 2000
 _PYC_HEADER = 16
@@ -48,7 +46,7 @@ def telling_lines(trial: Trial, actions: Sequence[Action]) -> frozenset[str]:
         return frozenset()
     typed = [line.strip() for one in actions for keys in one.keys for line in keys.text.split("\n")]
     echoes = tuple({line[-20:] for line in typed if line})
-    lines = plain_lines(_NOTICE.sub("\n", trial.cast.output_since(actions[0].cast_event)))
+    lines = plain_lines(with_notices_as_line_ends(trial.cast.output_since(actions[0].cast_event)))
     prompts = ("#", "$", ">")
     return frozenset(
         line[:_MAX_LINE]
