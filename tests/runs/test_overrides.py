@@ -9,7 +9,7 @@ from support.images import BASE
 from support.tasks import harbor_task, reward_if, write_files
 from terminalbench.core.errors import UsageError
 from terminalbench.runs.config import SETTINGS, make_config
-from terminalbench.runs.config_files import read_config
+from terminalbench.runs.config_files import ConfigFiles
 from terminalbench.runs.loading import load_tasks
 from terminalbench.tasks.task import Build, Feature, Requirement, Resources
 
@@ -115,7 +115,9 @@ def test_a_run_keeps_its_controls_and_no_secret(tmp_path, native_image):
 def test_mounts_in_a_config_file(tmp_path):
     harbors = {"type": "bind", "source": "/a", "target": "/x", "read_only": True}
     (tmp_path / "c.json").write_text(json.dumps({"mounts": [harbors, "/b:/y:ro"]}))
-    assert read_config(tmp_path / "c.json", "", "") == {"mounts": {"/x": "/a", "/y": "/b"}}
+    assert ConfigFiles([tmp_path / "c.json"]).settings("", "") == {
+        "mounts": {"/x": "/a", "/y": "/b"}
+    }
     assert SETTINGS["mounts"].checked({"/x": tmp_path}, "") == {"/x": str(tmp_path)}
 
 

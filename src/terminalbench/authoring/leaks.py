@@ -3,7 +3,6 @@
 import posixpath
 import re
 from collections.abc import Iterator
-from pathlib import Path
 
 from terminalbench.runs.audit.task_facts import looks_like_answer
 from terminalbench.sandbox.commands import run
@@ -95,12 +94,9 @@ def _hidden_files(task: Task) -> Iterator[tuple[str, bytes]]:
         trees |= {"the solution's": step.solution.files} if step.solution else {}
         for whose, tree in trees.items():
             for entry in tree.entries:
-                content = entry.content
                 if not _SECRET.search(posixpath.basename(entry.path)):
                     continue
-                if isinstance(content, Path) and content.stat().st_size <= _LARGEST:
-                    content = content.read_bytes()
-                if isinstance(content, bytes) and _plain(content):
+                if (content := entry.read(_LARGEST)) and _plain(content):
                     yield f"{whose} {entry.path}", content
 
 

@@ -75,10 +75,6 @@ class ConfigFiles:
         return merge(_own_settings(*one, dataset, harness) for one in self._own[self._defaults :])
 
 
-def read_config(path: Path, dataset: str, harness: str) -> Settings:
-    return ConfigFiles([path]).settings(dataset, harness)
-
-
 def _document(path: Path) -> dict[str, Any]:
     from terminalbench.tasks.documents import read_document
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -114,3 +115,10 @@ class Reading:
             if len(value) >= _SHORTEST_SECRET and value not in str(self.path):
                 messages = [message.replace(value, f"${{{name}}}") for message in messages]
         return tuple(dict.fromkeys(messages))
+
+
+class LoggedReading(Reading):
+    """This reads a user's own file. It has no task to keep warnings in, so it logs them."""
+
+    def warn(self, message: str) -> None:
+        logging.getLogger(__name__).warning("%s", message)

@@ -27,6 +27,12 @@ class Entry:
     version: tuple[int, int] | None = field(default=None, compare=False, repr=False)
     """The size and time of a task's file on this machine, when the task was read."""
 
+    def read(self, limit: int) -> bytes | None:
+        """This gives None for a folder, a link, or a file on this machine of over `limit` bytes."""
+        if isinstance(self.content, Path) and self.content.stat().st_size <= limit:
+            return self.content.read_bytes()
+        return self.content if isinstance(self.content, bytes) else None
+
 
 @dataclass(frozen=True)
 class Tree:

@@ -9,6 +9,7 @@ from terminalbench.core.publish import publish
 from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.protocol import Change, Sandbox
 from terminalbench.tasks.task import Task
+from terminalbench.tasks.tree import Entry
 
 ORIGINALS = "originals.json"
 FORMAT = "terminalbench.originals.v1"
@@ -37,18 +38,17 @@ async def keep_originals(
     given = dict(given_files(task, sandbox.facts.workdir)) if paths else {}
     texts = {}
     for path in paths[:_MAX_FILES]:
-        content = given[path] if path in given else await sandbox.original(path, MAX_TEXT)
-        if isinstance(content, Path):
-            content = content.read_bytes() if content.stat().st_size <= MAX_TEXT else None
+        entry = given.get(path)
+        content = entry.read(MAX_TEXT) if entry else await sandbox.original(path, MAX_TEXT)
         if content is not None and (text := as_text(content)) is not None:
             texts[path] = text
     if texts:
         publish(directory / ORIGINALS, redactor.json({"format": FORMAT, "files": texts}))
 
 
-def given_files(task: Task, workdir: str) -> Iterator[tuple[str, bytes | Path]]:
+def given_files(task: Task, workdir: str) -> Iterator[tuple[str, Entry]]:
     """The files that are put in each of the task's sandboxes when it starts, by path."""
     for folder, files in task.environment.files.items():
         for entry in files.entries:
             if isinstance(entry.content, bytes | Path):
-                yield posixpath.normpath(posixpath.join(workdir, folder, entry.path)), entry.content
+                yield posixpath.normpath(posixpath.join(workdir, folder, entry.path)), entry

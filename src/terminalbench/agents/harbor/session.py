@@ -161,10 +161,7 @@ class Session:
         return text.replace(self._key, self.token) if self._key else text
 
     def _safe(self, entry: Entry) -> Entry:
-        content = entry.content
-        if isinstance(content, Path) and content.stat().st_size <= _LARGEST_SEARCHED:
-            content = content.read_bytes()
-        key = os.fsencode(self._key or "")
-        if isinstance(content, bytes) and key in content:
+        content, key = entry.read(_LARGEST_SEARCHED), os.fsencode(self._key or "")
+        if content is not None and key in content:
             return replace(entry, content=content.replace(key, self.token.encode()))
         return entry

@@ -1,6 +1,5 @@
 """This reads a user's file of MCP servers: Claude Code's `.mcp.json`, or Harbor's."""
 
-import logging
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -10,13 +9,11 @@ from urllib.parse import parse_qsl
 
 from terminalbench.tasks.documents import read_document
 from terminalbench.tasks.fields import Field, settings
-from terminalbench.tasks.reading import Reading
+from terminalbench.tasks.formats.harbor_mcp import HEADER_NAME
+from terminalbench.tasks.reading import LoggedReading
 from terminalbench.tasks.task import McpServer
 
-log = logging.getLogger(__name__)
-
 _REFERENCE = re.compile(r"\$\{(\w+)(?::-([^}]*))?\}")
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _URL = re.compile(r"https?://[^\s/]\S*", re.IGNORECASE)
 _TRANSPORTS = ("stdio", "sse", "http", "streamable-http")
 
@@ -30,13 +27,6 @@ class McpConfig:
     """Each value that may be a secret, with the name that says whether it is."""
 
 
-class _Warning(Reading):
-    """This reading has no task to keep its warnings in."""
-
-    def warn(self, message: str) -> None:
-        log.warning("%s", message)
-
-
 def read_mcp_config(path: str, environ: Mapping[str, str]) -> McpConfig:
     """`${NAME}` and `${NAME:-default}` are filled in from `environ`."""
     used: list[tuple[str, str]] = []
@@ -48,7 +38,7 @@ def read_mcp_config(path: str, environ: Mapping[str, str]) -> McpConfig:
         used.append((name, value))
         return value
 
-    file, reading = Path(path), _Warning(Path(path), {})
+    file, reading = Path(path), LoggedReading(Path(path), {})
     top = settings(reading, file, read_document(file), lambda text: _REFERENCE.sub(value_of, text))
     places = (top["mcpServers"], top["mcp_servers"], top["environment"]["mcp_servers"])
     if not (listed := next((place for place in places if place.raw), None)):
@@ -76,7 +66,7 @@ def _server(name: str, table: Field) -> McpServer:
         if url and not _URL.fullmatch(url):
             table["url"].problem("is not an address that begins with http:// or https://.")
         for key, value in headers.items():
-            if not (_HEADER_NAME.fullmatch(key) and value.isprintable()):
+            if not (HEADER_NAME.fullmatch(key) and value.isprintable()):
                 table["headers"][key].problem("is not an HTTP header on one line. Correct it.")
         is_sse = kind in ("sse", None)  # Harbor's default.
         server = McpServer(name, "sse" if is_sse else "streamable-http", url, headers=headers)

@@ -9,6 +9,8 @@ from functools import cached_property
 from itertools import pairwise
 from typing import Literal
 
+from terminalbench.trial.links import is_within
+
 Source = Literal["git", "network", "image"]
 
 _TOKEN = re.compile(
@@ -170,7 +172,7 @@ def link_downloads(commands: Iterable[Command]) -> None:
         used = [*command.reads, *_resolved(command, _operands(words) * is_unpacking)]
         if words[0] == "git":
             used += _resolved(command, words[2:3] if "-C" in words[:2] else ["."])
-        origins = (one for place, one in fetched.items() for p in used if _is_within(p, place))
+        origins = (one for place, one in fetched.items() for p in used if is_within(p, [place]))
         origin = None if command.runs_script else next(origins, None)
         if origin and not is_unpacking:
             command.download = origin
@@ -192,10 +194,6 @@ def _destinations(command: Command) -> list[str]:
 
 def _resolved(command: Command, paths: Iterable[str]) -> list[str]:
     return [posixpath.normpath(posixpath.join(command.folder, path)) for path in paths]
-
-
-def _is_within(path: str, place: str) -> bool:
-    return f"{path}/".startswith(f"{place}/")
 
 
 def folder_after(command: Command) -> str:

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from terminalbench.runs.audit.commands import Command, outside_heredocs, parse
 from terminalbench.runs.audit.matching import long_lines, squeezed
@@ -162,9 +161,7 @@ def _new_lines(text: str) -> set[str]:
 def texts_of(tree: Tree) -> dict[str, str]:
     texts = {}
     for entry in tree.entries[:_MAX_FILES]:
-        content = entry.content
-        if isinstance(content, Path) and content.stat().st_size <= MAX_TEXT:
-            content = content.read_bytes()
-        if isinstance(content, bytes) and (text := as_text(content)) is not None:
+        content = entry.read(MAX_TEXT)
+        if content is not None and (text := as_text(content)) is not None:
             texts[entry.path] = text
     return texts

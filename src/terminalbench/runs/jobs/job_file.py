@@ -1,6 +1,5 @@
 """This reads Harbor's job file as an experiment. Each key is honoured, harmless or refused."""
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -15,9 +14,7 @@ from terminalbench.runs.jobs.datasets import read_sources
 from terminalbench.runs.jobs.keys import checked, refuse, refuse_if_set, take
 from terminalbench.tasks.documents import read_text
 from terminalbench.tasks.fields import Field, settings
-from terminalbench.tasks.reading import Reading
-
-log = logging.getLogger(__name__)
+from terminalbench.tasks.reading import LoggedReading
 
 OUR_ENVIRONMENT = "terminalbench.harbor:Environment"
 
@@ -69,20 +66,13 @@ _AGENTS_ENDINGS = {
 }
 
 
-class _JobReading(Reading):
-    """This reading has no task to keep its warnings in."""
-
-    def warn(self, message: str) -> None:
-        log.warning("%s", message)
-
-
 def read_job(documents: Sequence[tuple[Path, dict[str, Any]]]) -> Experiment:
     """Several files are laid over each other, as Harbor does. One error has all the problems."""
     document: dict[str, Any] = {}
     for _, layer in documents:
         document = _laid_over(document, layer)
     file = Path(" + ".join(str(path) for path, _ in documents))
-    reading = _JobReading(file, {})
+    reading = LoggedReading(file, {})
     top = settings(reading, file, document)
     if top["schema_version"].raw not in (None, 1):
         top["schema_version"].expected("1, or upgrade terminalbench")

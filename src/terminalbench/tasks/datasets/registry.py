@@ -11,7 +11,7 @@ from urllib.parse import unquote
 from terminalbench.core.errors import UsageError
 from terminalbench.core.publish import publish
 from terminalbench.tasks.datasets.git import public_url
-from terminalbench.tasks.datasets.transfer import TransferError, download
+from terminalbench.tasks.datasets.transfer import TransferError, download, plain_line
 from terminalbench.tasks.documents import read_bytes
 from terminalbench.tasks.fields import Field
 from terminalbench.tasks.reading import Reading
@@ -156,14 +156,10 @@ def _parse(content: bytes, registry: str) -> list[RegistryEntry]:
             raise UsageError(f"{shown}: entry {number} lacks a name or a version. Add them.")
         tasks = row.get("tasks") or row.get("task_id_subset")
         count = len(tasks) if isinstance(tasks, list) else None
-        texts = (_printable(row.get(key) or "") for key in ("name", "version", "description"))
+        texts = (plain_line(row.get(key) or "", None) for key in ("name", "version", "description"))
         name, version, description = texts
         rows.append(RegistryEntry(name, version, description, count, registry, row))
     return rows
-
-
-def _printable(value: object) -> str:
-    return "".join(filter(str.isprintable, " ".join(str(value).split())))
 
 
 def _download(url: str) -> bytes:

@@ -48,3 +48,8 @@ def download(
     except (HTTPException, ValueError) as error:
         # Their texts may hold the address, with its credentials.
         raise TransferError(type(error).__name__) from None
+
+
+def plain_line(value: object, limit: int | None = 300) -> str:
+    """This makes what a server has sent fit to print, as one line of at most `limit` characters."""
+    return "".join(filter(str.isprintable, " ".join(str(value).split())))[:limit]

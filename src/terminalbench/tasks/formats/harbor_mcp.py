@@ -12,7 +12,7 @@ _TRANSPORTS: dict[str, Literal["stdio", "sse", "streamable-http"]] = {
     "streamable-http": "streamable-http",
     "http": "streamable-http",
 }
-_HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
+HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)
 _REFERENCE = re.compile(r"\$\{([A-Za-z_]\w*)(?::-((?:(?!\$\{)[^}])*))?\}", re.ASCII)
 
 
@@ -52,7 +52,7 @@ def _header(name: str, field: Field) -> str:
 
     written = field.scalar() or ""
     value = _REFERENCE.sub(from_host, written)
-    if not _HEADER_NAME.fullmatch(name):
+    if not HEADER_NAME.fullmatch(name):
         field.problem("is not the name of an HTTP header. Rename it.")
     elif "${" in _REFERENCE.sub(" ", written):
         field.problem("has a broken reference. Write ${NAME} or ${NAME:-default}.")

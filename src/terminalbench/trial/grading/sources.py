@@ -2,7 +2,6 @@
 
 import posixpath
 import re
-from pathlib import Path
 
 from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Entry, Tree
@@ -43,9 +42,7 @@ def names(text: str, name: str) -> bool:
 
 
 def _text(entry: Entry) -> str | None:
-    content = entry.content
-    if isinstance(content, Path) and content.stat().st_size <= _MAX_SOURCE:
-        content = content.read_bytes()
-    if not isinstance(content, bytes) or len(content) > _MAX_SOURCE or b"\0" in content:
+    content = entry.read(_MAX_SOURCE)
+    if content is None or len(content) > _MAX_SOURCE or b"\0" in content:
         return None
     return content.decode(errors="surrogateescape")

@@ -13,7 +13,12 @@ from typing import IO, Any
 from urllib.parse import quote, urlencode, urlsplit
 
 from terminalbench.core.errors import UsageError
-from terminalbench.tasks.datasets.transfer import SILENCE_TIMEOUT, TransferError, download
+from terminalbench.tasks.datasets.transfer import (
+    SILENCE_TIMEOUT,
+    TransferError,
+    download,
+    plain_line,
+)
 from terminalbench.tasks.walk import MAX_TREE_BYTES
 
 URL_VARIABLE = "HARBOR_SUPABASE_URL"
@@ -145,8 +150,4 @@ class HubClient:
         fix = "Check the network, and try again."
         if error.status in (401, 403):
             fix = f"Check {LOGIN_VARIABLE if self._login else _KEY_VARIABLE}."
-        return f"The request to Harbor's hub at {self.url} failed: {printable(error)}. {fix}"
-
-
-def printable(value: object, limit: int = 300) -> str:
-    return "".join(filter(str.isprintable, " ".join(str(value).split())))[:limit]
+        return f"The request to Harbor's hub at {self.url} failed: {plain_line(error)}. {fix}"

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from terminalbench.core.errors import UsageError, first_few
-from terminalbench.tasks.datasets.hub.client import LOGIN_VARIABLE, HubClient, printable
+from terminalbench.tasks.datasets.hub.client import LOGIN_VARIABLE, HubClient
 from terminalbench.tasks.datasets.hub.names import LATEST, SHA256, HubName
+from terminalbench.tasks.datasets.transfer import plain_line
 
 _IN_PACKAGE = "package:package_id!inner(*,org:org_id!inner(name))"
 _TASK = "task_version:task_version_id(content_hash,package:package_id(name,org:org_id(name)))"
@@ -79,7 +80,7 @@ def task_row(hub: HubClient, name: HubName) -> Any:
 def yanked(row: Any) -> str | None:
     if not row.get("yanked_at"):
         return None
-    return printable(row.get("yanked_reason") or "no reason is given").rstrip(".")
+    return plain_line(row.get("yanked_reason") or "no reason is given").rstrip(".")
 
 
 def releases_of(hub: HubClient, name: HubName) -> list[Release]:
@@ -197,7 +198,7 @@ def _no_version(hub: HubClient, name: HubName) -> UsageError:
 
 
 def _release(name: HubName, row: Any) -> Release:
-    tags = sorted((printable(tag["tag"]) for tag in row["tags"]), key=lambda t: (t == LATEST, t))
+    tags = sorted((plain_line(tag["tag"]) for tag in row["tags"]), key=lambda t: (t == LATEST, t))
     revision, counts = int(row["revision"]), row.get("dataset_version_task")
     return Release(
         name.at(tags[0] if tags else str(revision)),
@@ -205,7 +206,7 @@ def _release(name: HubName, row: Any) -> Release:
         _digest(row),
         tuple(tags),
         bool(row["yanked_at"]),
-        printable(row.get("description") or ""),
+        plain_line(row.get("description") or ""),
         int(counts[0]["count"]) if counts else None,
     )
 
