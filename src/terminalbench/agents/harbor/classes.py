@@ -4,7 +4,6 @@ import hashlib
 import inspect
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator, Mapping
 from importlib import metadata
 from pathlib import Path
@@ -13,9 +12,8 @@ from typing import Any
 from harbor.agents.factory import AgentFactory
 from harbor.models.agent.name import AgentName
 
+from terminalbench.agents.python.code_digest import LIBRARIES
 from terminalbench.agents.python.configure import import_class
-
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def load_class(source: str) -> tuple[Any, set[str]]:
@@ -60,5 +58,5 @@ def _own_files(kind: Any, modules: set[str]) -> Iterator[Path]:
         package, file = name.partition(".")[0], getattr(sys.modules.get(name), "__file__", None)
         if package in ("harbor", "terminalbench") or not (file and os.path.isfile(file)):
             continue
-        if package in packages or not file.startswith(_LIBRARIES):
+        if package in packages or not file.startswith(LIBRARIES):
             yield Path(file)

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Mapping
 
+from terminalbench.agents.loopback import without_proxy
 from terminalbench.models.providers import ANTHROPIC, OPENAI, PROVIDERS, maker_of
 
 PROTOCOLS = {"openai_chat_completions", "openai_responses", "anthropic_messages"}
@@ -40,11 +41,6 @@ def for_process(agent_env: Mapping[str, str]) -> dict[str, str]:
         for name, value in agent_env.items()
         if not (_INHERITED.fullmatch(name) or _PROXY.fullmatch(name) or name.startswith("LD_"))
     }
-
-
-def without_proxy(environ: dict[str, str]) -> dict[str, str]:
-    exempt = environ.get("NO_PROXY") or environ.get("no_proxy")
-    return dict.fromkeys(("NO_PROXY", "no_proxy"), ",".join(filter(None, [exempt, "127.0.0.1"])))
 
 
 def gateway_variables(model: str, url: str, token: str) -> dict[str, str]:

@@ -18,8 +18,8 @@ from terminalbench.agents.harbor.routing import (
     KEYS,
     for_process,
     gateway_variables,
-    without_proxy,
 )
+from terminalbench.agents.loopback import without_proxy
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.clock import Clock

@@ -7,6 +7,7 @@ from dataclasses import replace
 from terminalbench.agents.gateway_recorder import GatewayRecorder
 from terminalbench.agents.inputs.accepts import Accepts
 from terminalbench.agents.logs import keep_log_folder, make_log_folder
+from terminalbench.agents.loopback import without_proxy
 from terminalbench.agents.program.bundles import LAUNCHERS
 from terminalbench.agents.program.definition import (
     CommandParams,
@@ -172,10 +173,8 @@ class ProgramAgent:
         if facts.bundle:
             path = f"{facts.bundle}/{LAUNCHERS}:{environ['PATH']}"
             variables |= {"TBENCH_AGENT_DIR": facts.bundle, "PATH": path}
-        if env:  # An image's proxy could not reach the sandbox's own loopback.
-            exempt = environ.get("NO_PROXY") or environ.get("no_proxy")
-            hosts = ",".join(filter(None, [exempt, "127.0.0.1"]))
-            variables |= env | {"NO_PROXY": hosts, "no_proxy": hosts}
+        if env:
+            variables |= env | without_proxy(environ)
         argv = facts.tools.program("bash", "-c", script, self.name, *args)
         defined = {name: value for name, value in self._definition.env.items() if name not in given}
         return Command(argv, user=user, env={**given, **variables, **defined})

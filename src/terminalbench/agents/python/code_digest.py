@@ -15,7 +15,8 @@ from typing import Any
 
 from terminalbench.core.redaction import is_secret_name
 
-_INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+"""What lies in these folders was installed, and is not the user's own code."""
 
 
 def code_digest(kind: type) -> str:
@@ -65,7 +66,7 @@ def _named(values: Mapping[Any, object]) -> Iterator[object]:
 
 
 def _of_function(function: FunctionType) -> Iterator[object]:
-    codes = [*_nested(function.__code__)]
+    codes = [*nested_code(function.__code__)]
     try:
         yield inspect.getsource(function.__code__)
     except OSError:  # As when it was typed at a prompt.
@@ -78,15 +79,16 @@ def _of_function(function: FunctionType) -> Iterator[object]:
             yield {name: cell.cell_contents}
 
 
-def _nested(code: CodeType) -> Iterator[CodeType]:
+def nested_code(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
-        yield from _nested(constant) if isinstance(constant, CodeType) else ()
+        if isinstance(constant, CodeType):
+            yield from nested_code(constant)
 
 
 def _is_own(module: str | None, package: str) -> bool:
     top = (module or "").partition(".")[0]
     file = getattr(sys.modules.get(module or ""), "__file__", None)
     return top == package or bool(
-        file and top != "terminalbench" and not file.startswith(_INSTALLED)
+        file and top != "terminalbench" and not file.startswith(LIBRARIES)
     )

@@ -5,18 +5,19 @@ import hashlib
 import os
 import stat
 import sys
-import sysconfig
 import time
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib.util import source_from_cache
 from typing import Any
 
+from terminalbench.agents.python.code_digest import LIBRARIES
+
 _MAX_FILES = 500
 _MAX_HASHED = 16 * 2**20
 _AGENTS_FOLDER = "<agent>/"
 _TOO_MANY = f"over {_MAX_FILES} files"
-_LIBRARIES = tuple(sysconfig.get_path(name) + "/" for name in ("stdlib", "purelib", "platlib"))
+_LIBRARIES = tuple(f"{folder}/" for folder in LIBRARIES)
 _NOT_THE_USERS = (
     *_LIBRARIES,
     *("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/"),

@@ -4,13 +4,15 @@ import builtins
 import dis
 import inspect
 from collections.abc import Iterator
-from types import CodeType, ModuleType
+from types import ModuleType
+
+from terminalbench.agents.python.code_digest import nested_code
 
 
 def undefined_names(module: ModuleType) -> Iterator[tuple[str, int | None]]:
     """Each global name that a function reads and that nothing defines, with its line."""
     try:
-        blocks = [*_nested(compile(inspect.getsource(module), "", "exec", dont_inherit=True))]
+        blocks = [*nested_code(compile(inspect.getsource(module), "", "exec", dont_inherit=True))]
     except (OSError, TypeError, SyntaxError):  # A notebook has no source.
         return
     if any("globals" in block.co_names for block in blocks):
@@ -22,10 +24,3 @@ def undefined_names(module: ModuleType) -> Iterator[tuple[str, int | None]]:
         is_missing = step.opname == "LOAD_GLOBAL" and step.argval not in defined
         if is_missing and "NameError" not in block.co_names:
             yield step.argval, step.positions.lineno if step.positions else None
-
-
-def _nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _nested(constant)

@@ -3,15 +3,15 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AliasChoices, Field, model_validator
+
+from terminalbench.agents.params import Strict
 
 _MODEL_PARAMS = ("temperature", "top_p", "max_tokens", "reasoning_effort")
 
 
-class Terminus2Params(BaseModel):
+class Terminus2Params(Strict):
     """These are the `--harness-params` of `terminus2`."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
     max_turns: int = Field(
         default=300, ge=1, validation_alias=AliasChoices("max_turns", "max_episodes")
