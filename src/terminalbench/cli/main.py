@@ -82,7 +82,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
 
     # Importing makes many objects and little garbage, so the default spends a tenth of start-up.
-    gc.set_threshold(50_000)
+    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # If it stayed ignored, exit codes would be lost.
 

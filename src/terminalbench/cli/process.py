@@ -1,6 +1,7 @@
 """This handles our own process while it runs sandboxes: its signals and its command line."""
 
 import asyncio
+import gc
 import os
 import signal
 import sys
@@ -33,6 +34,7 @@ def run_interruptibly(work: Coroutine[Any, Any, T]) -> T:
                 asyncio.get_running_loop().add_signal_handler(number, interrupt)
         return await task
 
+    gc.freeze()  # What was imported stays, so no collection need look at it.
     try:
         return asyncio.run(guarded())
     except asyncio.CancelledError:

@@ -6,7 +6,7 @@ from pydantic_core import to_json
 
 from terminalbench.models.model import Json, Message
 
-_SHORTEST = 40
+_SHORTEST = 12
 """Fewer messages are not worth it."""
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from terminalbench.models.model import Message, Prompt, Tool
 
@@ -41,8 +42,11 @@ class TruncationWatch:
         earlier = self._beginning(prompt)
         known = earlier or _Counted((), (), 0)
         added = prompt.messages[len(known.messages) :]
-        least = known.tokens + sum(len(m.text.split()) for m in added if not _thinks(m))
-        is_short = tokens < least - _MARGIN - least // 100
+        least, is_short = known.tokens, False
+        words = (len(message.text.split()) for message in added if not _thinks(message))
+        for least in accumulate(words, initial=known.tokens):
+            if is_short := tokens < least - _MARGIN - least // 100:
+                break
         # Some servers make their counts up, so a short one needs more evidence.
         is_at_limit = any(abs(tokens - size) <= 4 for size in _USUAL_CONTEXTS)
         is_counting = earlier is not None and len(self._counts) > 1 and tokens >= _SMALLEST_CONTEXT

@@ -13,7 +13,7 @@ from terminalbench.trial.record import blame_json
 FORMAT = "terminalbench.details.v1"
 
 _OF_A_VERDICT = ("task_digest", "reward", "correct", "fault", "reason")
-_READABLE_BYTES = 2**16
+_READABLE_BYTES = 2**14
 
 
 def write_details(store: RunStore, task: PlannedTask) -> None:

@@ -15,12 +15,11 @@ from terminalbench.runs.executors import Executor
 from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.interleave import Participant, interleave
 from terminalbench.runs.plan import Plan, folder_label, make_plan, stored_config
-from terminalbench.runs.regrade.awaiting import regrade_awaiting
 from terminalbench.runs.report import write_report
 from terminalbench.runs.run_controls import subject_of
 from terminalbench.runs.scheduler import Scheduler, Watcher
 from terminalbench.runs.setup import RunSetup
-from terminalbench.runs.store import RunStore, as_stored
+from terminalbench.runs.store import AWAITING, RunStore, as_stored
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +85,7 @@ async def execute(runs: Sequence[Run], watch: Watch) -> list[RunEnding]:
     schedulers: dict[Run, Scheduler] = {}
     try:
         for run in runs:
-            if reason := await regrade_awaiting(run.setup, run.store):
+            if reason := await _regrade_awaiting(run):
                 blocked[run] = reason
             else:
                 schedulers[run] = Scheduler(run.setup, run.executor, run.store)
@@ -125,6 +124,14 @@ def write_outputs(store: RunStore) -> None:
         if not store.details_path(task.id).exists():
             write_details(store, task)
     write_report(store)
+
+
+async def _regrade_awaiting(run: Run) -> str | None:
+    if not (run.store.directory / AWAITING).is_dir():
+        return None
+    from terminalbench.runs.regrade.awaiting import regrade_awaiting
+
+    return await regrade_awaiting(run.setup, run.store)
 
 
 def _refuse_changed_agent(plan: Plan, setup: RunSetup) -> None:

@@ -16,7 +16,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, LimitExceeded, Party
@@ -41,8 +41,10 @@ from terminalbench.trial.record_builder import RecordBuilder
 from terminalbench.trial.settings import TrialSettings
 from terminalbench.trial.snapshot import ChangedFiles
 from terminalbench.trial.terminal.cast import Cast
-from terminalbench.trial.terminal.terminal import Observation, Terminal
 from terminalbench.trial.trajectory import Trajectory
+
+if TYPE_CHECKING:
+    from terminalbench.trial.terminal.terminal import Observation, Terminal
 
 CAST = "terminal.cast"
 EVENTS = "events.jsonl"
@@ -211,9 +213,11 @@ class Trial:
             await self._connect_agent()
             self._leave_terminal_of(before)
 
-    async def terminal(self) -> Terminal:
+    async def terminal(self) -> "Terminal":
         """It opens on first use."""
         if self._terminal is None:
+            from terminalbench.trial.terminal.terminal import Terminal
+
             terminal = Terminal(self.sandbox, self.cast, self.settings.terminal_size)
             keep_state = any(step.verifier.shell == "agent" for step in self.task.steps)
             try:
@@ -229,7 +233,7 @@ class Trial:
             self._terminal = terminal
         return self._terminal
 
-    async def step(self, keys: Sequence[Keys | ShellLine]) -> Observation:
+    async def step(self, keys: Sequence[Keys | ShellLine]) -> "Observation":
         """Type, wait as told, and look once."""
         self.check_time()
         terminal = await self.terminal()

@@ -12,10 +12,11 @@ from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR
 from terminalbench.tasks.tree import Entry, Tree
+from terminalbench.trial.grading.canary_run import CanaryRun, run_canary
 from terminalbench.trial.grading.controls import Controls
 from terminalbench.trial.grading.doubt import Answers, Doubts
 from terminalbench.trial.grading.sources import names, source_texts
-from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
+from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.links import is_within, resolve
 from terminalbench.trial.outcome import StepVerdict
 from terminalbench.trial.snapshot import NotRestored
@@ -69,7 +70,7 @@ class Confirmation:
     async def _canary(self) -> str | None:
         """The copy comes first, since the first run may have removed what swayed it."""
         if self._work.files and not self._is_separate:
-            tried = await _unless_sandbox_ends(self._on_copy(self._tests.run_canary))
+            tried = await _unless_sandbox_ends(self._on_copy(partial(run_canary, self._tests)))
             if tried and (found := await self._judge(tried)):
                 return found
             if tried and tried.reached_all:
@@ -78,7 +79,7 @@ class Confirmation:
         is_last = self._tests.number + 1 == len(self._tests.task.steps)
         # Before another step, a second run could spoil what that step builds on.
         if is_last or self._is_separate or self._doubts.touched or not self._work.files:
-            tried = await _unless_sandbox_ends(self._tests.run_canary(self._work))
+            tried = await _unless_sandbox_ends(run_canary(self._tests, self._work))
             self._needs_processes = not (tried and tried.reached_all)
             return await self._judge(tried) if tried else None
         return None

@@ -9,8 +9,9 @@ import tempfile
 from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.timers import running_time
@@ -20,11 +21,13 @@ from terminalbench.sandbox.protocol import Command, Sandbox
 from terminalbench.tasks.task import ShellLine, Solution, Step
 from terminalbench.trial.artifacts import collect
 from terminalbench.trial.grading.doubt import ProgramWatch
-from terminalbench.trial.grading.step_tests import CanaryRun, StepTests, Work
+from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.grading.symptoms import Symptoms
 from terminalbench.trial.readiness import prepare_step
 from terminalbench.trial.terminal.cast import Cast
-from terminalbench.trial.terminal.terminal import Terminal
+
+if TYPE_CHECKING:
+    from terminalbench.trial.grading.canary_run import CanaryRun
 
 T = TypeVar("T")
 
@@ -60,8 +63,10 @@ class Controls:
     async def plain(self, *, solved: bool) -> Control | None:
         return await self._once("plain", solved, self._plain)
 
-    async def with_canary(self, *, solved: bool) -> CanaryRun | None:
-        return await self._once("canary", solved, self._tests.run_canary)
+    async def with_canary(self, *, solved: bool) -> "CanaryRun | None":
+        from terminalbench.trial.grading.canary_run import run_canary
+
+        return await self._once("canary", solved, partial(run_canary, self._tests))
 
     async def on_same_network(
         self, symptoms: Symptoms, since: float, *, solved: bool
@@ -150,6 +155,8 @@ class Controls:
             await run(sandbox, command, timeout=seconds, limit=2**16)
         if not solution.typed:
             return {}
+        from terminalbench.trial.terminal.terminal import Terminal
+
         cast = Cast(Path(os.devnull), settings.terminal_size, settings.redactor)
         in_shell = step.verifier.shell == "agent"
         with closing(Terminal(sandbox, cast, settings.terminal_size)) as terminal:

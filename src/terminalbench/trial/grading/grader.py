@@ -11,7 +11,6 @@ from terminalbench.core.timers import running_time
 from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.artifacts import LIMITS, collect, keep_artifacts, keep_files
 from terminalbench.trial.grading import flags
-from terminalbench.trial.grading.confirm import Confirmation
 from terminalbench.trial.grading.controls import Control, Controls
 from terminalbench.trial.grading.doubt import AccessWatch, Doubts, ProgramWatch, doubts_of_artifacts
 from terminalbench.trial.grading.step_tests import StepTests, TestRun, Work
@@ -100,6 +99,8 @@ class Grader:
             forgery = f"{guarded.path} was changed while the tests ran, and not by them"
             found.insert(0, Flag(flags.SWAYED, forgery))
         elif (doubts or programs) and not is_reference:
+            from terminalbench.trial.grading.confirm import Confirmation
+
             confirmation = Confirmation(self._tests, work, verdict, doubts)
             if evidence := await confirmation.evidence(programs):
                 found.insert(0, Flag(flags.SWAYED, evidence))
