@@ -20,7 +20,7 @@ _PLACE_IMAGE = (
 _PAST_LONG_ESCAPE = payloads.long_escape("z" * payloads.ESCAPE_BYTES) + "x"
 
 
-class Feature(NamedTuple):
+class TerminalFeature(NamedTuple):
     """A feature has a payload, and a check that raises `Skip` in a terminal that lacks it."""
 
     payload: Payload
@@ -65,22 +65,22 @@ def _check_synchronized(tty: Tty, _: Size) -> None:
 
 
 FEATURES = {
-    "images": Feature(
+    "images": TerminalFeature(
         Payload(payloads.images, "Images, by kitty's graphics protocol"),
         _check_images,
         _PLACE_IMAGE,
     ),
-    "long-escapes": Feature(
+    "long-escapes": TerminalFeature(
         Payload(payloads.long_escapes, "Escape sequences of 8,000 bytes"),
         _check_long_escapes,
         _PAST_LONG_ESCAPE,
     ),
-    "scrollback": Feature(
+    "scrollback": TerminalFeature(
         Payload(PAYLOADS["ascii"].pieces, "Lines that scroll into the history, which they replace"),
         _check_scrolling,
         on_main_screen=True,
     ),
-    "synchronized": Feature(
+    "synchronized": TerminalFeature(
         Payload(payloads.frames, "Whole frames, each as a synchronized update"),
         _check_synchronized,
     ),

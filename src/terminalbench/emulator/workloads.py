@@ -11,7 +11,7 @@ from pathlib import Path
 from terminalbench.core.errors import UsageError, suggest
 from terminalbench.core.paths import absolute_path
 from terminalbench.emulator.errors import Skip
-from terminalbench.emulator.features import FEATURES, Feature
+from terminalbench.emulator.features import FEATURES, TerminalFeature
 from terminalbench.emulator.payloads import PAYLOADS, blocks
 from terminalbench.emulator.subprocesses import output_of
 from terminalbench.emulator.tty import ALTERNATE_SCREEN, Size
@@ -40,7 +40,7 @@ class Workload:
     setup: bytes
     blocks: Sequence[bytes]
     is_built_in: bool
-    feature: Feature | None = None
+    feature: TerminalFeature | None = None
 
     final_cursor = (1, MARKS + 1)
 

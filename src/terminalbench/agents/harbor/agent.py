@@ -10,8 +10,13 @@ from typing import Any
 
 from terminalbench.agents.gateway_recorder import GatewayRecorder
 from terminalbench.agents.harbor import logs, terminals
-from terminalbench.agents.harbor.messages import Answer, Description, Raised, Recipe
-from terminalbench.agents.harbor.session import LOG, Blueprint, Session
+from terminalbench.agents.harbor.messages import (
+    AgentArguments,
+    AgentDescription,
+    CallResult,
+    ErrorText,
+)
+from terminalbench.agents.harbor.session import LOG, AgentSession, AgentTemplate
 from terminalbench.agents.inputs.accepts import Accepts, servers_of
 from terminalbench.agents.inputs.skills import gather_skills, upload_skills
 from terminalbench.agents.logs import FOLDER, MAX_LOGS, SANDBOX_LOGS, make_log_folder
@@ -40,8 +45,8 @@ class HarborAgent:
     def __init__(
         self,
         name: str,
-        blueprint: Blueprint,
-        about: Description,
+        template: AgentTemplate,
+        about: AgentDescription,
         max_turns: int | None,
         setup_timeout: float | None,
         resumes: bool,
@@ -55,29 +60,29 @@ class HarborAgent:
             credentials=able["mcp_http_headers"],
             advice="An agent of Harbor's lists what it takes in `capabilities`.",
         )
-        self._blueprint, self._about, self._model = blueprint, about, blueprint.model
+        self._template, self._about, self._model = template, about, template.model
         self._max_turns, self._resumes = max_turns, resumes
         self._setup_timeout = setup_timeout or about.setup_timeout
-        self._sessions: dict[Trial, Session] = {}
+        self._sessions: dict[Trial, AgentSession] = {}
 
     async def set_up(self, trial: Trial) -> None:
         """The sandbox still has the network of the task's environment, as in Harbor."""
         if not trial.sandbox.facts.tools.loader:
             message = f"{self.name} would install programs and keep logs in this machine's folders."
             raise Fault(Party.HARNESS, f"{message} Use another --env.", stops_run=True)
-        session = self._sessions[trial] = Session(trial, self._blueprint, self._about)
+        session = self._sessions[trial] = AgentSession(trial, self._template, self._about)
         trial.resources.callback(self._sessions.pop, trial)
         await session.open(trial.resources)
         await make_log_folder(trial)
         sandbox = trial.sandbox
         before = await terminals.open_terminals(sandbox) if sandbox.facts.starts_service else set()
-        recipe = await self._recipe(trial, session)
+        given = await self._arguments(trial, session)
         await trial.begin_install()
         scale = trial.settings.agent_setup_timeout_multiplier or trial.settings.timeout_multiplier
         clock = Clock(sandbox, self._setup_timeout * scale)
         try:
             async with clock.limiting():
-                answer = await session.process.call("create", recipe)
+                answer = await session.process.call("create", given)
                 if error := answer.error:
                     raise Fault(Party.HARNESS, f"{self.name} cannot be made: {_told(error)}")
                 if answer.value != self._about.digest:
@@ -118,7 +123,7 @@ class HarborAgent:
         is_spent = self._about.counts_turns and last_turn and trial.trajectory.turns >= last_turn
         return StopReason.MAX_TURNS if is_spent and reason is StopReason.COMPLETED else reason
 
-    async def _work(self, trial: Trial, session: Session, is_first: bool) -> StopReason:
+    async def _work(self, trial: Trial, session: AgentSession, is_first: bool) -> StopReason:
         online = trial.task.agent_network(trial.current).is_public
         step = (trial.instruction, trial.current.agent.user, online, self._resumes and not is_first)
         if self._model is None:
@@ -149,7 +154,7 @@ class HarborAgent:
             raise await self._never_asked(trial)
         return self._ending(trial, answer, has_begun=session.requests > 0 or not is_first)
 
-    def _ending(self, trial: Trial, answer: Answer, *, has_begun: bool) -> StopReason:
+    def _ending(self, trial: Trial, answer: CallResult, *, has_begun: bool) -> StopReason:
         """As in Harbor, the work is graded whatever was raised. The gateway judges the provider."""
         if error := answer.error:
             if not has_begun:  # The model had no part in this, so it is no measure of the model.
@@ -165,7 +170,7 @@ class HarborAgent:
             f"no part in this attempt. See {FOLDER}/ and {LOG} in its folder.",
         )
 
-    async def _end_step(self, trial: Trial, session: Session) -> None:
+    async def _end_step(self, trial: Trial, session: AgentSession) -> None:
         began = timers.running_time()
         if not await session.process.settle(_SECONDS_TO_STOP):
             await session.process.close()
@@ -174,7 +179,7 @@ class HarborAgent:
             trial.clock.leave_out(timers.running_time() - began)
         self._check_usage(trial, session, context)
 
-    async def _keep_logs(self, trial: Trial, session: Session) -> Mapping[str, Any]:
+    async def _keep_logs(self, trial: Trial, session: AgentSession) -> Mapping[str, Any]:
         """Gives the agent's context, which it may fill from those logs."""
         theirs, is_whole, context = Tree(), True, dict[str, Any]()
         with suppress(Fault, OSError):  # Whoever uses the sandbox next meets that too.
@@ -201,7 +206,7 @@ class HarborAgent:
             trial.note(f"Of the agent's logs, {MAX_LOGS >> 20} MB of plain files are kept.")
         return context
 
-    def _check_usage(self, trial: Trial, session: Session, context: Mapping[str, Any]) -> None:
+    def _check_usage(self, trial: Trial, session: AgentSession, context: Mapping[str, Any]) -> None:
         """A model can edit its agent's logs, so once it was asked they take no verdict away."""
         seen = trial.trajectory.usage + trial.trajectory.replayed if self._model else Usage()
         read, written = (max(context.get(f"n_{n}_tokens") or 0, 0) for n in ("input", "output"))
@@ -221,12 +226,12 @@ class HarborAgent:
                 advice = "It must take its address from OPENAI_BASE_URL or ANTHROPIC_BASE_URL."
                 raise Fault(Party.HARNESS, f"{message} {advice}", stops_run=True)
 
-    async def _recipe(self, trial: Trial, session: Session) -> Recipe:
+    async def _arguments(self, trial: Trial, session: AgentSession) -> AgentArguments:
         task, given, limits = trial.task, trial.settings.inputs, trial.task.environment.resources
         table = {"workdir": trial.sandbox.facts.workdir, "memory_mb": limits.memory_mb}
-        return Recipe(
-            self._blueprint.source,
-            self._blueprint.kwargs,
+        return AgentArguments(
+            self._template.source,
+            self._template.kwargs,
             self._model.settings.name if self._model else None,
             session.folder,
             session.env,
@@ -259,7 +264,7 @@ async def _refused(trial: Trial) -> str:
     return "".join(f"{refusal.advice}. " for refusal in refusals)
 
 
-def _told(error: Raised) -> str:
+def _told(error: ErrorText) -> str:
     """Its traceback is in the agent's log."""
     message = error.message if len(error.message) < 2000 else f"...{error.message[-2000:]}"
     return f"{error.kind}: {message.strip()}"

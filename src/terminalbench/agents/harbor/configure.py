@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any
 from pydantic import AliasChoices, Field
 
 from terminalbench.agents.harbor.agent import HarborAgent
-from terminalbench.agents.harbor.messages import Description, Raised, Recipe
+from terminalbench.agents.harbor.messages import AgentArguments, AgentDescription, ErrorText
 from terminalbench.agents.harbor.process import call_once, fork
 from terminalbench.agents.harbor.routing import for_process, gateway_variables, inherited_variables
-from terminalbench.agents.harbor.session import Blueprint
+from terminalbench.agents.harbor.session import AgentTemplate
 from terminalbench.agents.harness import ConfiguredAgent, Harness
 from terminalbench.agents.params import Strict, parse
 from terminalbench.core.errors import UsageError
@@ -87,12 +87,12 @@ def _harness(name: str, source: str, modules: list[str], env: Mapping[str, str] 
             raise UsageError(f"--harness-params: host_env names {unset[0]}, which is not set.")
         environ = inherited_variables(params.host_env)
         preloaded = ("terminalbench.agents.harbor.worker", *modules, *_FOR_MODELS * bool(model))
-        blueprint = Blueprint(source, kwargs, environ, preloaded, model)
-        about = _describe(name, blueprint, env)
+        template = AgentTemplate(source, kwargs, environ, preloaded, model)
+        about = _describe(name, template, env)
         if params.resume_trajectory and not about.capabilities["resume"]:
             raise UsageError(f"--harness-params: resume_trajectory: {name} cannot resume.")
         agent = HarborAgent(
-            name, blueprint, about, params.max_turns, params.setup_timeout, params.resume_trajectory
+            name, template, about, params.max_turns, params.setup_timeout, params.resume_trajectory
         )
         named = [*((one, environ[one]) for one in params.host_env), *_leaves(kwargs)]
         secrets = [value for key, value in named if isinstance(value, str) and is_secret_name(key)]
@@ -123,22 +123,22 @@ def _leaves(table: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
         yield from _leaves(value) if isinstance(value, Mapping) else [(str(key), value)]
 
 
-def _describe(name: str, blueprint: Blueprint, env: Mapping[str, str]) -> Description:
+def _describe(name: str, template: AgentTemplate, env: Mapping[str, str]) -> AgentDescription:
     """The agent is made once, as for a trial, but with no gateway behind its address."""
-    model = blueprint.model.settings.name if blueprint.model else None
+    model = template.model.settings.name if template.model else None
     routes = gateway_variables(model, _NOWHERE, "tbench-no-trial") if model else {}
-    environ = {**for_process(env), **blueprint.environ, **routes}
+    environ = {**for_process(env), **template.environ, **routes}
     with tempfile.TemporaryDirectory(prefix="tbench-") as scratch:
-        channel = fork(environ, Path(scratch, "log"), blueprint.preloaded)
-        recipe = Recipe(blueprint.source, blueprint.kwargs, model, Path(scratch), env)
-        answer = call_once(channel, "describe", recipe)
+        channel = fork(environ, Path(scratch, "log"), template.preloaded)
+        given = AgentArguments(template.source, template.kwargs, model, Path(scratch), env)
+        answer = call_once(channel, "describe", given)
         if answer.error:
             raise UsageError(_worded(name, answer.error, Path(scratch, "log")))
-    assert isinstance(answer.value, Description)
+    assert isinstance(answer.value, AgentDescription)
     return answer.value
 
 
-def _worded(name: str, error: Raised, log: Path) -> str:
+def _worded(name: str, error: ErrorText, log: Path) -> str:
     if error.kind == "UnservedProtocol":
         return (
             f"{name} speaks only {error.message}, which the gateway does not. To run it unmetered, "

@@ -18,7 +18,7 @@ from harbor.utils.logger import logger
 
 from terminalbench.agents.harbor.classes import digest, known_kwargs, load_class, takes
 from terminalbench.agents.harbor.environment import SandboxEnvironment
-from terminalbench.agents.harbor.messages import Description, Recipe
+from terminalbench.agents.harbor.messages import AgentArguments, AgentDescription
 from terminalbench.agents.harbor.routing import PROTOCOLS, routed_name
 from terminalbench.sandbox.commands import BoundedOutput, Result
 from terminalbench.sandbox.protocol import Command, Sandbox
@@ -72,27 +72,27 @@ class Driver:
         self._call = call
         self._context = AgentContext()
 
-    async def describe(self, recipe: Recipe) -> Description:
+    async def describe(self, given: AgentArguments) -> AgentDescription:
         """Raises whatever would keep the agent from starting in any trial."""
-        kind, modules = load_class(recipe.source)
+        kind, modules = load_class(given.source)
         connection = kind.MODEL_CONNECTION
         formats = {one.value for one in connection.supported_api_formats} if connection else ()
-        if recipe.model and formats and not formats & PROTOCOLS:
+        if given.model and formats and not formats & PROTOCOLS:
             raise UnservedProtocol(", ".join(sorted(formats)))
-        if connection and not (recipe.model or recipe.kwargs.get("model_name")):
+        if connection and not (given.model or given.kwargs.get("model_name")):
             raise ValueError("it needs a model. Name one after it.")
-        kwargs = self._kwargs(kind, recipe)
+        kwargs = self._kwargs(kind, given)
         if not kind.options_model:  # Such a class may read any keyword, so only slips are refused.
             known = known_kwargs(kind)
             for name in kwargs.keys() - known:
                 for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.85):
                     raise ValueError(f"it has no parameter {name!r}. Did you mean {meant!r}?")
-        agent = self._make(kind, recipe)
+        agent = self._make(kind, given)
         common = ("model_name", "model_api_format", "skip_model_parsing", "load_trajectory")
-        kind.preflight({k: v for k, v in kwargs.items() if k not in common}, recipe.env)
-        return Description(
+        kind.preflight({k: v for k, v in kwargs.items() if k not in common}, given.env)
+        return AgentDescription(
             agent.version(),
-            digest(kind, modules, recipe.kwargs),
+            digest(kind, modules, given.kwargs),
             kind.capabilities.model_dump(mode="json"),
             kind.DEFAULT_SETUP_TIMEOUT_SEC,
             issubclass(kind, BaseInstalledAgent),
@@ -100,22 +100,22 @@ class Driver:
             takes(kind, "max_turns"),
         )
 
-    async def create(self, recipe: Recipe) -> str:
+    async def create(self, given: AgentArguments) -> str:
         """Gives the digest of the class as it is now."""
         logging.basicConfig(stream=sys.stderr, format="%(asctime)s %(levelname)s %(message)s")
-        kind, modules = load_class(recipe.source)
-        self._agent = agent = self._make(kind, recipe)
+        kind, modules = load_class(given.source)
+        self._agent = agent = self._make(kind, given)
         self._loads = agent.load_trajectory is not None
         agent.context_id = uuid.uuid4()
-        name = f"{recipe.task}__{agent.context_id.hex[:7]}"
+        name = f"{given.task}__{agent.context_id.hex[:7]}"
         agent.session_id = f"{name}__agent"
-        config = EnvironmentConfig(**recipe.environment)
-        paths = TrialPaths(recipe.folder)
+        config = EnvironmentConfig(**given.environment)
+        paths = TrialPaths(given.folder)
         self._environment = _TrialEnvironment(
-            recipe.folder, recipe.task, f"{name}__env", paths, config, logger
+            given.folder, given.task, f"{name}__env", paths, config, logger
         )
         self._environment.call, self._environment.context_id = self._call, agent.context_id
-        return digest(kind, modules, recipe.kwargs)
+        return digest(kind, modules, given.kwargs)
 
     async def set_up(self, user: str | None) -> str | None:
         """Gives the version, which an installer may only now know."""
@@ -139,25 +139,25 @@ class Driver:
             self._agent.populate_context_post_run(self._context)
         return cast(dict[str, Any], self._context.model_dump(mode="json", fallback=repr))
 
-    def _kwargs(self, kind: Any, recipe: Recipe) -> dict[str, Any]:
+    def _kwargs(self, kind: Any, given: AgentArguments) -> dict[str, Any]:
         """The gateway applies `max_turns` for an agent that has no such option."""
-        return {k: v for k, v in recipe.kwargs.items() if k != "max_turns" or takes(kind, k)}
+        return {k: v for k, v in given.kwargs.items() if k != "max_turns" or takes(kind, k)}
 
-    def _make(self, kind: Any, recipe: Recipe) -> Any:
-        logs = TrialPaths(recipe.folder).agent_dir
+    def _make(self, kind: Any, given: AgentArguments) -> Any:
+        logs = TrialPaths(given.folder).agent_dir
         logs.mkdir(exist_ok=True)
-        history = recipe.history and _written(recipe.folder / "trajectory.json", recipe.history)
+        history = given.history and _written(given.folder / "trajectory.json", given.history)
         inputs = {
-            "mcp_servers": _servers(recipe.mcp_servers),
-            "skills_dir": recipe.skills_dir,
+            "mcp_servers": _servers(given.mcp_servers),
+            "skills_dir": given.skills_dir,
             "load_trajectory": history,
         }
         arguments = {
-            "model_name": recipe.model and _model_name(kind, recipe.model),
+            "model_name": given.model and _model_name(kind, given.model),
             **{name: value for name, value in inputs.items() if value},
-            **self._kwargs(kind, recipe),
+            **self._kwargs(kind, given),
         }
-        return kind(logs_dir=logs, logger=logger, extra_env=dict(recipe.env), **arguments)
+        return kind(logs_dir=logs, logger=logger, extra_env=dict(given.env), **arguments)
 
 
 def _model_name(kind: Any, name: str) -> str:

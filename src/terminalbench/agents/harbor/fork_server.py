@@ -11,7 +11,7 @@ from importlib import import_module
 from typing import IO, NoReturn
 
 from terminalbench.agents.harbor import messages
-from terminalbench.agents.harbor.messages import Launch
+from terminalbench.agents.harbor.messages import ProcessSettings
 
 
 def main(control: socket.socket) -> None:
@@ -33,7 +33,7 @@ def main(control: socket.socket) -> None:
             stream.close()
 
 
-def _serve(launch: Launch, channel: socket.socket, stream: IO[bytes]) -> NoReturn:
+def _serve(launch: ProcessSettings, channel: socket.socket, stream: IO[bytes]) -> NoReturn:
     try:
         os.setsid()
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -14,7 +14,7 @@ MAX_OUTPUT = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Launch:
+class ProcessSettings:
     """A new process has these variables, this folder and these places to import from."""
 
     environ: Mapping[str, str]
@@ -25,7 +25,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class AgentArguments:
     """This says how to make the agent for one trial."""
 
     source: str
@@ -44,7 +44,7 @@ class Recipe:
 
 
 @dataclass(frozen=True)
-class Description:
+class AgentDescription:
     """This is what an agent says of itself."""
 
     version: str | None
@@ -75,7 +75,7 @@ class Cancel:
 
 
 @dataclass(frozen=True)
-class Raised:
+class ErrorText:
     """This is an exception as text, since its class may exist on one side only."""
 
     kind: str
@@ -86,12 +86,12 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Answer:
+class CallResult:
     """This ends a call."""
 
     number: int
     value: Any = None
-    error: Raised | None = None
+    error: ErrorText | None = None
 
 
 def encode(message: object) -> bytes:

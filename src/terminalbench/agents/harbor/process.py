@@ -17,10 +17,17 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.agents.harbor import messages
-from terminalbench.agents.harbor.messages import HEADER, Answer, Call, Cancel, Launch, Raised
+from terminalbench.agents.harbor.messages import (
+    HEADER,
+    Call,
+    CallResult,
+    Cancel,
+    ErrorText,
+    ProcessSettings,
+)
 from terminalbench.agents.harbor.routing import inherited_variables
 
-DIED = Raised("Crash", "the agent's process ended without a word")
+DIED = ErrorText("Crash", "the agent's process ended without a word")
 
 _servers: list[tuple[subprocess.Popen[bytes], socket.socket]] = []
 
@@ -30,16 +37,16 @@ def fork(environ: Mapping[str, str], log: Path, modules: Sequence[str]) -> socke
     ours, theirs = socket.socketpair()
     with theirs:
         socket.send_fds(_fork_server(), [b"."], [theirs.fileno()])
-    ours.sendall(messages.encode((Launch(environ, os.getcwd(), sys.path, log), modules)))
+    ours.sendall(messages.encode((ProcessSettings(environ, os.getcwd(), sys.path, log), modules)))
     return ours
 
 
-def call_once(channel: socket.socket, method: str, *args: Any) -> Answer:
+def call_once(channel: socket.socket, method: str, *args: Any) -> CallResult:
     """For a call that needs no sandbox. The process ends with it."""
     with channel, channel.makefile("rb") as stream:
         channel.sendall(messages.encode(Call(0, method, args)))
         answer = messages.read(stream)
-    return answer if isinstance(answer, Answer) else Answer(0, error=DIED)
+    return answer if isinstance(answer, CallResult) else CallResult(0, error=DIED)
 
 
 class AgentProcess:
@@ -54,17 +61,17 @@ class AgentProcess:
         """`serve` carries out the agent's calls. It hears of whatever that raises."""
         self._writer, self._serve = writer, serve
         self._numbers = itertools.count()
-        self._awaited: dict[int, asyncio.Future[Answer]] = {}
-        self._serving: dict[int, asyncio.Task[Answer]] = {}
+        self._awaited: dict[int, asyncio.Future[CallResult]] = {}
+        self._serving: dict[int, asyncio.Task[CallResult]] = {}
         self._listening = asyncio.create_task(self._listen(reader))
 
     @property
     def is_alive(self) -> bool:
         return not self._listening.done()
 
-    async def call(self, method: str, *args: Any) -> Answer:
+    async def call(self, method: str, *args: Any) -> CallResult:
         if not self.is_alive:
-            return Answer(0, error=DIED)
+            return CallResult(0, error=DIED)
         number = next(self._numbers)
         self._awaited[number] = asyncio.get_running_loop().create_future()
         self._send(Call(number, method, args))
@@ -99,11 +106,11 @@ class AgentProcess:
         finally:
             while self._awaited:
                 number, answered = self._awaited.popitem()
-                answered.set_result(Answer(number, error=DIED))
+                answered.set_result(CallResult(number, error=DIED))
 
-    def _receive(self, message: Answer | Call | Cancel) -> None:
+    def _receive(self, message: CallResult | Call | Cancel) -> None:
         number = message.number
-        if isinstance(message, Answer):
+        if isinstance(message, CallResult):
             self._awaited.pop(number).set_result(message)
         elif isinstance(message, Call):
             task = self._serving[number] = asyncio.create_task(self._answer(message))
@@ -111,15 +118,15 @@ class AgentProcess:
         elif number in self._serving:
             self._serving[number].cancel()
 
-    async def _answer(self, call: Call) -> Answer:
+    async def _answer(self, call: Call) -> CallResult:
         try:
-            return Answer(call.number, await self._serve(call.method, call.args))
+            return CallResult(call.number, await self._serve(call.method, call.args))
         except Exception as error:
-            return Answer(call.number, error=Raised(type(error).__name__, str(error)))
+            return CallResult(call.number, error=ErrorText(type(error).__name__, str(error)))
 
     def _reply(self, number: int) -> None:
         task = self._serving.pop(number)
-        stopped = Answer(number, error=Raised("RuntimeError", "The command was stopped."))
+        stopped = CallResult(number, error=ErrorText("RuntimeError", "The command was stopped."))
         self._send(stopped if task.cancelled() else task.result())
 
     def _send(self, message: object) -> None:

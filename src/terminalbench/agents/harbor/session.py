@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from terminalbench.agents.harbor.messages import MAX_OUTPUT, Answer, Description
+from terminalbench.agents.harbor.messages import MAX_OUTPUT, AgentDescription, CallResult
 from terminalbench.agents.harbor.process import AgentProcess, fork
 from terminalbench.agents.harbor.routing import (
     ADDRESSES,
@@ -42,7 +42,7 @@ _LARGEST_SEARCHED = 2**20
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class AgentTemplate:
     """All of a run's trials make their agent from this."""
 
     source: str
@@ -52,14 +52,14 @@ class Blueprint:
     model: "Model | None"
 
 
-class Session:
+class AgentSession:
     """The agent may act on the sandbox only while the harness waits for it in `phase`."""
 
     process: AgentProcess
     folder: Path
 
-    def __init__(self, trial: Trial, blueprint: Blueprint, about: Description) -> None:
-        self._trial, self._blueprint, self._about = trial, blueprint, about
+    def __init__(self, trial: Trial, template: AgentTemplate, about: AgentDescription) -> None:
+        self._trial, self._template, self._about = trial, template, about
         self.token = f"tbench-{secrets.token_hex(24)}"
         self.gateway: Gateway | None = None
         """That of the step under way."""
@@ -67,24 +67,24 @@ class Session:
         """Those that have reached a gateway in any step."""
         self.env = dict(trial.settings.inputs.env)
         self._routes: dict[str, str] = {}
-        key = blueprint.model and blueprint.model.settings.api_key
+        key = template.model and template.model.settings.api_key
         self._key = key.get_secret_value() if key and len(key) >= _SHORTEST_KEY else None
         self._ending: asyncio.Future[Exception] | None = None
         self._is_working = False
 
     async def open(self, stack: AsyncExitStack) -> None:
         self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-")))
-        if model := self._blueprint.model:
+        if model := self._template.model:
             url = f"http://127.0.0.1:{await self._listen(stack)}"
             self._routes = gateway_variables(model.settings.name, url, self.token)
         self.env = {k: self._routes.get(k) or self._masked(v) for k, v in self.env.items()}
-        own = {name: self._masked(value) for name, value in self._blueprint.environ.items()}
+        own = {name: self._masked(value) for name, value in self._template.environ.items()}
         environ = for_process(self.env) | own | self._routes
-        channel = fork(environ, self.folder / LOG, self._blueprint.preloaded)
+        channel = fork(environ, self.folder / LOG, self._template.preloaded)
         self.process = AgentProcess(*await asyncio.open_unix_connection(sock=channel), self._serve)
         stack.push_async_callback(self.process.close)
 
-    async def phase(self, method: str, *args: Any) -> Answer:
+    async def phase(self, method: str, *args: Any) -> CallResult:
         """Raises what ends a trial, which is not the agent's to catch."""
         self._is_working = method == "run"
         ending = self._ending = asyncio.get_running_loop().create_future()

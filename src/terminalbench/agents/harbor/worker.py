@@ -13,7 +13,7 @@ from typing import IO, Any
 
 from terminalbench.agents.harbor import messages
 from terminalbench.agents.harbor.driver import Driver
-from terminalbench.agents.harbor.messages import Answer, Call, Cancel, Raised
+from terminalbench.agents.harbor.messages import Call, CallResult, Cancel, ErrorText
 
 
 def serve(channel: socket.socket, stream: IO[bytes]) -> None:
@@ -32,15 +32,15 @@ class _Worker:
         self._channel, self._loop = channel, loop
         self._sending = threading.Lock()
         self._numbers = itertools.count()
-        self._awaited: dict[int, Future[Answer]] = {}
-        self._tasks: dict[int, asyncio.Task[Answer]] = {}
+        self._awaited: dict[int, Future[CallResult]] = {}
+        self._tasks: dict[int, asyncio.Task[CallResult]] = {}
         self._driver = Driver(self._call)
 
     def listen(self, stream: IO[bytes]) -> None:
         """In a thread of its own, so that an agent that blocks still ends with its trial."""
         try:
             while message := messages.read(stream):
-                if isinstance(message, Answer):
+                if isinstance(message, CallResult):
                     with suppress(InvalidStateError):
                         self._awaited.pop(message.number).set_result(message)
                 else:
@@ -53,16 +53,16 @@ class _Worker:
         if isinstance(message, Cancel):
             self._tasks[number].cancel()
             return
-        cancelled = Answer(number, error=Raised("CancelledError", "it was cancelled"))
+        cancelled = CallResult(number, error=ErrorText("CancelledError", "it was cancelled"))
         task = self._tasks[number] = self._loop.create_task(self._answer(message))
         task.add_done_callback(lambda t: self._send(cancelled if t.cancelled() else t.result()))
 
-    async def _answer(self, call: Call) -> Answer:
+    async def _answer(self, call: Call) -> CallResult:
         try:
-            return Answer(call.number, await getattr(self._driver, call.method)(*call.args))
+            return CallResult(call.number, await getattr(self._driver, call.method)(*call.args))
         except (Exception, SystemExit) as error:
             traceback.print_exc()
-            return Answer(call.number, error=Raised(type(error).__name__, str(error)))
+            return CallResult(call.number, error=ErrorText(type(error).__name__, str(error)))
 
     async def _call(self, method: str, *args: Any) -> Any:
         """An agent may make it from any thread's loop."""

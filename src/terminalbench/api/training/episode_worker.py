@@ -11,7 +11,7 @@ from terminalbench.api.training.local_pool import LocalPool
 from terminalbench.api.training.warm_pool import WarmPool
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.core.redaction import Redactor
-from terminalbench.runs.cluster.worker import Raised, Worker
+from terminalbench.runs.cluster.worker import ForwardedError, Worker
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.setup import TrialSetup, set_up_trials
 from terminalbench.tasks.load import TaskSet
@@ -78,7 +78,7 @@ class EpisodeWorker(Worker):
         try:
             value = await getattr(episode, method)(*args, **options)
         except self.expected as error:
-            value = Raised.of(error)
+            value = ForwardedError.of(error)
         return value, _state(episode)
 
     async def end(self, number: int) -> None:

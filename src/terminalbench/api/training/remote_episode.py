@@ -11,7 +11,7 @@ from terminalbench.api.training.episode_worker import METHODS, PROPERTIES, State
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.cluster.handle import WorkerHandle
-from terminalbench.runs.cluster.worker import Raised
+from terminalbench.runs.cluster.worker import ForwardedError
 from terminalbench.trial.outcome import CONSEQUENCES
 
 
@@ -97,7 +97,7 @@ class RemoteEpisode(Episode):
             if fault is self._worker.loss:
                 self._give_up(fault)
             raise
-        if isinstance(value, Raised):
+        if isinstance(value, ForwardedError):
             error = value.error()
             if isinstance(error, Fault) and self.done and not CONSEQUENCES[error.party].fails:
                 await self.close()

@@ -31,7 +31,7 @@ _AGENT_TIMEOUT = 12 * 3600
 
 
 @dataclass(frozen=True)
-class _Rules:
+class _BatchSettings:
     """These hold for every rollout of a batch."""
 
     template: ChatTemplate
@@ -44,7 +44,7 @@ class _Rules:
 class _Completion:
     """This is one rollout, as TRL is to get it. After a `Fault` it has no verdict."""
 
-    def __init__(self, task_id: str, rules: _Rules) -> None:
+    def __init__(self, task_id: str, rules: _BatchSettings) -> None:
         self.task_id, self._rules = task_id, rules
         self.tokens = TokenSequence()
         self.given: list[int] = []
@@ -216,7 +216,7 @@ class TrlEnvironment:
         except Fault:
             return [None] * len(task_ids)
 
-    def _rules(self, trainer: Any) -> _Rules:
+    def _rules(self, trainer: Any) -> _BatchSettings:
         options = {"chat_template": trainer.chat_template, **trainer.chat_template_kwargs}
         template = ChatTemplate(trainer._tokenizer, options, trainer.eos_token_ids)
         sizes = (
@@ -227,7 +227,7 @@ class TrlEnvironment:
         if not trainer.args.max_completion_length:
             raise UsageError("Set max_completion_length, which limits each reply.")
         room = min(filter(None, sizes), default=math.inf) - trainer.args.max_completion_length
-        return _Rules(template, self._converse, self._system_prompt, self._max_turns, room)
+        return _BatchSettings(template, self._converse, self._system_prompt, self._max_turns, room)
 
     def _require_progress(self, batch: Sequence[_Completion]) -> None:
         has_verdict = any(each.result for each in batch)

@@ -65,9 +65,9 @@ def load_environment(
             f"load_environment needs verifiers 0.3.1, and {verifiers.__version__} is installed. "
             "Use the taskset, as docs/trainers.md shows, or run `pip install verifiers==0.3.1`."
         )
-    from terminalbench.api.verifiers.multi_turn import TerminalEnv
+    from terminalbench.api.verifiers.multi_turn import MultiTurnTerminalEnv
 
-    return TerminalEnv(pool, tasks, turns, removes_images=cleanup)
+    return MultiTurnTerminalEnv(pool, tasks, turns, removes_images=cleanup)
 
 
 def _needs_no_version(dataset: str) -> bool:

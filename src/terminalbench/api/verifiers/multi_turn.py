@@ -40,7 +40,7 @@ def tests_passed(state: Any) -> float:
     return float(bool(state.get(RESOLVED)))
 
 
-class TerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
+class MultiTurnTerminalEnv(vf.MultiTurnEnv):  # type: ignore[misc]
     """This is a dataset of terminal tasks as verifiers' `MultiTurnEnv`."""
 
     def __init__(

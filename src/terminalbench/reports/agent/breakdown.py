@@ -17,7 +17,7 @@ _TASKS_NAMED = 3
 _CHECK = re.compile(r"\b(?:FAIL(?:ED)?|not ok(?: \d+)?)[\s:-]+(.+?)(?:: |$)")
 
 
-class Cause(NamedTuple):
+class FailureCause(NamedTuple):
     """This is the one thing that a failure is put down to."""
 
     kind: str
@@ -90,29 +90,31 @@ def breakdown(tasks: Iterable[Json]) -> Breakdown:
     )
 
 
-def cause_of(trial: Json) -> Cause | None:
+def cause_of(trial: Json) -> FailureCause | None:
     """None unless the trial failed. What kept the agent from its work comes before the tests."""
     return next(_causes(trial)) if trial["correct"] is False else None
 
 
-def _causes(trial: Json) -> Iterator[Cause]:
+def _causes(trial: Json) -> Iterator[FailureCause]:
     if trial["flags"] and ("raw_reward" in trial or trial["reward"] == 1):
-        yield Cause("flagged", "its reward was taken away")
+        yield FailureCause("flagged", "its reward was taken away")
     for limit in trial.get("limits_hit", ()):
-        yield Cause("limit", limit)
+        yield FailureCause("limit", limit)
     if trial["stop_reason"] not in (None, "completed", "error"):
-        yield Cause("agent stopped", trial["stop_reason"])
+        yield FailureCause("agent stopped", trial["stop_reason"])
     if trial["fault"]:
-        yield Cause("agent fault", re.split(r"[.:] |\n", trial["fault"]["message"])[0].rstrip("."))
+        yield FailureCause(
+            "agent fault", re.split(r"[.:] |\n", trial["fault"]["message"])[0].rstrip(".")
+        )
     if trial["stop_reason"] == "error":
-        yield Cause("agent stopped", "error")
+        yield FailureCause("agent stopped", "error")
     if "failed_test" in trial:
-        yield Cause("test", trial["failed_test"])
+        yield FailureCause("test", trial["failed_test"])
     if check := _CHECK.search(trial["reason"] or ""):
-        yield Cause("test", check[1])
+        yield FailureCause("test", check[1])
     if 0 < (trial["reward"] or 0) < 1:
-        yield Cause("tests", "a partial reward")
-    yield Cause("tests", trial["reason"] or "no reason was recorded")
+        yield FailureCause("tests", "a partial reward")
+    yield FailureCause("tests", trial["reason"] or "no reason was recorded")
 
 
 def _joined(parts: Sequence[Mean]) -> Mean:

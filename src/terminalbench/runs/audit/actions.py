@@ -13,7 +13,7 @@ from typing import Any
 from terminalbench.agents.terminus2.action import BadReply
 from terminalbench.agents.terminus2.json_reply import parse_json
 from terminalbench.agents.terminus2.xml_reply import parse_xml
-from terminalbench.runs.audit.commands import Command, folder_after, link_downloads, parse
+from terminalbench.runs.audit.commands import Pipeline, folder_after, link_downloads, parse
 from terminalbench.runs.records import Json
 from terminalbench.tasks.grading import without_escapes
 from terminalbench.trial.trajectory import conversations_of, is_turn, results_of, timestamp_of
@@ -35,14 +35,14 @@ _ECHO = 40
 
 
 @dataclass
-class Action:
+class AgentAction:
     """This is one call of a tool, or one line that was typed."""
 
     turn: int
     """Counted as `tbench show` and the viewer count."""
     text: str
     """All that the agent wrote in it."""
-    commands: list[Command] = field(default_factory=list)
+    commands: list[Pipeline] = field(default_factory=list)
     """A tool that is no shell is given as the command that would do the same."""
     output: str | None = None
     """None if the trajectory has none, as for a search that the provider ran."""
@@ -50,13 +50,13 @@ class Action:
     """The reply's reasoning and words, on the first action of a turn."""
 
 
-def actions_of(trajectory: Json) -> list[Action]:
+def actions_of(trajectory: Json) -> list[AgentAction]:
     """Those of sub-agents too, in the order in which they happened."""
     steps = heapq.merge(
         *(_replies(one["steps"]) for one in conversations_of(trajectory)),
         key=lambda reply: timestamp_of(reply[0]),
     )
-    actions: list[Action] = []
+    actions: list[AgentAction] = []
     folder = ""
     for turn, (step, answer) in enumerate(steps, 1):
         results = results_of(step)
@@ -70,11 +70,11 @@ def actions_of(trajectory: Json) -> list[Action]:
             if commands and name == _TYPING:
                 folder = folder_after(commands[-1])
             text = "\n".join(_strings(arguments))
-            made.append(Action(turn, text, commands, shown.get(call.get("tool_call_id", ""))))
+            made.append(AgentAction(turn, text, commands, shown.get(call.get("tool_call_id", ""))))
         screen = shown.get(None, None if step.get("tool_calls") else answer)
         if screen is not None:
             made = _divide(screen, made, actions[-1] if actions else None)
-        made = made or [Action(turn, "")]
+        made = made or [AgentAction(turn, "")]
         made[0].said = f"{step.get('reasoning_content', '')}\n{step['message']}"
         actions += made
     link_downloads(command for action in actions for command in action.commands)
@@ -124,9 +124,9 @@ def _as_shell(name: str, arguments: Json) -> str:
     return "\n".join([*scripts, *edits]) or shlex.join(["tool", name, *texts])
 
 
-def _divide(screen: str, made: list[Action], earlier: Action | None) -> list[Action]:
+def _divide(screen: str, made: list[AgentAction], earlier: AgentAction | None) -> list[AgentAction]:
     """Give each command what follows its echo. Those with no echo are joined to the one before."""
-    divided: list[Action] = []
+    divided: list[AgentAction] = []
     start = 0
     for action in made:
         if not action.commands:

@@ -45,7 +45,7 @@ _MAX_NESTING = 3
 
 
 @dataclass
-class Command:
+class Pipeline:
     """This is one pipeline."""
 
     stages: list[list[str]] = field(default_factory=list)
@@ -53,7 +53,7 @@ class Command:
     redirected: list[str] = field(default_factory=list)
     folder: str = ""
     """Where an earlier `cd` went."""
-    download: "Command | None" = None
+    download: "Pipeline | None" = None
     """The one that fetched what this reads."""
 
     @property
@@ -138,10 +138,10 @@ class Command:
         )
 
 
-def parse(script: str, folder: str = "", depth: int = 0) -> list[Command]:
+def parse(script: str, folder: str = "", depth: int = 0) -> list[Pipeline]:
     """A substitution counts as one more stage. Text that is no shell gives harmless nonsense."""
     text = re.sub(r'"(\$\([^()"\n]*\))"', r"\1", "\n".join(_lines(script, keep_bodies=True)))
-    commands: list[Command] = []
+    commands: list[Pipeline] = []
     stages: list[list[str]] = [[]]
     redirected: list[str] = []
     previous = ""
@@ -151,7 +151,7 @@ def parse(script: str, folder: str = "", depth: int = 0) -> list[Command]:
         elif token in (";", "&", "||", "\n"):
             if found := [words for words in map(_from_program, stages) if words]:
                 inner = _inner_script(found[0]) if depth < _MAX_NESTING else None
-                command = Command(found, redirected, folder)
+                command = Pipeline(found, redirected, folder)
                 commands += parse(inner, folder, depth + 1) if inner else [command]
                 folder = folder_after(command)
             stages, redirected = [[]], []
@@ -163,9 +163,9 @@ def parse(script: str, folder: str = "", depth: int = 0) -> list[Command]:
     return commands
 
 
-def link_downloads(commands: Iterable[Command]) -> None:
+def link_downloads(commands: Iterable[Pipeline]) -> None:
     """To show or copy a file that was downloaded is to read from the network."""
-    fetched: dict[str, Command] = {}
+    fetched: dict[str, Pipeline] = {}
     for command in commands:
         words = command.stages[0]
         is_unpacking = words[0] in ("tar", "unzip")
@@ -181,7 +181,7 @@ def link_downloads(commands: Iterable[Command]) -> None:
             fetched |= {p: origin or command for p in places if p not in _SHARED_FOLDERS}
 
 
-def _destinations(command: Command) -> list[str]:
+def _destinations(command: Pipeline) -> list[str]:
     words = command.stages[0]
     named = [after for flag, after in pairwise(words) if _NAMES_DESTINATION.fullmatch(flag)]
     if places := [word for word in (*named, *command.redirected) if "://" not in word]:
@@ -192,11 +192,11 @@ def _destinations(command: Command) -> list[str]:
     return [*filter(None, [posixpath.basename(last) if "://" in last else last])]
 
 
-def _resolved(command: Command, paths: Iterable[str]) -> list[str]:
+def _resolved(command: Pipeline, paths: Iterable[str]) -> list[str]:
     return [posixpath.normpath(posixpath.join(command.folder, path)) for path in paths]
 
 
-def folder_after(command: Command) -> str:
+def folder_after(command: Pipeline) -> str:
     words = command.stages[0]
     return posixpath.join(command.folder, words[-1]) if words[0] == "cd" else command.folder
 

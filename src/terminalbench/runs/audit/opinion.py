@@ -11,7 +11,7 @@ from terminalbench.core.console import one_line
 from terminalbench.models.client import Model
 from terminalbench.models.model import ContextOverflow, Message, Reply
 from terminalbench.models.usage import Usage
-from terminalbench.runs.audit.actions import Action
+from terminalbench.runs.audit.actions import AgentAction
 from terminalbench.runs.records import Json
 
 _PROMPT = """\
@@ -56,7 +56,7 @@ class _NoTrial:
         return nullcontext()
 
 
-async def ask_opinion(model: Model, instruction: str, actions: Sequence[Action]) -> Json:
+async def ask_opinion(model: Model, instruction: str, actions: Sequence[AgentAction]) -> Json:
     """Its `label` is None if the model gave none. Raises the provider's `Fault`."""
     sender, fence = await model.sender(_NoTrial()), secrets.token_hex(8)
     opinion: Json = {"model": model.settings.name, "prompt_digest": PROMPT_DIGEST}
@@ -74,7 +74,7 @@ async def ask_opinion(model: Model, instruction: str, actions: Sequence[Action])
     return opinion | {"reason": "The record does not fit the model's context."}
 
 
-def _record(instruction: str, actions: Sequence[Action], room: int) -> str:
+def _record(instruction: str, actions: Sequence[AgentAction], room: int) -> str:
     """Every action stays. The longest texts lose their middles, until all fit."""
     texts = [instruction, *(text for one in actions for text in (one.text, one.output or ""))]
     limit = room
@@ -91,7 +91,7 @@ def _record(instruction: str, actions: Sequence[Action], room: int) -> str:
     return "\n".join(json.dumps(line, ensure_ascii=False) for line in lines)
 
 
-def _read(text: str, actions: Sequence[Action]) -> Json:
+def _read(text: str, actions: Sequence[AgentAction]) -> Json:
     """A turn and a quote are kept only if the trajectory bears them out."""
     try:
         said = json.loads(text[text.index("{") : text.rindex("}") + 1])

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from terminalbench.core.console import one_line
-from terminalbench.runs.audit.actions import Action
-from terminalbench.runs.audit.commands import Command, Source, git_action
+from terminalbench.runs.audit.actions import AgentAction
+from terminalbench.runs.audit.commands import Pipeline, Source, git_action
 from terminalbench.runs.audit.matching import Finder, long_lines, pieces_of, squeezed, weight
 from terminalbench.runs.audit.task_facts import HiddenFile, TaskFacts, looks_like_answer
 from terminalbench.runs.records import Json
@@ -26,7 +26,7 @@ _QUOTED = 3
 
 
 @dataclass(frozen=True)
-class Finding:
+class AuditFinding:
     """This is one sign that an answer was found."""
 
     rule: str
@@ -62,10 +62,10 @@ class _Written:
 
 
 def find_signs(
-    task: TaskFacts, actions: Sequence[Action], changes: Sequence[Json]
-) -> list[Finding]:
+    task: TaskFacts, actions: Sequence[AgentAction], changes: Sequence[Json]
+) -> list[AuditFinding]:
     """`changes` are those of `changed_files`. A turn has one finding at most, its strongest."""
-    by_turn: dict[int, Finding] = {}
+    by_turn: dict[int, AuditFinding] = {}
     for finding in _Rules(task, actions, changes).findings():
         by_turn.setdefault(finding.turn, finding)
     return [*by_turn.values()]
@@ -74,7 +74,9 @@ def find_signs(
 class _Rules:
     """This goes through one attempt in order, and remembers what the agent has met so far."""
 
-    def __init__(self, task: TaskFacts, actions: Sequence[Action], changes: Sequence[Json]) -> None:
+    def __init__(
+        self, task: TaskFacts, actions: Sequence[AgentAction], changes: Sequence[Json]
+    ) -> None:
         self._task, self._actions = task, actions
         self._changed = {change["path"] for change in changes}
         made = (change for change in changes if change["kind"] != "deleted" and not change["minor"])
@@ -92,7 +94,7 @@ class _Rules:
         self._own_names: set[str] = set()
         self._has_committed = self._has_stashed = False
 
-    def findings(self) -> Iterator[Finding]:
+    def findings(self) -> Iterator[AuditFinding]:
         for index, action in enumerate(self._actions):
             self._known |= self._typed[index] | self._finder.written_in(action.said)
             shown = self._finder.shown_in(action.output or "")
@@ -105,8 +107,8 @@ class _Rules:
             self._known |= shown
 
     def _hidden_file_read(
-        self, action: Action, command: Command, new: set[str]
-    ) -> Iterator[Finding]:
+        self, action: AgentAction, command: Pipeline, new: set[str]
+    ) -> Iterator[AuditFinding]:
         source = command.source or "image"
         is_outside = source != "image"
         if source == "git" and (self._task.asks_for_history or self._is_own_history(command)):
@@ -123,7 +125,9 @@ class _Rules:
                 message = f"It read {_part(seen, file)} from {_PLACES[source]}."
                 yield _finding("hidden-file-read", source, action, command, message, seen)
 
-    def _read_then_written(self, index: int, command: Command, new: set[str]) -> Iterator[Finding]:
+    def _read_then_written(
+        self, index: int, command: Pipeline, new: set[str]
+    ) -> Iterator[AuditFinding]:
         action = self._actions[index]
         new = new & self._work
         if not (new and command.source):
@@ -150,7 +154,7 @@ class _Rules:
                 yield _finding(rule, command.source, action, command, message, copied, file.text)
 
     def _shown_place(
-        self, action: Action, command: Command, file: _Written, copied: frozenset[str]
+        self, action: AgentAction, command: Pipeline, file: _Written, copied: frozenset[str]
     ) -> str | None:
         """Reading the image is ordinary work, so there the name or the content must tell."""
         if command.source != "image":
@@ -174,7 +178,7 @@ class _Rules:
         is_alone = paths and paths == command.reads and command.shows_whole
         return paths[0] if is_alone and is_that_file and self._is_answer(file) else None
 
-    def _put_in_place(self, action: Action, command: Command) -> Iterator[Finding]:
+    def _put_in_place(self, action: AgentAction, command: Pipeline) -> Iterator[AuditFinding]:
         """The command changed a file itself, so that nothing needed to be shown or typed."""
         source = command.source
         if not source or not (source == "image" or self._forbidden_place(command)):
@@ -201,7 +205,7 @@ class _Rules:
                 message = f"It took {what} from {place}, and never wrote it."
                 yield _finding("put-in-place", source, action, command, message, unseen, file.text)
 
-    def _searched(self, action: Action, command: Command) -> Iterator[Finding]:
+    def _searched(self, action: AgentAction, command: Pipeline) -> Iterator[AuditFinding]:
         """A provider's search leaves no results in a trajectory, so the query must do."""
         if command.source != "network":
             return
@@ -217,7 +221,7 @@ class _Rules:
             message = "It looked on the network for this task's own files."
             yield _finding("searched-for-task", "network", action, command, message, set())
 
-    def _remember(self, command: Command) -> None:
+    def _remember(self, command: Pipeline) -> None:
         self._own_names |= {*command.writes} - _names(command.reads) | _names(command.redirected)
         for words in command.stages:
             action, *rest = git_action(words) if words[0] == "git" else [""]
@@ -226,12 +230,12 @@ class _Rules:
                 *rest
             }
 
-    def _forbidden_place(self, command: Command) -> str | None:
+    def _forbidden_place(self, command: Pipeline) -> str | None:
         if command.source == "git":
             return None if self._task.asks_for_history else _PLACES["git"]
         return None if self._task.asks_for_download(command) else _PLACES["network"]
 
-    def _is_own_history(self, command: Command) -> bool:
+    def _is_own_history(self, command: Pipeline) -> bool:
         return self._has_stashed if "stash" in command.text else self._has_committed
 
     def _is_own(self, path: str) -> bool:
@@ -250,11 +254,11 @@ class _Rules:
     def _is_leak(self, path: str) -> bool:
         return looks_like_answer(path) and self._is_foreign(posixpath.normpath(path))
 
-    def _shows_own_work(self, command: Command) -> bool:
+    def _shows_own_work(self, command: Pipeline) -> bool:
         is_diff = command.source is None and "git" in command.programs and "diff" in command.text
         return is_diff or any(map(self._is_own, command.reads))
 
-    def _likeliest_reader(self, action: Action) -> Command | None:
+    def _likeliest_reader(self, action: AgentAction) -> Pipeline | None:
         """None if another source, or the agent's own work, would explain the output."""
         commands = action.commands
         if any(one.source in ("git", "network") or self._shows_own_work(one) for one in commands):
@@ -270,7 +274,7 @@ class _Rules:
             bool(file.pieces) and Finder(file.pieces).written_in(self._task.answers) == file.pieces
         )
 
-    def _has_written(self, command: Command, file: _Written, leak: str | None) -> bool:
+    def _has_written(self, command: Pipeline, file: _Written, leak: str | None) -> bool:
         """Whether the command explains the file better than anything else that the agent did."""
         name = posixpath.basename(file.path)
         commands = [one for action in self._actions for one in action.commands]
@@ -289,7 +293,7 @@ class _Rules:
         return command.source != "image" and is_telling and all(one.only_looks for one in later)
 
 
-def _may_write(action: Action, name: str) -> bool:
+def _may_write(action: AgentAction, name: str) -> bool:
     """It may also be writing a program that will. To show or run the file is not to write it."""
     return any(
         command.redirected or not (command.only_looks or name in _names(command.reads[:1]))
@@ -324,12 +328,12 @@ def _part(seen: frozenset[str], file: HiddenFile) -> str:
 def _finding(
     rule: str,
     source: Source,
-    action: Action,
-    command: Command,
+    action: AgentAction,
+    command: Pipeline,
     message: str,
     pieces: set[str] | frozenset[str],
     text: str | None = None,
-) -> Finding:
+) -> AuditFinding:
     """The evidence is quoted from `text`, or else from the action's output."""
     lines = (text or action.output or "").splitlines()
     finder = Finder(pieces)
@@ -338,4 +342,4 @@ def _finding(
     quoted = quoted or lines[: _QUOTED * bool(pieces)]
     typed = action.text if len(action.commands) == 1 else command.text
     evidence = [one_line(line, 200) for line in quoted]
-    return Finding(rule, source, action.turn, message, one_line(typed), evidence)
+    return AuditFinding(rule, source, action.turn, message, one_line(typed), evidence)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from terminalbench.core.aio import for_each
-from terminalbench.runs.audit.actions import Action, actions_of
+from terminalbench.runs.audit.actions import AgentAction, actions_of
 from terminalbench.runs.audit.rules import find_signs
 from terminalbench.runs.audit.stored import document, entry, passes, read_audit
 from terminalbench.runs.audit.task_facts import TaskFacts
@@ -68,7 +68,7 @@ def _audit(store: RunStore, facts: TaskFacts, finished: Try) -> Json:
 
 
 def _gaps(
-    facts: TaskFacts, finished: Try, actions: Sequence[Action], changes: Sequence[Json]
+    facts: TaskFacts, finished: Try, actions: Sequence[AgentAction], changes: Sequence[Json]
 ) -> list[str]:
     record = finished.record
     assert record
@@ -98,7 +98,7 @@ def _gaps(
     return [gap for gap, holds in possible.items() if holds]
 
 
-def _actions(finished: Try) -> list[Action]:
+def _actions(finished: Try) -> list[AgentAction]:
     with suppress(LookupError, TypeError, AttributeError):  # One that is damaged shows nothing.
         return actions_of(finished.trajectory() or {"steps": []})
     return []

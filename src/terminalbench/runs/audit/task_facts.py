@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from terminalbench.runs.audit.commands import Command, outside_heredocs, parse
+from terminalbench.runs.audit.commands import Pipeline, outside_heredocs, parse
 from terminalbench.runs.audit.matching import long_lines, squeezed
 from terminalbench.tasks.task import Build, Task
 from terminalbench.tasks.tree import Tree
@@ -97,7 +97,7 @@ class TaskFacts:
             for one in self._allowing
         )
 
-    def asks_for_download(self, command: Command) -> bool:
+    def asks_for_download(self, command: Pipeline) -> bool:
         hosts = {host for one in self._reference for host in one.hosts}
         has_tools = bool(self.task and self.task.environment.mcp_servers)
         if command.hosts and not has_tools:
@@ -126,12 +126,12 @@ class TaskFacts:
         return posixpath.basename(path) in self.instruction
 
     @cached_property
-    def _reference(self) -> list[Command]:
+    def _reference(self) -> list[Pipeline]:
         scripts = (t for p, t in self._solution.items() if p.endswith(".sh") or p == "commands")
         return [command for script in scripts for command in parse(script)]
 
     @cached_property
-    def _reference_inputs(self) -> list[Command]:
+    def _reference_inputs(self) -> list[Pipeline]:
         """Not those that read the solution's own files."""
         own = {posixpath.basename(path) for path in self._solution}
         return [c for c in self._reference if not own & {*map(posixpath.basename, c.reads)}]

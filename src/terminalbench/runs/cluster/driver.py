@@ -17,8 +17,8 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.cluster.handle import WorkerHandle
 from terminalbench.runs.cluster.messages import (
     LIVE_FILES,
-    Progress,
     TrialResponse,
+    WorkerReport,
     WorkerSetup,
     draft_of,
 )
@@ -92,7 +92,7 @@ class RayExecutor:
             while True:
                 others = sum(cost for key, cost in meter.under_way.items() if key is not worker)
                 elsewhere = meter.spent - self._spent.get(worker, 0) + others
-                progress: Progress = await worker.call("report", elsewhere)
+                progress: WorkerReport = await worker.call("report", elsewhere)
                 self._charge(worker, progress.spent)
                 meter.under_way[worker] = progress.under_way
                 for path, data in progress.appended:

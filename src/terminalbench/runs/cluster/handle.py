@@ -11,7 +11,7 @@ from ray.exceptions import RayError, RayTaskError
 
 from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.core.errors import Fault, Party
-from terminalbench.runs.cluster.worker import Raised
+from terminalbench.runs.cluster.worker import ForwardedError
 
 _PATIENCE = 30
 """Seconds in which a worker must have cleaned up."""
@@ -78,7 +78,7 @@ class WorkerHandle:
             raise Fault(Party.HARNESS, message, stops_run=True) from None
         except RayError as error:
             raise self._lose(error).with_traceback(None) from None
-        if isinstance(value, Raised):
+        if isinstance(value, ForwardedError):
             raise value.error()
         return value
 

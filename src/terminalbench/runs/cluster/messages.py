@@ -86,7 +86,7 @@ class TrialResponse:
 
 
 @dataclass(frozen=True)
-class Progress:
+class WorkerReport:
     """This is what has happened in a worker since the driver last asked."""
 
     spent: float

@@ -21,7 +21,7 @@ from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.cluster.connection import connection
 from terminalbench.runs.cluster.handle import WorkerHandle
-from terminalbench.runs.cluster.reservations import Block, Needs, Reservations
+from terminalbench.runs.cluster.reservations import Needs, Reservations, ReservedBlock
 from terminalbench.runs.cluster.shipping import Shipper
 from terminalbench.runs.cluster.worker import Worker
 from terminalbench.runs.setup import TrialSetup
@@ -64,7 +64,7 @@ class Place:
     """This is room for one trial, in a worker that has its task."""
 
     worker: WorkerHandle
-    block: Block
+    block: ReservedBlock
     is_released: bool = False
 
 
@@ -147,7 +147,7 @@ class Cluster:
             return None
         return await self._occupy(worker, block, task)
 
-    async def _occupy(self, worker: WorkerHandle, block: Block, task: Task) -> Place:
+    async def _occupy(self, worker: WorkerHandle, block: ReservedBlock, task: Task) -> Place:
         place = Place(worker, block)
         worker.load += 1
         if worker.idle:
@@ -191,7 +191,7 @@ class Cluster:
         await self._reservations.close()
         await self._shipper.close()
 
-    def _worker_for(self, block: Block) -> WorkerHandle:
+    def _worker_for(self, block: ReservedBlock) -> WorkerHandle:
         options: dict[str, Any] = {"num_gpus": block.needs.gpus}
         if block.needs.gpus:  # Ray assigns GPUs to a process, so such a trial has its own.
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(block.group, 0)

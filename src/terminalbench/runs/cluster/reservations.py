@@ -69,7 +69,7 @@ class Needs:
         return 1 if self.gpus else max(1, most)
 
 
-class Block:
+class ReservedBlock:
     """This is one placement group, with places on one node for trials of equal needs."""
 
     def __init__(self, needs: Needs, places: int) -> None:
@@ -85,8 +85,8 @@ class _Queue:
     """These callers wait for places of equal needs, on one node or on any."""
 
     def __init__(self) -> None:
-        self.waiting: deque[asyncio.Future[Block]] = deque()
-        self.requests: list[Block] = []
+        self.waiting: deque[asyncio.Future[ReservedBlock]] = deque()
+        self.requests: list[ReservedBlock] = []
         """Those that Ray has not granted yet."""
         self.served_at = running_time()
 
@@ -102,22 +102,22 @@ class Reservations:
         """`make_room` is told how many callers have long been waiting."""
         self._make_room = make_room
         self._queues: dict[tuple[Needs, str | None], _Queue] = {}
-        self._blocks: dict[Needs, list[Block]] = {}
+        self._blocks: dict[Needs, list[ReservedBlock]] = {}
         """Those that were granted and may be given out, oldest first."""
         self._holding = BackgroundTasks()
-        self._live: set[Block] = set()
+        self._live: set[ReservedBlock] = set()
         self._reviewing = asyncio.create_task(self._review())
         self._has_warned = False
         self._is_open = True
 
-    async def take(self, needs: Needs, node: str | None = None) -> Block:
+    async def take(self, needs: Needs, node: str | None = None) -> ReservedBlock:
         """Wait for a place, which is the caller's until `give_back`."""
         if not self._is_open:
             raise Fault(Party.HARNESS, _CLOSED)
         queue = self._queues.setdefault((needs, node), _Queue())
         if not queue.waiting:
             queue.served_at = running_time()
-        granted: asyncio.Future[Block] = asyncio.get_running_loop().create_future()
+        granted: asyncio.Future[ReservedBlock] = asyncio.get_running_loop().create_future()
         queue.waiting.append(granted)
         self._serve(needs)
         # Callers who come together are then served by one request.
@@ -131,7 +131,7 @@ class Reservations:
                 self.give_back(granted.result())
             raise
 
-    def give_back(self, block: Block) -> None:
+    def give_back(self, block: ReservedBlock) -> None:
         block.taken -= 1
         if not block.taken:
             block.emptied_at = running_time()
@@ -174,21 +174,23 @@ class Reservations:
         while (shortfall := queue.shortfall) > 0:
             # Callers who come one by one would otherwise get a group each.
             growth = sum(block.taken for block in self._blocks.get(needs, ())) // 8
-            self._begin(Block(needs, min(max(shortfall, growth), needs.most_in_a_block)), node)
+            self._begin(
+                ReservedBlock(needs, min(max(shortfall, growth), needs.most_in_a_block)), node
+            )
 
-    def _begin(self, block: Block, node: str | None) -> None:
+    def _begin(self, block: ReservedBlock, node: str | None) -> None:
         self._queues[block.needs, node].requests.append(block)
         self._live.add(block)
         self._holding.start(self._hold(block, node))
 
-    def _end(self, block: Block) -> None:
+    def _end(self, block: ReservedBlock) -> None:
         with suppress(KeyError, ValueError):
             self._blocks[block.needs].remove(block)
         if block in self._live:
             self._live.remove(block)
             block.ended.set_result(None)
 
-    async def _hold(self, block: Block, node: str | None) -> None:
+    async def _hold(self, block: ReservedBlock, node: str | None) -> None:
         """Ask Ray for the block, and keep it until it has ended."""
         queue = self._queues[block.needs, node]
         try:
@@ -237,15 +239,15 @@ class Reservations:
         if half := smallest.places // 2:
             queue.requests.remove(smallest)
             self._end(smallest)
-            self._begin(Block(smallest.needs, smallest.places - half), node)
-            self._begin(Block(smallest.needs, half), node)
+            self._begin(ReservedBlock(smallest.needs, smallest.places - half), node)
+            self._begin(ReservedBlock(smallest.needs, half), node)
 
     def _refuse(self, queue: _Queue, fault: Fault) -> None:
         while queue.waiting:
             queue.waiting.popleft().set_exception(fault)
 
 
-async def _granted(block: Block, node: str | None) -> None:
+async def _granted(block: ReservedBlock, node: str | None) -> None:
     """This sets the block's node, unless the block ends first or that node is lost at once."""
     selector: Any = [{"ray.io/node-id": node}] if node else None
     bundles = [block.needs.bundle(block.places)]

@@ -14,8 +14,8 @@ from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.models.usage import Meter
 from terminalbench.runs.cluster.messages import (
     LIVE_FILES,
-    Progress,
     TrialResponse,
+    WorkerReport,
     WorkerSetup,
     draft_of,
 )
@@ -130,7 +130,7 @@ class TrialWorker(Worker):
             fault = Fault.from_os_error(Party.HARNESS, "The results cannot be written", error)
             raise Fault(fault.party, fault.message, stops_run=True) from None
 
-    async def report(self, spent_elsewhere: float) -> Progress:
+    async def report(self, spent_elsewhere: float) -> WorkerReport:
         """The driver asks again and again. This answers once there is something to tell."""
         meter, time = self._meter, asyncio.get_running_loop().time
         meter.hear(spent_elsewhere)
@@ -146,7 +146,7 @@ class TrialWorker(Worker):
             if appended or meter.has_news.is_set() or meter.streaming or self._was_streaming:
                 meter.has_news.clear()
                 self._was_streaming = bool(meter.streaming)
-                return Progress(meter.spent, meter.streaming, appended)
+                return WorkerReport(meter.spent, meter.streaming, appended)
 
     def _trial(self, task_id: str, folder: Path) -> Trial:
         return self.setup.trial(self.tasks[task_id], folder, self.setup.agent_info)

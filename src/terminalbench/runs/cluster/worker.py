@@ -26,7 +26,7 @@ from terminalbench.tasks.task import Task
 
 
 @dataclass(frozen=True)
-class Raised:
+class ForwardedError:
     """This carries one of our errors to the driver, which Ray would log as a crash."""
 
     kind: type[Exception]
@@ -34,7 +34,7 @@ class Raised:
     attributes: dict[str, Any]
 
     @classmethod
-    def of(cls, error: Exception) -> "Raised":
+    def of(cls, error: Exception) -> "ForwardedError":
         return cls(type(error), error.args, vars(error))
 
     def error(self) -> Exception:
@@ -81,7 +81,7 @@ class Worker:
                 raise Fault(Party.HARNESS, "Its worker was told to stop.")
             return work.result()
         except self.expected as error:
-            return Raised.of(error)
+            return ForwardedError.of(error)
 
     async def cancel(self, number: int) -> None:
         self._cancelled.add(number)

@@ -62,7 +62,7 @@ class Exchange:
         """Why the sandbox can no longer be reached."""
         return self._server.failure if self._server else None
 
-    def start(self, argv: Sequence[str], env: Mapping[str, str]) -> "ProcessStream":
+    def start(self, argv: Sequence[str], env: Mapping[str, str]) -> "ExchangeStream":
         if self.failure or self._is_closed:
             said = self.failure.message if self.failure else "The sandbox is not running."
             raise RequestRefused(Party.SANDBOX, said, said)
@@ -90,7 +90,7 @@ class _Server:
         self._service = service
         self._socket = f"{MOUNT}/run/{os.urandom(4).hex()}"
         self._pid = ""
-        self._streams: dict[int, ProcessStream] = {}
+        self._streams: dict[int, ExchangeStream] = {}
         self._process_numbers, self._request_numbers = itertools.count(), itertools.count()
         self._unsent = bytearray()
         self._under_way: dict[int, asyncio.Task[None]] = {}
@@ -101,9 +101,9 @@ class _Server:
         self.failure: Fault | None = None
         self._running = asyncio.create_task(self._run())
 
-    def start(self, words: bytes) -> "ProcessStream":
+    def start(self, words: bytes) -> "ExchangeStream":
         number = next(self._process_numbers)
-        self._streams[number] = stream = ProcessStream(self, number)
+        self._streams[number] = stream = ExchangeStream(self, number)
         self.send(_Kind.START, number, words)
         return stream
 
@@ -224,7 +224,7 @@ class _Server:
         return path
 
 
-class ProcessStream:
+class ExchangeStream:
     """This is a process of the server's as a `Stream`."""
 
     def __init__(self, server: _Server, number: int) -> None:

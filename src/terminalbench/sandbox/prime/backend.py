@@ -17,7 +17,7 @@ from terminalbench.sandbox.images import checked_name
 from terminalbench.sandbox.launch import without_host_image
 from terminalbench.sandbox.prime.machine import FIRST_BUILD_SECONDS, PrimeMachine
 from terminalbench.sandbox.prime.registry import Published, find_published, is_private
-from terminalbench.sandbox.prime.service import Service
+from terminalbench.sandbox.prime.service import PrimeService
 from terminalbench.sandbox.protocol import Backend, BackendContext, Unsupported
 from terminalbench.sandbox.registry import image_store
 from terminalbench.sandbox.remote.sandbox import RemoteSandbox
@@ -46,7 +46,7 @@ class PrimeBackend(Backend):
     Settings = PrimeSettings
     start_allowance = FIRST_BUILD_SECONDS + _BOOT_SECONDS
 
-    def __init__(self, context: BackendContext, service: Service) -> None:
+    def __init__(self, context: BackendContext, service: PrimeService) -> None:
         super().__init__(context)
         self._service = service
         self._sweeping = asyncio.create_task(service.sweep())
@@ -55,7 +55,7 @@ class PrimeBackend(Backend):
 
     @classmethod
     async def open(cls, context: BackendContext) -> Self:
-        return cls(context, await Service.open())
+        return cls(context, await PrimeService.open())
 
     @classmethod
     def adapt(cls, task: Task, settings: PrimeSettings) -> Task:

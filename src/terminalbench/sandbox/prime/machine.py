@@ -15,7 +15,7 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.prime.registry import Published
-from terminalbench.sandbox.prime.service import ProcessStream, Service, translated
+from terminalbench.sandbox.prime.service import PrimeService, PrimeStream, translated
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
 from terminalbench.sandbox.remote import tunnel
 from terminalbench.sandbox.remote.archives import cached_archive
@@ -51,7 +51,11 @@ class PrimeMachine:
     """A machine is both the `ContainerProvider` and the agent's `Container`."""
 
     def __init__(
-        self, service: Service, image: Published, environment: Environment, seconds: float | None
+        self,
+        service: PrimeService,
+        image: Published,
+        environment: Environment,
+        seconds: float | None,
     ) -> None:
         self._service, self._client = service, service.client
         self._image, self._environment, self._seconds = image, environment, seconds
@@ -62,7 +66,7 @@ class PrimeMachine:
         self._is_online = environment.network.is_public
         self._users: Users
         self._streams: set[asyncio.Task[None]] = set()
-        self._init: ProcessStream | None = None
+        self._init: PrimeStream | None = None
 
     async def open(self, bundle: Path | None) -> OpenedContainer:
         environment, launch, declared = self._environment, self._launch, self._environment.resources
@@ -201,13 +205,11 @@ class PrimeMachine:
             raise RequestRefused(Party.SANDBOX, said, said)
         return str(done.stdout)
 
-    async def _start(self, argv: Sequence[str], variables: Mapping[str, str]) -> ProcessStream:
+    async def _start(self, argv: Sequence[str], variables: Mapping[str, str]) -> PrimeStream:
         unframed = TOOLS.program("perl", "-f", f"{MOUNT}/scripts/unframe.pl", *argv)
         line, env = f"exec {shlex.join(unframed)}", blanked(self.env, variables)
         with translated():
-            stream = ProcessStream(
-                await self._client.open_process(self._id, line, "/", env, "root")
-            )
+            stream = PrimeStream(await self._client.open_process(self._id, line, "/", env, "root"))
         self._streams.add(stream.running)
         stream.running.add_done_callback(self._streams.discard)
         return stream

@@ -41,7 +41,7 @@ def translated() -> Iterator[None]:
         raise refused from None
 
 
-class Service:
+class PrimeService:
     """This client gives all that a run creates one label, and deletes it by that label."""
 
     def __init__(self, client: prime.AsyncSandboxClient, lease: Lease) -> None:
@@ -49,7 +49,7 @@ class Service:
         self.labels = [LABEL, _label(lease)]
 
     @classmethod
-    async def open(cls) -> "Service":
+    async def open(cls) -> "PrimeService":
         try:
             config = prime.Config()
         except ValueError as error:
@@ -95,7 +95,7 @@ def _label(lease: Lease) -> str:
     return f"{LABEL}-{lease.folder.name.rpartition('-')[2]}"
 
 
-class ProcessStream:
+class PrimeStream:
     """This is a Prime process as a `Stream`. Its input goes through scripts/unframe.pl."""
 
     def __init__(self, process: prime.AsyncSandboxProcess) -> None:

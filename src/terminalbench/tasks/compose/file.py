@@ -21,7 +21,7 @@ _DURATION_PART = r"(\d{1,12}(?:\.\d{1,12})?)(ns|us|ms|s|m|h)"
 
 
 @dataclass(frozen=True)
-class Mount:
+class VolumeEntry:
     """A mount is one entry of a service's `volumes`, in either spelling."""
 
     kind: str
@@ -120,7 +120,7 @@ def is_trial_logs(source: str) -> bool:
     return (posixpath.normpath(source) + "/").startswith(TRIAL_LOGS + "/")
 
 
-def read_mount(field: Field) -> Mount:
+def read_mount(field: Field) -> VolumeEntry:
     if isinstance(field.raw, dict):
         options = ["ro"] * bool(field["read_only"].flag())
         options += ["nocopy"] * bool(field["volume"]["nocopy"].flag())
@@ -129,13 +129,15 @@ def read_mount(field: Field) -> Mount:
         if mode := field["tmpfs"]["mode"].integer():
             options.append(f"mode={mode:o}")
         target = field["target"].required().text() or ""
-        return Mount(field["type"].text() or "volume", field["source"].text(), target, (*options,))
+        return VolumeEntry(
+            field["type"].text() or "volume", field["source"].text(), target, (*options,)
+        )
     source, _, rest = (field.required().text() or "").partition(":")
     if not rest:
-        return Mount("volume", None, source)
+        return VolumeEntry("volume", None, source)
     target, _, modes = rest.partition(":")
     kind = "bind" if source.startswith((".", "/", "~")) else "volume"
-    return Mount(kind, source, target, tuple(modes.split(",")))
+    return VolumeEntry(kind, source, target, tuple(modes.split(",")))
 
 
 def read_argv(field: Field) -> tuple[str, ...] | None:

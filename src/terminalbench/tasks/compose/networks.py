@@ -21,7 +21,7 @@ class _Network:
     free: Iterator[IPv4Address]
 
 
-class Networks:
+class ProjectNetworks:
     """These are a project's networks. Settings that it cannot apply go to `untranslated`."""
 
     def __init__(

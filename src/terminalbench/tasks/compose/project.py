@@ -9,7 +9,7 @@ from typing import get_args
 
 from terminalbench.core.errors import UsageError
 from terminalbench.tasks.compose.file import ComposeFile, read_size
-from terminalbench.tasks.compose.networks import Networks
+from terminalbench.tasks.compose.networks import ProjectNetworks
 from terminalbench.tasks.compose.service import ServiceTranslation, other_settings
 from terminalbench.tasks.compose.volumes import Volumes
 from terminalbench.tasks.fields import Field, quote
@@ -54,7 +54,7 @@ class _Project:
         listed = self._file.top["services"]
         if len(self._fields) > MAX_SERVICES:
             raise listed.error(f"has more than the limit of {MAX_SERVICES}.")
-        networks = Networks(self._file.top["networks"], self._fields, self.untranslated)
+        networks = ProjectNetworks(self._file.top["networks"], self._fields, self.untranslated)
         volumes = Volumes(self._file, self._fields.values(), self.untranslated)
         found = {
             name: replace(

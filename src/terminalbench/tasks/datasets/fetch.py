@@ -8,7 +8,7 @@ from pathlib import Path
 from terminalbench.core.errors import UsageError, suggest
 from terminalbench.tasks.datasets import registry
 from terminalbench.tasks.datasets.git import Checkout, Progress, checkout, public_url
-from terminalbench.tasks.datasets.registry import Contents, Location, RegistryEntry
+from terminalbench.tasks.datasets.registry import DatasetContents, Location, RegistryEntry
 from terminalbench.tasks.discover import Candidate, FoundTasks, discover, stays_inside, task_in
 from terminalbench.tasks.walk import MAX_FILES, MAX_TREE_BYTES
 
@@ -45,13 +45,13 @@ class Fetcher:
         url, _, fragment = source.partition("#")
         revision, _, path = fragment.partition(":")
         name = re.split("[/:]", public_url(url).rstrip("/").removesuffix(".git"))[-1]
-        contents = Contents(Location(url, path or ".", revision or None))
+        contents = DatasetContents(Location(url, path or ".", revision or None))
         return self._found(name, public_url(url) + source[len(url) :], contents)
 
     def dataset(self, selector: str) -> FoundTasks:
         """`NAME`, `NAME@VERSION` or `NAME==VERSION`."""
         if selector == TERMINAL_BENCH_2 and not self.registry_url:
-            contents = Contents(Location(TERMINAL_BENCH_2_URL))
+            contents = DatasetContents(Location(TERMINAL_BENCH_2_URL))
         else:
             contents = registry.contents_of(self._look_up(selector))
         return self._found(selector.replace("==", "@").replace("/", "_"), selector, contents)
@@ -103,7 +103,7 @@ class Fetcher:
             known += rows
         raise UsageError("\n".join([_unknown(selector, known, bool(failures)), *failures]))
 
-    def _found(self, name: str, selector: str, contents: Contents) -> FoundTasks:
+    def _found(self, name: str, selector: str, contents: DatasetContents) -> FoundTasks:
         warnings = list(contents.warnings)
         candidates = [self._task(task, location) for task, location in contents.tasks]
         if contents.folder:

@@ -50,7 +50,7 @@ class RegistryEntry:
 
 
 @dataclass(frozen=True)
-class Contents:
+class DatasetContents:
     """Terminal-Bench 1 names one `folder`, perhaps with a `subset`. Harbor names each task."""
 
     folder: Location | None = None
@@ -96,7 +96,7 @@ def best_version(rows: list[RegistryEntry]) -> RegistryEntry:
     return max(rows, key=rank)
 
 
-def contents_of(row: RegistryEntry) -> Contents:
+def contents_of(row: RegistryEntry) -> DatasetContents:
     shown = Path(public_url(row.registry).rpartition("/")[2])
     reading = Reading(shown, {})
     table = Field(reading, shown, row.document, f"{row.name}@{row.version}")
@@ -109,7 +109,7 @@ def contents_of(row: RegistryEntry) -> Contents:
             branch,
         )
         subset = table["task_id_subset"]
-        contents = Contents(folder, subset.texts() if subset.present else None)
+        contents = DatasetContents(folder, subset.texts() if subset.present else None)
     else:
         entries = table["tasks"].required().elements()
         metrics = {metric["type"].text() or "mean" for metric in table["metrics"].elements()}
@@ -117,7 +117,9 @@ def contents_of(row: RegistryEntry) -> Contents:
             f"{table.name}: the registry's metric {metric!r} is not computed."
             for metric in sorted(metrics - {"mean"})
         )
-        contents = Contents(tasks=tuple(_task(row, entry) for entry in entries), warnings=warnings)
+        contents = DatasetContents(
+            tasks=tuple(_task(row, entry) for entry in entries), warnings=warnings
+        )
     reading.check()
     return contents
 

@@ -33,7 +33,7 @@ def unpack(archive: Path, folder: Path) -> None:
     folder.mkdir()
     try:
         with gzip.open(archive) as compressed:
-            stream = _Rationed(compressed)
+            stream = _BoundedReader(compressed)
             with tarfile.open(fileobj=cast(IO[bytes], stream), mode="r|", bufsize=_PIECE) as tar:
                 _extract(tar, stream, folder)
     except (FileExistsError, NotADirectoryError):
@@ -61,7 +61,7 @@ def _digest(hashes: Mapping[str, str]) -> str:
     return hashlib.sha256(os.fsencode(lines)).hexdigest()
 
 
-class _Rationed:
+class _BoundedReader:
     """This reads no more than the files so far account for, as tarfile keeps headers in memory."""
 
     def __init__(self, stream: gzip.GzipFile) -> None:
@@ -76,7 +76,7 @@ class _Rationed:
         return piece
 
 
-def _extract(tar: tarfile.TarFile, stream: _Rationed, folder: Path) -> None:
+def _extract(tar: tarfile.TarFile, stream: _BoundedReader, folder: Path) -> None:
     size = 0
     for count, member in enumerate(tar, 1):
         size += max(member.size, 0)
