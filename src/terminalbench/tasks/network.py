@@ -25,6 +25,8 @@ class NetworkPolicy:
     """The task's allow-list, which can only narrow `public`."""
     opened: tuple[str, ...] = ()
     """The hosts that the user allows besides, whatever their addresses."""
+    of_other_services: "NetworkPolicy | None" = None
+    """The task's own policy, where its Compose file takes the network from the agent alone."""
 
     @property
     def is_off(self) -> bool:
@@ -47,9 +49,9 @@ class NetworkPolicy:
             self, mode="allowlist" if opened and self.is_off else self.mode, opened=opened
         )
 
-    def for_other_services(self, *, is_agent_apart: bool) -> "NetworkPolicy":
-        """`network_mode: none` on the agent's service says nothing of the others."""
-        return PUBLIC.opening(self.opened) if is_agent_apart and not self.listed else self
+    def for_services(self) -> "NetworkPolicy":
+        """What holds for those of a task's services that have a network."""
+        return self.of_other_services.opening(self.opened) if self.of_other_services else self
 
     def __str__(self) -> str:
         listed = f" of {', '.join(self.listed)}" if self.listed else ""

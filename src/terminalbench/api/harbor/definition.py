@@ -39,9 +39,12 @@ def read_task(
         raise UsageError(
             f"{directory}: reads your variables. Allow that with --ek pass_env={listed}."
         )
+    network = found.network if found.network.is_off else policies[0]
+    if network.of_other_services:
+        network = replace(network, of_other_services=policies[0])
     environment = replace(
         found,
-        network=found.network if found.network.is_off else policies[0],
+        network=network,
         # Harbor itself uploads the folder, and keeps the time.
         files={path: tree for path, tree in found.files.items() if path != "."},
         start_timeout=None,

@@ -48,7 +48,6 @@ class ComposeProject:
         self._environment, self._plan = environment, plan
         self._name = daemon.owner.new_name()
         self._router = RouterContainer(daemon.routing)
-        self._is_agent_apart = False
         self._members: dict[str, list[str]] = {}
         """The containers of each service."""
         self._up: asyncio.Task[None] | None = None
@@ -63,7 +62,6 @@ class ComposeProject:
         # Fixed subnets are taken in one order, so that two trials cannot each hold half.
         wanted_networks = sorted(rewrite.networks, key=lambda network: str(network["IPAM"]))
         made_networks = [await daemon.networks.create(network) for network in wanted_networks]
-        self._is_agent_apart = rewrite.agent.get("network_mode") == "none"
         await self._start_router([n for n in made_networks if not n["Internal"]], rewrite)
         await self._compose(rewrite, "create", "--no-build")
         filters = {"label": [f"{TRIAL}={self._name}"]}
@@ -120,7 +118,7 @@ class ComposeProject:
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         """The services reach each other under any policy."""
-        self._router.set_policy(policy.for_other_services(is_agent_apart=self._is_agent_apart))
+        self._router.set_policy(policy.for_services())
 
     def refusals(self) -> Mapping[RefusedConnection, int]:
         return self._router.refusals()
@@ -155,9 +153,7 @@ class ComposeProject:
                     own = next(a for a in last if a not in fixed and a != pool["Gateway"])
                     endpoints[network["Name"]] = {"IPAMConfig": {"IPv4Address": own}}
         if endpoints:
-            policy = self._environment.network.for_other_services(
-                is_agent_apart=self._is_agent_apart
-            )
+            policy = self._environment.network.for_services()
             host = {"NetworkMode": next(iter(endpoints))}
             await self._router.start(policy, netlink.gateway_of_others(gateways), host, endpoints)
 

@@ -86,10 +86,7 @@ class NativeProject(ServiceSandbox):
 
     async def set_network(self, policy: NetworkPolicy) -> None:
         """The services reach each other under any policy."""
-        await super().set_network(self._for_services(policy))
-
-    async def stop_services(self) -> None:
-        await asyncio.gather(*(other.stop() for other in self._others.values()))
+        await super().set_network(policy.for_services())
 
     async def oom_kills(self) -> int:
         others = [await other.oom_kills() for other in self._others.values()]
@@ -122,7 +119,7 @@ class NativeProject(ServiceSandbox):
         }
         making = asyncio.ensure_future(self._network.make(with_network))
         await _all([making, *(member.make_root() for member in members.values())])
-        await self._network.set_policy("", self._for_services(self._environment.network))
+        await self._network.set_policy("", self._environment.network.for_services())
         volumes: dict[str, str] = {}
         for name, member in members.items():
             await member.join(making.result()[member.service.network_of or name], volumes)
@@ -161,10 +158,6 @@ class NativeProject(ServiceSandbox):
             await member.settle()
         return problem
 
-    def _for_services(self, policy: NetworkPolicy) -> NetworkPolicy:
-        is_apart = not (self.service.attachments or self.service.network_of)
-        return policy.for_other_services(is_agent_apart=is_apart)
-
 
 class ProjectNetworkHandle(NetworkHandle):
     """This handle does the same for all of a trial's services, which have one policy."""
@@ -179,6 +172,7 @@ class ProjectNetworkHandle(NetworkHandle):
             raise Fault(Party.SANDBOX, message) from None
 
     async def set_policy(self, namespace: str, policy: NetworkPolicy) -> None:
+        """It needs no `namespace`, since one router serves them all."""
         if earlier := self._routing:
             await earlier
         args = (self._name, self._uplink, policy)

@@ -64,7 +64,10 @@ def apply_compose(
         services=services,
         untranslated=obstacles,
     )
-    return replace(environment, compose=project)
+    network = environment.network
+    if network != base.network:  # By `network_mode: none`.
+        network = replace(network, of_other_services=base.network)
+    return replace(environment, compose=project, network=network)
 
 
 def _beyond_one_service(file: ComposeFile, agent_service: str) -> list[Field]:
