@@ -145,3 +145,27 @@ async def test_a_command_gives_its_exit_code_and_its_own_output(backend, tmp_pat
         result = await episode.finish()
     assert result.rewards == {"reward": 1, "style": 0.5}
     assert "Another shell." in [step["message"] for step in result.trajectory["steps"]]
+
+
+async def test_a_wrong_argument_is_named_and_types_nothing(native, tmp_path):
+    async with pool_of(native, harbor_task(tmp_path / "task")) as pool:
+        batch = await pool.reset_batch(["task"])
+        [episode] = batch.episodes
+        for method, given, options, said in [
+            (episode.step, None, {}, "keys must be a string, or a list of strings, not None"),
+            (episode.step, b"ls\n", {}, "keys must"),
+            (episode.step, ["ls\n", 3], {}, "keys must"),
+            (episode.step, "ls\n", {"wait": "1"}, "wait must"),
+            (episode.step, "ls\n", {"wait": -1}, "wait must"),
+            (episode.step, "ls\n", {"wait": [float("nan")]}, "wait must"),
+            (episode.step, "ls\n", {"message": None}, "message must"),
+            (episode.run, ["ls"], {}, "command must"),
+            (episode.run, "ls", {"timeout": "5"}, "timeout must"),
+            (batch.step, "x", {}, "keys must be a list"),
+            (pool.reset_batch, "task", {}, "takes a list"),
+            (pool.reset, 0, {}, "has no task 0"),
+        ]:
+            with pytest.raises(tb.UsageError, match=said):
+                await method(given, **options)
+        steps = (await episode.finish()).trajectory["steps"]
+        assert not [step for step in steps if step["source"] == "agent"]

@@ -80,6 +80,8 @@ def test_so_are_missing_and_overlapping_parts_other_images_and_a_used_output():
     assert "The shard 2/2 is missing" in refusal("part1")
     assert "both have a, c." in refusal("part1", "part2", "part1")
     assert "tasks: exists" in refusal("part1", "part2", output="tasks")
+    under_a_file = refusal("part1", "part2", output="tasks/a/task.toml/whole")
+    assert "Not a directory. Choose another --output." in under_a_file
     assert "lies within part1" in refusal("part1", "part2", output="part1/whole")
     edited("images.json", lambda pins: pins.update(images=dict.fromkeys(pins["images"], "other")))
     assert "had other versions of" in refusal("part1", "part2")

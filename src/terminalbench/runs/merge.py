@@ -42,7 +42,8 @@ def merge_runs(directories: Sequence[Path], output: Path) -> RunStore:
         if pins := {key: pin for part in parts for key, pin in read_pins(part.directory).items()}:
             write_pins(folder, pins)
 
-    with RunStore.create(output.parent, output.name, _plan(parts), Redactor(), fill) as store:
+    plan = _plan(parts)
+    with RunStore.create(output.parent, output.name, plan, Redactor(), fill, "--output") as store:
         store.log("merged", parts=[str(part.directory.resolve()) for part in parts])
         write_outputs(store)
     return store

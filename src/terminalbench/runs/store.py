@@ -71,9 +71,17 @@ class RunStore:
         plan: Plan,
         redactor: Redactor,
         fill: Callable[[Path], None] | None = None,
+        flag: str = "--results-dir",
     ) -> Self:
-        """`fill` writes into a folder what the run starts with. It gets all of that, or no plan."""
-        store = cls(_claim(parent, run_id), plan)
+        """`fill` writes into a folder what the run starts with. It gets all of that, or no plan.
+
+        `flag` is the one by which the user chose the place.
+        """
+        try:
+            store = cls(_claim(parent, run_id), plan)
+        except OSError as error:
+            cause = "Not a directory" if isinstance(error, FileExistsError) else error.strerror
+            raise UsageError(f"{parent}: {cause}. Choose another {flag}.") from None
         store.redactor = redactor
         store._hold()
         try:
@@ -292,10 +300,7 @@ def _told_as_damage(directory: Path) -> Iterator[None]:
 
 
 def _claim(parent: Path, run_id: str | None) -> Path:
-    try:
-        parent.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(f"{parent}: {error.strerror}. Choose another --results-dir.") from None
+    parent.mkdir(parents=True, exist_ok=True)
     stamp = datetime.now().strftime("%Y%m%d_%H%M%S")
     for number in count(1):
         directory = parent / (run_id or (stamp if number == 1 else f"{stamp}_{number}"))

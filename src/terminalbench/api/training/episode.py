@@ -1,7 +1,10 @@
 """An episode is a trial as a trainer drives it."""
 
-from collections.abc import Mapping, Sequence
+import math
+import reprlib
+from collections.abc import Callable, Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -95,12 +98,14 @@ class Episode:
 
         With `until_idle`, the shell's prompt ends a wait. `message` goes into the trajectory.
         """
-        texts = [keys] if isinstance(keys, str) else keys
-        waits = wait if isinstance(wait, Sequence) else [wait] * len(texts)
+        texts = _each(keys, _is_text, "keys", "a string, or a list of strings")
+        waits = _each(wait, _is_seconds, "wait", "seconds from 0, or a list of such")
+        if isinstance(wait, Real):
+            waits *= len(texts)
         if len(waits) != len(texts):
             raise UsageError(f"There are {len(texts)} strings to type, but {len(waits)} waits.")
-        typed = zip(texts, waits, strict=True)
-        return await self._type([Keys(*each, until_idle) for each in typed], message)
+        typed = [Keys(t, float(w), until_idle) for t, w in zip(texts, waits, strict=True)]
+        return await self._type(typed, message)
 
     async def run(
         self, command: str, *, timeout: float | None = None, message: str = ""
@@ -109,6 +114,9 @@ class Episode:
 
         The observation then has its `exit_code` and `output` too.
         """
+        _require(_is_text(command), "command", "a string", command)
+        is_limit = timeout in (None, math.inf) or _is_seconds(timeout)
+        _require(is_limit, "timeout", "seconds from 0, or None", timeout)
         return await self._type([ShellLine(command, timeout)], message)
 
     async def advance(self) -> bool:
@@ -141,6 +149,8 @@ class Episode:
         await self._rollout.close()
 
     async def _type(self, keys: Sequence[Keys | ShellLine], message: str) -> Observation:
+        _require(_is_text(message), "message", "a string", message)
+
         async def work() -> None:
             trajectory = self._trial.trajectory
             calls = [bash_command(k.text, getattr(k, "pause", 0)) for k in keys]
@@ -152,6 +162,28 @@ class Episode:
         self._rollout.observation = replace(self.observation, exit_code=None, output=None)
         await self._rollout.act(work)
         return self.observation
+
+
+def _is_text(value: object) -> bool:
+    return isinstance(value, str)
+
+
+def _is_seconds(value: object) -> bool:
+    return isinstance(value, Real) and 0 <= float(value) < math.inf
+
+
+def _each(given: object, fits: Callable[[object], bool], name: str, expected: str) -> list[Any]:
+    """An argument that is one value or several."""
+    values = [given]
+    if isinstance(given, Collection) and not isinstance(given, str | bytes | Mapping | Set):
+        values = [*given]
+    _require(all(map(fits, values)), name, expected, given)
+    return values
+
+
+def _require(holds: bool, name: str, expected: str, given: object) -> None:
+    if not holds:
+        raise UsageError(f"{name} must be {expected}, not {reprlib.repr(given)}.")
 
 
 def result_of(ended: TrialRecord) -> EpisodeResult:

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol, Self, TypeVar
 
@@ -63,6 +63,8 @@ class Pool:
 
     async def reset_batch(self, starts: Iterable[str | Snapshot]) -> "Batch":
         """All of them, or none."""
+        if isinstance(starts, str) or not isinstance(starts, Iterable):
+            raise UsageError("reset_batch takes a list of task ids or snapshots.")
         return Batch(await self._source.reset_all([*starts]))
 
 
@@ -76,6 +78,8 @@ class Batch:
     async def step(
         self, keys: Sequence[str | Sequence[str]], *, wait: float = 0
     ) -> list[Observation | Fault]:
+        if isinstance(keys, str) or not isinstance(keys, Collection):
+            raise UsageError("keys must be a list, with an entry for each episode of the batch.")
         if len(keys) != len(self.episodes):
             raise UsageError(f"The batch has {len(self.episodes)} episodes, not {len(keys)}.")
         pairs = zip(self.episodes, keys, strict=True)
