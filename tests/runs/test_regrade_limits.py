@@ -64,3 +64,19 @@ def test_an_attempt_that_cannot_be_regraded_has_a_verdict_only_while_its_tests_a
     write_task("a")
     assert "error -> pass" in run("regrade", first).out
     assert rewards(first) == {"a": [1]}
+
+
+@pytest.mark.parametrize(("start", "reward"), [("echo $SRANDOM > /key", None), ("true", 1)])
+def test_files_are_not_graded_against_what_another_entrypoint_made(start, reward):
+    def write(test):
+        script = {"environment/start": f'{start}; exec "$@"'}
+        recipe = 'COPY start /start\nRUN echo 1 > /key\nENTRYPOINT ["bash", "/start"]'
+        write_task("a", solve="cp /key answer", test=test, dockerfile=recipe, files=script)
+
+    write(reward_if("false"))
+    agent = ("command", '--harness-params={"command": "cp /key answer"}')
+    first, oracles = (Path(run_json("eval", "tasks", *one)["run_dir"]) for one in (agent, ()))
+    write(reward_if('[ "$(cat /key)" = "$(cat answer)" ]'))
+    run("regrade", first, expect=int(not reward))
+    assert rewards(first) == {"a": [reward]}
+    assert run_json("eval", "tasks", "--from", oracles)["accuracy"] == 1

@@ -50,14 +50,14 @@ def mended(monkeypatch):
     # An edited mount stands in for whatever may differ unnoticed, such as a remote server.
     monkeypatch.setattr("terminalbench.runs.agent_inputs.mount_digest", lambda _: "unchanged")
 
-    def again(harness, script, mend, *flags):
+    def again(harness, script, mend, *flags, expect=0):
         with ModelServer(script) as model:
             priced = '--model-params={"prices": {"input": 1000, "output": 1000}, "max_retries": 0}'
             words = ("eval", "tasks", harness, "m", "--model-base-url", model.url, priced, *flags)
             first = Path(run_json(*words, "--run-id=first")["run_dir"])
             mend()
             before = model.count
-            said = run(*words, "--run-id=second", "--from", first).err
+            said = run(*words, "--run-id=second", "--from", first, expect=expect).err
         [was], [now] = (details(r, "a")["attempts"] for r in (first, first.with_name("second")))
         return now | {"was": was, "requests": model.count - before, "said": said}
 
@@ -72,6 +72,10 @@ def assert_replayed(attempt, reward=1):
         assert attempt[name] == attempt["was"][name]
 
 
+def assert_no_verdict(attempt, cause):
+    assert (attempt["requests"], attempt["reward"]) == (0, None) and cause in attempt["said"]
+
+
 def test_a_server_is_brought_back_for_the_mended_tests_and_no_call_is_repeated(model):
     write_task("a", test=BROKEN)
     model.work["a"] = [serving(), serving("wrong"), "true"]
@@ -81,7 +85,6 @@ def test_a_server_is_brought_back_for_the_mended_tests_and_no_call_is_repeated(m
 
     dry = run_json(*model.words("second", *flags, "--dry-run"))
     assert [dry[name] for name in ("regrade", "replay", "run", "cost_usd")] == [1, 2, 0, 0]
-    assert dry["cost_if_replays_differ_usd"] == pytest.approx(0.6)
     assert "Would also replay 2" in run(*model.words("second", *flags, "--dry-run")).out
 
     said = run(*model.words("second", *flags)).out
@@ -97,14 +100,15 @@ def test_a_server_is_brought_back_for_the_mended_tests_and_no_call_is_repeated(m
 
 
 @pytest.mark.slow
-def test_where_one_replay_differs_all_at_that_task_run_again(model):
+def test_an_attempt_whose_replay_differs_gets_no_second_chance(model):
     write_task("a", test=BROKEN)
     model.work["a"] = [serving(), f"{serving()}; {RANDOM}"]
     first = model.evaluate("first", "--k=2")
     write_task("a", solve=serving(), test=SERVED)
     model.attempts()
-    said = run(*model.words("second", "--k=2", "--from", first)).err
-    assert model.attempts() == {"a": 2} and "Turn 1 differs" in said
+    said = run(*model.words("second", "--k=2", "--from", first), expect=1).err
+    assert model.attempts() == {} and "Turn 1 differs" in said
+    assert rewards(first.with_name("second")) == {"a": [1, None]}
 
     said = run("regrade", first, expect=1).out
     assert "#1: fail -> pass" in said and "#2: cannot be regraded, and has no verdict" in said
@@ -173,10 +177,8 @@ def test_an_ending_that_differs_gives_no_verdict(mended, tmp_path, command, flag
 
     write_task("a", test=BROKEN)
     (pause := tmp_path / "pause").write_text("9")
-    now = mended(
-        "tools", does(f"{SOLVE}; {command}"), mend, flag, NO_FILES, f"--mount={pause}:/pause"
-    )
-    assert now["requests"] and now["origin"] is None and cause in now["said"]
+    flags = (flag, NO_FILES, f"--mount={pause}:/pause")
+    assert_no_verdict(mended("tools", does(f"{SOLVE}; {command}"), mend, *flags, expect=1), cause)
 
 
 @pytest.mark.exhaustive
@@ -194,12 +196,12 @@ def test_steps_are_replayed_as_far_as_the_new_tests_let_them(mended, before, aft
 
     write(before, BROKEN)
     counts = reward_if("grep -q '\"total_prompt_tokens\": *160' /logs/agent/trajectory.json")
-    now = mended("tools", does(SOLVE), lambda: write(after, counts))
+    now = mended("tools", does(SOLVE), lambda: write(after, counts), expect=int(not steps))
     if steps:
         assert_replayed(now, reward=steps - 1)
         assert len(now["steps"]) == steps
     else:
-        assert now["requests"] == 4 and "goes on after step 1" in now["said"]
+        assert_no_verdict(now, "goes on after step 1")
 
 
 @pytest.mark.exhaustive
@@ -214,9 +216,9 @@ def test_a_program_reaches_no_model_whatever_it_asks(mended, tmp_path, asks_for_
     count = "ask \"$HELLO\" '' /v1/messages/count_tokens"
     command = f'{ASK}\n{count}; ask "$HELLO"; {SOLVE}; [ ! -s /more ] || ask "$HELLO"'
     flags = ("--harness-params", json.dumps({"command": command}), f"--mount={more}:/more")
-    now = mended("command", lambda _: "Hi.", mend, NO_FILES, *flags)
+    now = mended("command", lambda _: "Hi.", mend, NO_FILES, *flags, expect=int(asks_for_more))
     if asks_for_more:
-        assert now["origin"] is None and "replay is not exact" in now["said"]
+        assert_no_verdict(now, "replay is not exact")
     else:
         assert_replayed(now)
 
@@ -252,9 +254,18 @@ def test_another_service_has_what_it_was_told(mended, env):
 
 
 @pytest.mark.slow
-def test_an_agent_with_no_model_is_run_again():
+def test_with_no_model_to_replay_only_the_oracle_is_run_again():
     write_task("a", solve=serving(), test=BROKEN)
     first = run_json("eval", "tasks")["run_dir"]
     write_task("a", solve=serving(), test=SERVED)
     [row] = run_json("eval", "tasks", "--from", first, "--dry-run")["tasks"]
-    assert (row["replay"], row["run"]) == (0, 1) and "no replies of a model" in row["why"]
+    assert (row["replay"], row["run"]) == (0, 1) and "live processes" in row["why"]
+
+    # Its files alone would pass. To count only those that do would drop only failures.
+    work = ("command", "--harness-params", json.dumps({"command": f"{SOLVE}; {serving()}"}))
+    first = Path(run_json("eval", "tasks", *work)["run_dir"])
+    write_task("a")
+    dry = run_json("eval", "tasks", *work, "--from", first, "--dry-run")
+    assert (dry["no_verdict"], dry["run"]) == (1, 0)
+    run("regrade", first, expect=1)
+    assert rewards(first) == {"a": [None]}

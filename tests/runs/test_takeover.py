@@ -78,7 +78,7 @@ def test_attempts_are_taken_in_their_order_and_each_only_once(model):
 
 
 @pytest.mark.slow
-def test_an_attempt_with_damaged_files_is_replayed_and_with_no_log_either_all_run_again(model):
+def test_an_attempt_with_damaged_files_is_replayed_and_with_no_log_either_has_no_verdict(model):
     for name in ("damaged", "lost"):
         write_task(name, test=BROKEN)
     first = model.evaluate("first", "--k=2")
@@ -87,9 +87,16 @@ def test_an_attempt_with_damaged_files_is_replayed_and_with_no_log_either_all_ru
         (first / f"trials/{name}/attempt-2/try-1/changes.tar.gz").write_text("?")
         write_task(name)
     model.attempts()
-    said = run(*model.words("second", "--k=2", "--from", first)).err
-    assert model.attempts() == {"lost": 2} and "lost is run again" in said
-    assert rewards(first.with_name("second")) == {"damaged": [1, 1], "lost": [1, 1]}
+    said = run(*model.words("second", "--k=2", "--from", first), expect=1).err
+    second = first.with_name("second")
+    assert model.attempts() == {} and "--from-same-tests" in said
+    assert rewards(second) == {"damaged": [1, 1], "lost": [1, None]}
+    assert run_json("resume", second, expect=1)["evaluated"] == 3
+
+    # Which tasks run again does not depend on which attempts could be regraded.
+    whole = model.evaluate("whole", "--k=2", "--from", second, "--from-same-tests")
+    assert model.attempts() == {"damaged": 2, "lost": 2}
+    assert rewards(whole) == {"damaged": [1, 1], "lost": [1, 1]}
 
 
 @pytest.mark.slow
@@ -133,7 +140,9 @@ def test_only_a_setting_that_the_agent_meets_makes_it_run_again(model):
     other_prices = '--model-params={"prices": {"input": 1, "output": 1}}'
     for flags, expected, cause in [
         ([other_prices, "--env=native", "--max-retries=9"], "take_over", ""),
+        (["--from-same-tests"], "take_over", ""),
         (["--verifier-timeout=5"], "regrade", ""),
+        (["--verifier-timeout=5", "--from-same-tests"], "run", "its tests have changed"),
         (["--override-memory-mb=99"], "run", "differs in override_memory_mb."),
         (['--model-params={"temperature": 1}'], "run", "differs in model_params.temperature."),
         (["--max-turns=3"], "run", "differs in harness_params.max_turns."),

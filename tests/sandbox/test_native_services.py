@@ -85,17 +85,12 @@ async def test_a_service_that_fills_the_disk_is_ended(backend, tmp_path, monkeyp
     assert attempt.fault.party is Party.AGENT and "10 MB of storage" in attempt.fault.message
 
 
-def test_a_regrade_counts_only_tests_that_need_no_other_service(backend, tmp_path):
-    services = {"main": {"volumes": ["data:/data"]}, "api": serving("42")}
-    solve = f"{fetch(8080, 'api')} > /data/answer"
-    tests = {"files": '[ "$(cat /data/answer)" = 42 ]', "live": "cat </dev/tcp/api/8080"}
-    for name in tests:
-        top = {"volumes": {"data": {}}}
-        compose_task(tmp_path / "set" / name, services, top, solve=solve, test=reward_if("false"))
-    run = evaluate("set", cwd=tmp_path)["run_dir"]
-    write_files(tmp_path / "set", {f"{n}/tests/test.sh": reward_if(t) for n, t in tests.items()})
+def test_files_alone_regrade_no_task_with_other_services(backend, tmp_path):
+    compose_task(tmp_path / "task", {"api": serving("42")}, solve=SOLVE, test=reward_if("false"))
+    run = evaluate("task", cwd=tmp_path)["run_dir"]
+    write_files(tmp_path / "task", {"tests/test.sh": reward_if("true")})
     done = tbench("regrade", run, cwd=tmp_path, expect=1)
-    assert (details(run, "files")["correct"], details(run, "live")["correct"]) == (True, None)
+    assert details(run, "task")["correct"] is None
     assert "may need its other services" in done.stdout + done.stderr
 
 

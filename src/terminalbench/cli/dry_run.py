@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from terminalbench.core.console import print_columns
 from terminalbench.reports.numbers import dollars
 from terminalbench.runs.executors import local_concurrency
-from terminalbench.runs.forecast import if_replays_differ, likely_cost, work_left
+from terminalbench.runs.forecast import likely_cost, work_left
 from terminalbench.runs.launch import CheckedRun, checked_series
 from terminalbench.runs.records import Json, add_costs
 from terminalbench.runs.series import PlannedRun, subject
@@ -17,7 +17,7 @@ from terminalbench.tasks.task import Task
 
 log = logging.getLogger(__name__)
 
-_WORK = ("take_over", "regrade", "replay", "run")
+_WORK = ("take_over", "regrade", "replay", "no_verdict", "run")
 
 
 async def describe(series: Sequence[PlannedRun], *, goes_on: bool, as_json: bool) -> None:
@@ -53,7 +53,6 @@ def _forecast(run: CheckedRun) -> Json:
     return forecast | {
         **{name: totals[name] for name in _WORK},
         "cost_usd": likely_cost(run, work),
-        "cost_if_replays_differ_usd": likely_cost(run, if_replays_differ(work)),
     }
 
 
@@ -82,12 +81,15 @@ def _print(forecast: Json, setup: RunSetup) -> None:
         elif cost is None:
             lines.append("The cost is unknown: no earlier attempt of this agent and model has one.")
         if replays := forecast["replay"]:
-            more = forecast["cost_if_replays_differ_usd"]
             lines += [
                 f"Would also replay {replays} whose files are not enough, with no model call.",
-                "Where a replay differs, that task's attempts are run again"
-                + (f", for up to about {dollars(more)} more." if more else "."),
+                "An attempt whose replay differs would have no verdict.",
             ]
+        if lost := forecast["no_verdict"]:
+            lines.append(
+                f"Would give no verdict to {lost} that cannot be regraded. "
+                "With --from-same-tests, each task whose tests changed is run again."
+            )
     print(*lines, sep="\n", flush=True)
 
 

@@ -155,6 +155,8 @@ class RunConfig(TrialConfig):
         Effect.PLAN)
     from_any_address: bool = setting(False, switch, "results --from-any-address",
         "with --from: the model of this name at another address was the same one", Effect.PLAN)
+    from_same_tests: bool = setting(False, switch, "results --from-same-tests",
+        "with --from: regrade nothing, and run each task again whose tests changed", Effect.PLAN)
     fail_under: float | None = setting(None, fraction, "results --fail-under X",
         "exit with 1 below this accuracy (default: 0, and 1 for one TaskSpec file)", Effect.NONE)
     progress: str = setting("auto", text, "results --progress MODE",

@@ -20,6 +20,7 @@ _FOR_ALL = (
     "run_id",
     "from_runs",
     "from_any_address",
+    "from_same_tests",
     "shard",
     "progress",
 )

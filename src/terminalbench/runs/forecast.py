@@ -6,30 +6,24 @@ from statistics import fmean
 
 from terminalbench.runs.launch import CheckedRun
 from terminalbench.runs.regrade.awaiting import finished_try
-from terminalbench.runs.regrade.choice import why_replay
+from terminalbench.runs.regrade.choice import foreseen_work
 from terminalbench.runs.run_controls import subject_of
 from terminalbench.runs.scheduler import pending_slots
 from terminalbench.runs.store import RunStore
 
 
 def work_left(run: CheckedRun) -> dict[str, Counter[str]]:
-    """By task, how many attempts it would `take_over`, `regrade` from files, `replay` and `run`."""
+    """By task, how many attempts it would `take_over` and `run`, and each `foreseen_work`."""
     counts = {task.id: run.takeover.count(task.id) for task in run.plan.tasks}
     if run.earlier:
         pending = Counter(task_id for task_id, _ in pending_slots(run.earlier))
         for task in run.setup.tasks.tasks:
             due = filter(None, map(finished_try, run.earlier.awaiting(task.id)))
-            counts[task.id] = Counter("replay" if why_replay(task, t) else "regrade" for t in due)
+            counts[task.id] = Counter(foreseen_work(run.plan, task, one) for one in due)
             counts[task.id]["take_over"] = run.plan.k - pending[task.id]
     for count in counts.values():
         count["run"] = run.plan.k - count.total()
     return counts
-
-
-def if_replays_differ(work: dict[str, Counter[str]]) -> dict[str, Counter[str]]:
-    """By task, how many more attempts it would then `run`."""
-    at_risk = ((name, count) for name, count in work.items() if count["replay"])
-    return {name: Counter(run=count["replay"] + count["regrade"]) for name, count in at_risk}
 
 
 def likely_cost(run: CheckedRun, work: dict[str, Counter[str]]) -> float | None:

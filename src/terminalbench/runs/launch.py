@@ -37,7 +37,7 @@ from terminalbench.runs.takeover import Takeover, choose_takeover
 log = logging.getLogger(__name__)
 
 _FREE = [
-    *("results_dir", "from_runs", "from_any_address"),
+    *("results_dir", "from_runs", "from_any_address", "from_same_tests"),
     *(n for n, one in settings_of(RunConfig).items() if one.effect is Effect.NONE),
 ]
 """The settings in which an experiment may differ from the runs that it goes on with."""
@@ -166,7 +166,7 @@ async def _note_takeover(run: CheckedRun, store: RunStore) -> None:
             counts += taken
             await pins.change_in(task)
     store.log("taken-over", **counts)
-    numbers = (counts["take_over"], counts["regrade"], counts["replay"])
+    numbers = (counts["take_over"], counts["regrade"] + counts["no_verdict"], counts["replay"])
     said = "%s: %d taken over, %d to regrade, %d to replay, %d to run."
     log.info(said, store.directory, *numbers, store.total - counts.total())
     by_cause = defaultdict(list)

@@ -69,6 +69,11 @@ class Plan:
         return int(self.options["k"])
 
     @property
+    def is_fixed_script(self) -> bool:
+        """Whether its agent does the same in every attempt, and so gains nothing by a second."""
+        return self.options["harness"].removeprefix("harbor:") in ("oracle", "nop")
+
+    @property
     def config(self) -> RunConfig:
         return self.config_with({})
 

@@ -1,7 +1,8 @@
 """This chooses the attempts that a new run takes over from earlier ones. It reads no reward.
 
 To run an attempt again is to give it a second chance. So a run's attempts at a task are taken in
-their order and all alike, and how each is regraded is settled before any test runs.
+their order and all alike. Whether one can be regraded depends on what its agent did, so one that
+cannot keeps its place, and has no verdict.
 """
 
 from collections import Counter
@@ -15,7 +16,8 @@ from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.plan import Plan, PlannedTask
 from terminalbench.runs.records import Try, last_finished, repeat_verdict
-from terminalbench.runs.regrade.choice import foreseen_refusal, why_replay
+from terminalbench.runs.regrade.choice import foreseen_work
+from terminalbench.runs.regrade.files import why_replay
 from terminalbench.runs.run_controls import differing_controls
 from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.runs.sources import SourceRun
@@ -35,13 +37,12 @@ class Offer:
     """The run that began it, and its number there. Copies of one attempt have the same."""
     is_finished: bool
     """One that is not keeps its place, and is tried again as `resume` would."""
-    needs_regrading: bool = False
-    needs_replay: bool = False
-    """Its files are not enough to regrade it."""
+    work: str = "take_over"
+    """Or else what `foreseen_work` says."""
 
     @property
-    def work(self) -> str:
-        return "replay" if self.needs_replay else "regrade" if self.needs_regrading else "take_over"
+    def needs_regrading(self) -> bool:
+        return self.work != "take_over"
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Takeover:
                 target = folder / place / attempt_path((task.id, number))
                 copies = offer.store.copy_attempt((task.id, offer.number), target)
                 last = None if offer.needs_regrading else last_finished(copies)
-                if last and last.gradings[-1][1].task_digest != task.digest:
+                if last and _graded_for(last) != task.digest:
                     repeat_verdict(last, task.digest)
 
 
@@ -103,7 +104,7 @@ async def choose_takeover(
         offers: list[Offer] = []
         for one in earlier[task.id]:
             try:
-                offers += _offers(one, task, setup.backends[task.id].label, images)
+                offers += _offers(one, task, plan, setup.backends[task.id].label, images)
             except _Unusable as refusal:
                 takeover.refusals[task.id] = str(refusal)
         takeover.offers[task.id] = _distinct(offers)[: plan.k]
@@ -126,7 +127,7 @@ def _edited_file(setup: RunSetup, store: RunStore) -> str | None:
 
 
 def _offers(
-    earlier: _Earlier, task: Task, backend: str, images: Sequence[str | None]
+    earlier: _Earlier, task: Task, plan: Plan, backend: str, images: Sequence[str | None]
 ) -> list[Offer]:
     """Raises `_Unusable`."""
     store, offers = earlier.source.store, []
@@ -143,18 +144,31 @@ def _offers(
                 raise _Unusable("its image has changed")
             pairs = zip(images[1:], seen.verifier_images or (), strict=False)
             must_regrade |= any(now not in (None, was) for now, was in pairs)
-            must_regrade |= record.task_digest != earlier.planned.digest
             finished[number] = last
         origin = tries[0].origin
         identity = (origin.uid, origin.attempt) if origin else (store.plan.uid, number)
         offers.append(Offer(store, number, identity, is_finished))
-    if not must_regrade:
-        return offers
-    for last in finished.values():
-        if cause := foreseen_refusal(store.plan, task, last):
-            raise _Unusable(f"its tests have changed, and an attempt cannot be regraded: {cause}")
-    replayed = {number for number, last in finished.items() if why_replay(task, last)}
-    return [replace(o, needs_regrading=True, needs_replay=o.number in replayed) for o in offers]
+    stale = {n for n, last in finished.items() if _graded_for(last) != earlier.planned.digest}
+    was_regraded = any(last.gradings[-1][1].conditions.regraded for last in finished.values())
+    if plan.config.from_same_tests and (must_regrade or stale or was_regraded):
+        raise _Unusable("its tests have changed")
+    due = {offer.number for offer in offers} if must_regrade else stale
+    graded = {number: last for number, last in finished.items() if number in due}
+    if plan.is_fixed_script:
+        for last in graded.values():
+            if cause := why_replay(task, last):
+                raise _Unusable(f"its tests have changed, and {cause}")
+    return [
+        replace(offer, work=foreseen_work(store.plan, task, graded.get(offer.number)))
+        if offer.number in due
+        else offer
+        for offer in offers
+    ]
+
+
+def _graded_for(last: Try) -> str:
+    """The digest of the task's version that last gave it a grading."""
+    return last.gradings[-1][1].task_digest
 
 
 def _begun(store: RunStore, task_id: str) -> Iterator[tuple[int, list[Try]]]:

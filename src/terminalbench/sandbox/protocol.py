@@ -311,13 +311,6 @@ class Sandbox(Protocol):
 
 
 @runtime_checkable
-class StopsServices(Protocol):
-    """Such a sandbox can end its task's other services, and go on without them."""
-
-    async def stop_services(self) -> None: ...
-
-
-@runtime_checkable
 class TracksEntrypoint(Protocol):
     """Such a sandbox knows which files its entrypoint made before `mark`."""
 

@@ -5,7 +5,6 @@ They wait outside `trials`, so no verdict of the old tests ever counts, however 
 
 import logging
 import shutil
-from collections import Counter
 from itertools import takewhile
 from pathlib import Path
 
@@ -13,13 +12,18 @@ from terminalbench.core.aio import for_each
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.plan import Plan
 from terminalbench.runs.records import Try, last_finished, numbered, write_result
-from terminalbench.runs.regrade.choice import NotRegraded, grade_again
+from terminalbench.runs.regrade.choice import NotRegraded, grade_again, withdrawn
 from terminalbench.runs.setup import RunSetup
 from terminalbench.runs.store import AWAITING, RunStore
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import CONSEQUENCES, Blame
 
 log = logging.getLogger(__name__)
+
+_NO_VERDICT = (
+    "%s has no verdict for %s. %s. To run only that again would give it a second chance. "
+    "For a whole score, add --from-same-tests, which runs each task again whose tests changed."
+)
 
 
 async def regrade_awaiting(setup: RunSetup, store: RunStore) -> str | None:
@@ -28,34 +32,18 @@ async def regrade_awaiting(setup: RunSetup, store: RunStore) -> str | None:
     if not root.is_dir():
         return None
     due = [(task, folder) for task in setup.tasks.tasks for folder in store.awaiting(task.id)]
-    left = Counter(task.id for task, _ in due)
-    refused: dict[str, str] = {}
     stopped: list[str] = []
 
     async def work(item: tuple[Task, Path]) -> None:
         task, folder = item
-        try:
-            if task.id not in refused and (
-                fault := await _regrade(setup, store.plan, task, folder)
-            ):
-                stopped.append(
-                    f"An attempt at {task.id} could not be regraded: {fault.message}\n"
-                    f"Resume to try again. To run its attempts anew, first remove {folder.parent}."
-                )
-                return
-        except NotRegraded as refusal:
-            refused[task.id] = str(refusal)
-        left[task.id] -= 1
-        if left[task.id]:
-            return
-        if task.id in refused:  # All of them, or only some would get a second chance.
-            cause = setup.settings.redactor.text(refused[task.id])
-            log.warning("%s is run again, since an attempt cannot be regraded: %s.", task.id, cause)
-            folder.parent.rename(dropped := root / f".{folder.parent.name}")
-            shutil.rmtree(dropped)
-        else:
-            for one in store.awaiting(task.id):
-                store.admit((task.id, int(one.name.removeprefix("attempt-"))), one)
+        slot = (task.id, int(folder.name.removeprefix("attempt-")))
+        if fault := await _regrade(setup, store.plan, task, folder):
+            stopped.append(
+                f"An attempt at {task.id} could not be regraded: {fault.message}\n"
+                "Resume to try again, or start anew with --from-same-tests."
+            )
+        elif folder.is_dir():
+            store.admit(slot, folder)
 
     await for_each(takewhile(lambda _: not stopped, due), work, local_concurrency(setup))
     if stopped:
@@ -80,7 +68,15 @@ async def _regrade(setup: RunSetup, plan: Plan, task: Task, folder: Path) -> Bla
         return setup
 
     for _ in range(setup.config.max_retries + 1):
-        place, graded = await grade_again(setup, plan, task, original, with_agent)
+        try:
+            place, graded = await grade_again(setup, plan, task, original, with_agent)
+        except NotRegraded as refusal:
+            if plan.is_fixed_script:
+                folder.rename(dropped := folder.with_name(f".{folder.name}"))
+                shutil.rmtree(dropped)
+                return None
+            place, graded = withdrawn(original, setup.settings.redactor.text(str(refusal)))
+            log.warning(_NO_VERDICT, task.id, folder.name, graded.reason)
         if not (graded.fault and graded.is_unfinished):
             write_result(place, graded, setup.settings.redactor)
             return None

@@ -1,14 +1,17 @@
 """This chooses how a stored try is graded again. It reads no reward."""
 
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from pathlib import Path
 
+from terminalbench.core.errors import Party
 from terminalbench.runs.plan import Plan
-from terminalbench.runs.records import Try
-from terminalbench.runs.regrade.files import grade_files, missing_from_copy, obstacle
+from terminalbench.runs.records import Try, next_numbered
+from terminalbench.runs.regrade.files import grade_files, why_replay
 from terminalbench.runs.regrade.replay import NotReplayed, replay, replay_obstacle
 from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.tasks.task import Task
+from terminalbench.trial.outcome import Blame
 from terminalbench.trial.record import TrialRecord
 from terminalbench.trial.snapshot import NotRestored
 
@@ -20,15 +23,28 @@ class NotRegraded(Exception):
         super().__init__(f"{of_files.rstrip('.')}; and {of_replay}")
 
 
-def why_replay(task: Task, original: Try) -> str | None:
-    """Why its files are not enough."""
-    return obstacle(task, original) or missing_from_copy(task, original)
+def foreseen_work(plan: Plan, task: Task, original: Try | None) -> str:
+    """`regrade` from its files, `replay`, or `no_verdict` if neither is worth beginning."""
+    if not (original and why_replay(task, original)):
+        return "regrade"
+    return "no_verdict" if replay_obstacle(plan, original) else "replay"
 
 
-def foreseen_refusal(plan: Plan, task: Task, original: Try) -> NotRegraded | None:
-    if (cause := why_replay(task, original)) and (other := replay_obstacle(plan, original)):
-        return NotRegraded(cause, other)
-    return None
+def withdrawn(original: Try, cause: str) -> tuple[Path, TrialRecord]:
+    """The folder and the record of a grading that takes its verdict away.
+
+    As a fault of the verifier, it is due at the next regrade and is not paid for again.
+    """
+    fault = Blame(Party.VERIFIER, f"Its task has changed, and it cannot be regraded: {cause}")
+    return next_numbered(original.folder, "regrade"), replace(
+        original.gradings[-1][1],
+        reward=None,
+        raw_reward=None,
+        rewards={},
+        fault=fault,
+        reason=fault.message,
+        steps=(),
+    )
 
 
 async def grade_again(

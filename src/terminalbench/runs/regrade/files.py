@@ -1,5 +1,6 @@
 """This grades a stored try again, by putting the agent's files into a new sandbox."""
 
+import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -7,8 +8,10 @@ from terminalbench.agents.protocol import attempt
 from terminalbench.core.errors import Fault, Party
 from terminalbench.runs.records import Try, next_numbered
 from terminalbench.runs.setup import TrialSetup
-from terminalbench.sandbox.protocol import StopsServices
-from terminalbench.tasks.task import Artifact, Hook, Task
+from terminalbench.sandbox.census import not_ours
+from terminalbench.sandbox.launch import KEEP_ALIVE
+from terminalbench.sandbox.protocol import Sandbox, TracksEntrypoint
+from terminalbench.tasks.task import Task
 from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.outcome import Blame, StopReason
 from terminalbench.trial.record import TrialRecord
@@ -38,13 +41,20 @@ class _Restorer:
         return StopReason.COMPLETED
 
     async def _restore(self, trial: Trial) -> None:
-        if trial.task.environment.compose:
-            # Their state is not kept, so the tests must not mistake new ones for the agent's.
-            if not isinstance(trial.sandbox, StopsServices):
-                raise NotRestored("only the native sandbox can go on without its other services.")
-            await trial.sandbox.stop_services()
+        if trial.sandbox.facts.starts_service and await _entrypoint_has_state(trial.sandbox):
+            raise NotRestored("what the task's entrypoint made, or still runs, is not kept.")
         files = await ChangedFiles.stored_in(self.original.folder, trial.settings.redactor.passed)
         await files.restore(trial.sandbox, trial.task)
+
+
+async def _entrypoint_has_state(sandbox: Sandbox) -> bool:
+    """A new entrypoint may make other files, and its servers know nothing of the agent."""
+    running = not_ours(await sandbox.processes(), sandbox.facts.tools)
+    if not isinstance(sandbox, TracksEntrypoint) or set(running) - {*map(" ".join, KEEP_ALIVE)}:
+        return True
+    with tempfile.TemporaryFile() as unused:
+        made = await sandbox.changes_since_start(unused, 0)
+    return bool(made.files) or not made.complete
 
 
 async def grade_files(setup: TrialSetup, task: Task, original: Try) -> tuple[Path, TrialRecord]:
@@ -65,35 +75,25 @@ async def grade_files(setup: TrialSetup, task: Task, original: Try) -> tuple[Pat
     )
 
 
-def obstacle(task: Task, original: Try) -> str | None:
-    """Why the tests cannot be run on a copy at all."""
+def why_replay(task: Task, original: Try) -> str | None:
+    """Why a copy of its files is not all that the tests would have found."""
     if _failure_before_tests(original):
         return None
     if len(task.steps) > 1:
         return "it has several steps, and only the files after the last are kept"
     [step], compose = task.steps, task.environment.compose
-    parts: list[Artifact | Hook] = [*step.artifacts, *step.verifier.collect]
-    if compose and any(part.service not in (None, compose.service) for part in parts):
-        return "it collects from its other services, whose state is not kept"
+    if compose and len(compose.services) > 1:
+        return "the tests may need its other services, whose state is not kept"
     if step.verifier.shell == "agent":
         return "its tests run in the agent's live shell, which is not kept"
     changes = original.gradings[0][1].changes
     if not changes or not changes.kept:
         return "its changed files were not kept; see --keep-changes-mb"
-    return None
-
-
-def missing_from_copy(task: Task, original: Try) -> str | None:
-    """What a copy lacks, for want of which the tests could fail."""
-    if _failure_before_tests(original):
-        return None
-    if (changes := original.gradings[0][1].changes) and changes.processes:
+    if changes.processes:
         running = ", ".join(line[:60] for line in changes.processes[:3])
         return f"the tests may need live processes, which are not kept: {running}"
     if original.gradings[0][1].conditions.installed_files:
         return "the tests may need what the agent's set-up installed, which is not kept"
-    if (compose := task.environment.compose) and len(compose.services) > 1:
-        return "the tests may need its other services, whose state is not kept"
     return None
 
 

@@ -1,6 +1,6 @@
 """This applies corrected tests to the work of a run's agents, with no model call."""
 
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,12 +14,10 @@ from terminalbench.runs.plan import PlannedTask, plan_task, regraded_plan
 from terminalbench.runs.records import (
     Try,
     last_finished,
-    next_numbered,
     repeat_verdict,
     write_result,
 )
-from terminalbench.runs.regrade.choice import NotRegraded, grade_again, why_replay
-from terminalbench.runs.regrade.files import grade_files, obstacle
+from terminalbench.runs.regrade.choice import NotRegraded, grade_again, withdrawn
 from terminalbench.runs.regrade.replay import NotReplayed
 from terminalbench.runs.rows import Row
 from terminalbench.runs.run import refuse_changed_setup, write_outputs
@@ -28,9 +26,7 @@ from terminalbench.runs.store import RunStore
 from terminalbench.runs.task_digests import agent_digest
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
-from terminalbench.trial.outcome import Blame
 from terminalbench.trial.record import TrialRecord
-from terminalbench.trial.snapshot import NotRestored
 
 
 @dataclass(frozen=True)
@@ -117,17 +113,6 @@ def _is_due(row: Row, task: Task) -> bool:
     return row.task_digest != task.digest or bool(row.fault and row.fault.party is Party.VERIFIER)
 
 
-async def _passing_files(
-    setup: TrialSetup, task: Task, original: Try
-) -> tuple[Path, TrialRecord] | None:
-    """A pass without the processes is a pass, but a failure may be only for want of them."""
-    if why_replay(task, original) and not obstacle(task, original):
-        with suppress(NotRestored):
-            folder, graded = await grade_files(setup, task, original)
-            return (folder, graded) if graded.correct else None
-    return None
-
-
 async def _regrade(
     setup: TrialSetup,
     store: RunStore,
@@ -153,9 +138,7 @@ async def _regrade(
     else:
         cause = redactor.text(outcome)
         if row.correct is not None:
-            write_result(
-                next_numbered(original.folder, "regrade"), _withdrawn(original, cause), redactor
-            )
+            write_result(*withdrawn(original, cause), redactor)
     after = store.refresh(slot)
     assert after
     store.log("regraded", task=task.id, attempt=row.attempt, reward=after.reward)
@@ -170,19 +153,5 @@ async def _graded(
     try:
         folder, graded = await grade_again(setup, store.plan, task, original, with_agent)
     except NotRegraded as refusal:
-        return await _passing_files(setup, task, original) or str(refusal)
+        return str(refusal)
     return graded.fault.message if graded.fault and graded.is_unfinished else (folder, graded)
-
-
-def _withdrawn(original: Try, cause: str) -> TrialRecord:
-    """As a fault of the verifier, it is due at the next regrade and is not paid for again."""
-    fault = Blame(Party.VERIFIER, f"Its task has changed, and it cannot be regraded: {cause}")
-    return replace(
-        original.gradings[-1][1],
-        reward=None,
-        raw_reward=None,
-        rewards={},
-        fault=fault,
-        reason=fault.message,
-        steps=(),
-    )

@@ -82,7 +82,8 @@ def retry_config(
     """The stored run's settings, less those that were about its other tasks or its own model."""
     plan, options = start.run.plan, start.run.plan.options
     dropped = {name for name, one in SETTINGS.items() if one.effect is Effect.SELECTION}
-    dropped |= {"k", "run_id", "from_runs", "from_any_address", "executor", "fail_under"}
+    dropped |= {"k", "run_id", "executor", "fail_under"}
+    dropped |= {"from_runs", "from_any_address", "from_same_tests"}
     is_another = model not in (None, options["model"])
     if is_another:
         dropped.add("model_params")
@@ -115,7 +116,11 @@ async def retry(
         if output:
             parent, name = output.parent, output.name
         fill = partial(keep_stored_attempt, start.folder)
-        with RunStore.create(parent, name, plan, setup.settings.redactor.keys_only, fill) as store:
+        redactor, flag = (
+            setup.settings.redactor.keys_only,
+            "--output" if output else "--results-dir",
+        )
+        with RunStore.create(parent, name, plan, redactor, fill, flag) as store:
             [ending] = await execute([Run(setup, LocalExecutor(setup), store)], watch)
             return ending
 
