@@ -223,9 +223,9 @@ def task_with_entrypoint(folder, then):
     )
 
 
-async def test_what_an_entrypoint_made_is_forked(native, tmp_path):
+async def test_what_an_entrypoint_made_is_forked(backend, tmp_path):
     task = task_with_entrypoint(tmp_path / "task", 'exec "$@"')
-    async with pool_of(native, task, results_dir=tmp_path / "logs") as pool:
+    async with pool_of(backend, task, results_dir=tmp_path / "logs") as pool:
         first = await pool.reset("task")
         shown = (await first.run("ls; cat key")).output
         shared = await first.fork()
@@ -237,8 +237,8 @@ async def test_what_an_entrypoint_made_is_forked(native, tmp_path):
             assert "/app/same" not in (each.directory / "changes.json").read_text()
 
 
-async def test_an_entrypoint_that_runs_on_must_repeat_its_files(native, tmp_path):
-    async with pool_of(native, task_with_entrypoint(tmp_path / "task", "sleep 99")) as pool:
+async def test_an_entrypoint_that_runs_on_must_repeat_its_files(backend, tmp_path):
+    async with pool_of(backend, task_with_entrypoint(tmp_path / "task", "sleep 99")) as pool:
         episode = await pool.reset("task")
         with pytest.raises(tb.ForkError, match="differ in /app/at"):
             await episode.fork()

@@ -18,6 +18,9 @@ from terminalbench.tasks.tree import Tree
 class HarborSandbox(RemoteSandbox):
     """This adds what follows from having no container of our own around the agent."""
 
+    # The service has started the image's entrypoint before we can list a file.
+    changes_since_start = None  # type: ignore[assignment]
+
     def __init__(self, provider: HarborProvider) -> None:
         super().__init__(provider, None)
         self._harbor = provider

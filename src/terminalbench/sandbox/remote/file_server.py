@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Literal
 
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
@@ -55,6 +55,8 @@ _NOT_ON_DISK = ("/dev", "/proc", "/sys", MOUNT, BUNDLE_MOUNT)
 _UNLISTED = (*_NOT_ON_DISK, AGENT_HOME, f"{SHARED_MEMORY}/{SCRATCH_PREFIX}*")
 # The daemon mounts these, and touches them when the network changes or gains a container.
 _NETWORK_FILES = ("/etc/hostname", "/etc/hosts", "/etc/resolv.conf")
+Moment = Literal["start", "mark"]
+"""Changes are counted from one of these. Only a sandbox with an entrypoint has the first."""
 
 
 class FileServerLost(Exception):
@@ -191,8 +193,8 @@ class RemoteFiles:
         self._file_server, self._diagnose = FileServer(starter, is_stopped), diagnose
         self._foreign = foreign
         self._skipped = (*_UNLISTED, *foreign)
-        self._baseline: PathBaseline | None = None
-        self._network_changed = False
+        self._baselines: dict[Moment, PathBaseline] = {}
+        self._network_changed: set[Moment] = set()
 
     async def ping(self) -> None:
         await self._ask("true")
@@ -231,33 +233,36 @@ class RemoteFiles:
         _, data = await self._ask("download", path, limit, size, file_only or "", limit=size)
         return await asyncio.to_thread(archives.unpack, data, posixpath.basename(path), limit)
 
-    async def take_baseline(self, known: Path | None = None) -> None:
+    async def take_baseline(self, moment: Moment, known: Path | None = None) -> None:
         """`known` is where the list of this container's paths is kept, for others like it."""
         if known and known.exists():
-            self._baseline = PathBaseline(await self.now(), known.read_bytes())
+            baseline = PathBaseline(await self.now(), known.read_bytes())
             await asyncio.sleep(_CLOCK_TICK)
         else:
-            self._baseline = await asyncio.to_thread(PathBaseline.of, await self._list_paths(""))
+            baseline = await asyncio.to_thread(PathBaseline.of, await self._list_paths(""))
             if known:
                 known.parent.mkdir(parents=True, exist_ok=True)
-                publish(known, self._baseline.packed)
-        self._network_changed = False
+                publish(known, baseline.packed)
+        self._baselines[moment] = baseline
+        self._network_changed.discard(moment)
 
     def forget_network_files(self) -> None:
-        self._network_changed = True
+        self._network_changed.update(self._baselines)
 
-    async def changes(self, archive: IO[bytes], limit: int, created: float) -> Changes:
+    async def changes(
+        self, moment: Moment, archive: IO[bytes], limit: int, created: float
+    ) -> Changes:
         """`created` is a time before the container was made, by the daemon's clock."""
-        if self._baseline is None:
+        if (baseline := self._baselines.get(moment)) is None:
             raise RuntimeError("Call take_baseline() first.")
-        words = ("list_overlay", created, self._baseline.time, MAX_LISTING, *self._skipped)
+        words = ("list_overlay", created, baseline.time, MAX_LISTING, *self._skipped)
         failed, listing = await self._ask(*words, limit=MAX_LISTING)
-        found = None if failed else await asyncio.to_thread(compare, self._baseline, listing)
+        found = None if failed else await asyncio.to_thread(compare, baseline, listing)
         if found is None:
-            listing = await self._list_paths(self._baseline.time)
-            found = await asyncio.to_thread(compare, self._baseline, listing)
+            listing = await self._list_paths(baseline.time)
+            found = await asyncio.to_thread(compare, baseline, listing)
         assert found
-        ignored = _NETWORK_FILES if self._network_changed else ()
+        ignored = _NETWORK_FILES if moment in self._network_changed else ()
         files = tuple(change for change in found.changes if change.path not in ignored)
         # A mount cannot be put back from an archive.
         restorable = found.complete and not any(file.path in _NETWORK_FILES for file in files)

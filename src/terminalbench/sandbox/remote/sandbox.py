@@ -29,9 +29,10 @@ from terminalbench.sandbox.protocol import (
     SealedProcess,
     Sink,
     Stamp,
+    TracksEntrypoint,
 )
 from terminalbench.sandbox.remote import archives
-from terminalbench.sandbox.remote.file_server import RemoteFiles
+from terminalbench.sandbox.remote.file_server import Moment, RemoteFiles
 from terminalbench.sandbox.remote.framing import new_delimiter
 from terminalbench.sandbox.remote.process import KILLED, RemoteProcess, Unstarted, for_relay
 from terminalbench.sandbox.remote.provider import (
@@ -118,6 +119,8 @@ class RemoteSandbox:
                 await self.upload(files, folder)
             if found := await remote_files.download(TESTS_DIR, _MAX_IMAGE_TESTS):
                 self._image_tests = found.files
+            if launch.service and isinstance(self, TracksEntrypoint):
+                await remote_files.take_baseline("start")
         except Fault as fault:  # No agent has acted yet.
             party = Party.SANDBOX if fault.party is Party.AGENT else fault.party
             message = f"The sandbox did not start. {fault.message} {self._said.text()}".strip()
@@ -233,11 +236,18 @@ class RemoteSandbox:
     async def mark(self) -> None:
         digest = self._layout and hashlib.sha256(self._layout.encode()).hexdigest()[:32]
         await self._remote_files[None].take_baseline(
-            cache_dir() / "docker" / "paths" / digest if digest else None
+            "mark", cache_dir() / "docker" / "paths" / digest if digest else None
         )
 
     async def changes(self, archive: IO[bytes], limit: int) -> Changes:
-        found = await self._remote_files[None].changes(archive, limit, self._sidecar.agent_created)
+        return await self._changes("mark", archive, limit)
+
+    async def changes_since_start(self, archive: IO[bytes], limit: int) -> Changes:
+        return await self._changes("start" if self.facts.starts_service else "mark", archive, limit)
+
+    async def _changes(self, moment: Moment, archive: IO[bytes], limit: int) -> Changes:
+        created = self._sidecar.agent_created
+        found = await self._remote_files[None].changes(moment, archive, limit, created)
         if self._guard:
             await self._guard.confirm(self, found, archive)
         self._agent_container()

@@ -26,6 +26,8 @@ async def capture(rollout: Rollout, seconds: float) -> Snapshot:
     """The rollout must be held, with `seconds` used. The files are read only for a replay."""
     trial, now = rollout.trial, time.time()
     sandbox, task, shell = trial.sandbox, trial.task, None
+    if sandbox.facts.starts_service and not isinstance(sandbox, TracksEntrypoint):
+        raise ForkError(f"{trial.backend.name} cannot tell which files an entrypoint has made")
     if not rollout.stop_reason and await (terminal := await trial.terminal()).until_prompt():
         shell, lines = await asyncio.gather(
             shell_state.save(terminal, sandbox), sandbox.processes()
@@ -70,7 +72,7 @@ async def with_files(snapshot: Snapshot, rollout: Rollout) -> Snapshot:
         return snapshot
     trial, of_entrypoint = rollout.trial, frozenset[str]()
     files, changes = await changed_files(trial)
-    if trial.sandbox.facts.starts_service and isinstance(trial.sandbox, TracksEntrypoint):
+    if trial.sandbox.facts.starts_service:
         with tempfile.TemporaryFile(dir=trial.directory) as unused:
             later = (await trial.sandbox.changes(unused, 0)).files
         of_entrypoint = frozenset({one.path for one in changes} - {one.path for one in later})
@@ -78,7 +80,7 @@ async def with_files(snapshot: Snapshot, rollout: Rollout) -> Snapshot:
 
 
 async def changed_files(trial: Trial) -> tuple[ChangedFiles, tuple[Change, ...]]:
-    """They include what the entrypoint made, where the sandbox can tell."""
+    """They include what the entrypoint made."""
     sandbox = trial.sandbox
     read = sandbox.changes_since_start if isinstance(sandbox, TracksEntrypoint) else sandbox.changes
     with tempfile.TemporaryFile(dir=trial.directory) as archive:
