@@ -263,6 +263,26 @@ def test_a_python_agents_parallel_conversations_are_replayed_in_their_order(stor
     assert {one.messages[-1]["content"] for one in again["requests"]} == {"wrote four\n", "42\n"}
 
 
+def test_a_replayed_command_waits_for_one_that_had_ended_before_it(store, retry, tmp_path):
+    # While the left side dawdles outside the sandbox, nothing there shows that it has work to do.
+    running = "            shown = "
+    dawdles = f"            await asyncio.sleep(0.3 * (side == 'left'))\n{running}"
+    (tmp_path / "slow_team.py").write_text(AGENT.replace(running, dawdles))
+    answers = {"left": "printf 4 >> answer; echo four", "right": "echo 2 >> answer; echo two"}
+    asked = {"four\n": threading.Event(), "two\n": threading.Event()}
+    waits_for = {"right": "four\n", "four\n": "two\n"}
+
+    def script(messages):
+        if (text := messages[-1]["content"]) in asked:
+            asked[text].set()
+        if text in waits_for:
+            asked[waits_for[text]].wait(30)
+        return answers.get(text, "Done.")
+
+    again = retry(store("slow_team.py:Team", script), 2, lambda _: "Done.")
+    assert (again["reward"], again["flags"]) == (1, [])
+
+
 @pytest.mark.slow
 def test_a_retry_is_resumed_as_one_when_the_stored_run_is_gone(store, retry, cli):
     run = store("tools", [bash("echo 42 > answer"), "Done."])

@@ -1,7 +1,8 @@
 """This answers an agent's requests with the stored replies, until the live model takes over.
 
 Each request is matched with the next stored one of some conversation, and checked against it.
-Replies go out in the stored order, and no request reaches the live model before the last has.
+Replies go out in the stored order, each after the commands that had ended before it.
+No request reaches the live model before the last reply has gone out.
 In a whole replay none ever does, and each step of the task must end as it did.
 """
 
@@ -33,6 +34,7 @@ ADVICE = "To go on all the same, add --allow-differences."
 
 _GRACE = 10
 """Seconds that a request may come later than twice its stored time."""
+_BETWEEN_LOOKS = 0.01
 _MAX_FLAGS = 5
 _OWN_ENDINGS = (StopReason.COMPLETED, StopReason.ERROR, StopReason.SHELL_EXITED)
 _PORTABLE_ID = re.compile(r"[A-Za-z0-9_-]{1,40}")
@@ -89,6 +91,8 @@ class Replayer:
         self._transcript = self._new_transcript()
         self._awaited: StoredTurn | None = None
         """The replayed turn whose output the agent has yet to report."""
+        self._latest: tuple[StoredTurn, float] | None = None
+        """The turn that was replayed last, and when."""
         self.difference: str | None = None
         """The first that stopped it."""
         self.obstacle: str | None = None
@@ -254,9 +258,32 @@ class Replayer:
         except TimeoutError:
             self._skip([one for one in earlier if one in self._due], "The agent went on")
 
+    async def _await_other_conversations(self, turn: StoredTurn) -> None:
+        """Their commands get the lead that they had. A conversation's next request ends them."""
+        for other in [] if self._plan.stored.types else [*self._open]:
+            before = other.follows
+            if not before or before is turn.follows or not self._was_replayed(before):
+                continue
+            if other.task_step != turn.task_step or other.failure:
+                continue
+            if other.step and other.asked.passed <= turn.answered.passed:
+                took = other.asked.passed - before.answered.passed
+                if not await self._comes(other, timers.running_time() + 2 * took + _GRACE):
+                    self._differs(f"Turn {before.number} did not end before turn {turn.number}.")
+            elif self._latest and self._latest[0] is before:
+                lead = turn.answered.passed - before.answered.passed
+                await self._comes(other, self._latest[1] + lead)
+
+    async def _comes(self, request: StoredTurn, until: float) -> bool:
+        while request in self._open and timers.running_time() < until:
+            await asyncio.sleep(_BETWEEN_LOOKS)
+        return request not in self._open
+
     async def _replay(self, turn: StoredTurn, request: Request, arrival: float) -> Reply:
         reply = self._reply(turn, request)
+        await self._await_other_conversations(turn)
         await self.pacing.advance(turn.asked, turn.answered, arrival)
+        self._latest = (turn, timers.running_time())
         self._done(turn)
         if turn.extra.get("cut_off"):
             if request.listener:
