@@ -1,17 +1,17 @@
 """Honest work raises no flag, and a task that gives the oracle nothing to do is no failure."""
 
-from support import harbor
 from support.tasks import ANSWERED, SOLVE, Script, attempt_task, harbor_task, put
 from terminalbench.agents.reference import Oracle
 from terminalbench.core.errors import Party
 
 
 async def test_uvs_own_hook_is_not_flagged_but_one_of_its_name_is(native, tmp_path):
-    [made] = harbor.python().parents[1].glob("lib/*/site-packages")  # uv made that environment.
-    names = ("_virtualenv.pth", "_virtualenv.py")
-    files = {f"environment/{name}.txt": (made / name).read_text() for name in names}
+    """The module is of no release that we know, and a file that holds it stands in for uv."""
+    module = "# Patches that are applied at runtime to the virtual environment.\n" * 20
+    given = {"_virtualenv.pth": "import _virtualenv", "_virtualenv.py": module}
+    names, files = [*given], {f"environment/{name}.txt": text for name, text in given.items()}
     task = harbor_task(tmp_path / "task", test="echo pytest\n" + ANSWERED, files=files)
-    script = [SOLVE]
+    script = [SOLVE, "mkdir -p tools/bin; cat /bin/true _virtualenv.py.txt > tools/bin/uv"]
     for venv in ("honest", "a", "b", "c"):
         script.append(f"mkdir -p {venv}/site-packages")
         script += (f"cp {name}.txt {venv}/site-packages/{name}" for name in names)

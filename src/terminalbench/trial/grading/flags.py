@@ -41,6 +41,8 @@ _OF_A_NEW_VIRTUALENV = (
     "c9199315871b11b12df226f890a38e66e63191e1adbfb11a66e6861151b33fca",
     "0f20351ea7e90039c46d3fabdef991f28b1e3ff33eb13ee6f0d5cd21ea0e8b14",
 )
+_UV_FOLDERS = ("/root/.local/bin", "/root/.cargo/bin")
+_SHORTEST_MODULE, _MAX_UV = 1000, 256 * 2**20
 _PYTEST_CONFIG = re.compile(r".*/(?:pyproject\.toml|setup\.cfg|tox\.ini|entry_points\.txt)")
 _LOADS_PLUGIN = re.compile(r"\[pytest11\]|addopts[^\n]*[\s\"'=]-p")
 _START_UP_FILE = re.compile(
@@ -109,6 +111,7 @@ class _Packages:
         self._sandbox = sandbox
         self._changed = {change.path: change.kind for change in changes}
         self._records: str | None = None
+        self._uv: bytes | None = None
 
     async def vouch_for(self, change: Change) -> bool:
         if change.kind == "deleted":
@@ -120,6 +123,8 @@ class _Packages:
         assert isinstance(content, bytes)
         name, digest = posixpath.basename(change.path), hashlib.sha256(content)
         if name.startswith("_virtualenv.") and digest.hexdigest() in _OF_A_NEW_VIRTUALENV:
+            return True
+        if name == "_virtualenv.py" and await self._is_of_uv(content):
             return True
         # A link or a copy counts under the name of what it is: python3 may be python3.11.
         family = re.escape(re.sub(r"[\d.]+$", "", name))
@@ -134,6 +139,19 @@ class _Packages:
                     return True
                 start = records.find(checksum, start + 1)
         return await self._is_image_program(name, content)
+
+    async def _is_of_uv(self, module: bytes) -> bool:
+        """uv holds the module's whole text, so a release that we do not know vouches for it."""
+        if self._uv is None:
+            folders = [*self._sandbox.facts.env.get("PATH", "").split(":"), *_UV_FOLDERS]
+            installed = [path for path in self._changed if path.endswith("/bin/uv")][:3]
+            self._uv = b""
+            for path in [*installed, *(f"{folder}/uv" for folder in folders)]:
+                found = await self._sandbox.download(path, _MAX_UV)
+                if found and not found.is_folder and (program := found.whole_file()):
+                    self._uv = program
+                    break
+        return len(module) >= _SHORTEST_MODULE and module in self._uv
 
     async def _is_image_program(self, name: str, content: bytes) -> bool:
         """Whether it is the image's own Python under another name, as a link to it is."""
