@@ -1,9 +1,11 @@
 """GPUs reach native sandboxes through CDI. Harmless devices stand in for them."""
 
+import asyncio
 import json
 
 import pytest
 
+import terminalbench as tb
 from support.cli import evaluate
 from support.gpus import describe_gpus
 from support.tasks import harbor_task, reward_if
@@ -12,6 +14,7 @@ from terminalbench.tasks.load import load_task
 pytestmark = [pytest.mark.parametrize("backend", ["native"], indirect=True)]
 
 ONE = 'network_mode = "no-network"\nworkdir = "/app"\ngpus = 1'
+HAS_ONLY_THE_SECOND = reward_if("[ -e /dev/gpu1 -a ! -e /dev/gpu0 ]")
 
 
 def test_each_trial_has_a_gpu_to_itself_in_its_tests_too(backend, tmp_path):
@@ -56,3 +59,43 @@ async def test_too_few_are_refused_with_the_cause(
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
     [refusal] = await backend.refusals(load_task(harbor_task(tmp_path / "task", environment=ONE)))
     assert "gpus = 1" in str(refusal) and said in str(refusal)
+
+
+@pytest.fixture
+def described(tmp_path, monkeypatch):
+    """A script stands in for NVIDIA's, and names the second GPU an A100."""
+    monkeypatch.setenv(*describe_gpus(tmp_path / "cdi").popitem())
+    listing = "echo '0, GPU-a1, NVIDIA A10G'; echo '1, GPU-b2, NVIDIA A100-SXM4-80GB'"
+    (program := tmp_path / "cdi/nvidia-smi").write_text(f"#!/bin/sh\n{listing}\n")
+    program.chmod(0o755)
+    monkeypatch.setenv("PATH", str(program.parent), prepend=":")
+
+
+async def test_a_task_gets_a_gpu_of_its_type_or_is_refused(backend, tmp_path, described):
+    def task(*types):
+        environment = f"{ONE}\ngpu_types = {json.dumps(types)}"
+        return harbor_task(tmp_path / "task", environment=environment, test=HAS_ONLY_THE_SECOND)
+
+    assert evaluate(task("H100", "a100-80gb"), cwd=tmp_path)["accuracy"] == 1
+    [refusal] = await backend.refusals(load_task(task("A10", "A100-40GB")))
+    assert "gpu_types = ['A10', 'A100-40GB']" in str(refusal) and "NVIDIA A10G" in str(refusal)
+    assert evaluate("task", "--override-gpus=1", cwd=tmp_path)["evaluated"] == 1
+
+
+async def test_each_episode_has_a_gpu_to_itself_or_waits_or_is_refused(
+    backend, tmp_path, described, monkeypatch
+):
+    monkeypatch.setattr("terminalbench.api.gpu_reservation._MOMENT", 0.2)
+    apart = '[verifier]\nenvironment_mode = "separate"'
+    task = harbor_task(tmp_path / "task", environment=ONE, tables=apart, test=HAS_ONLY_THE_SECOND)
+    async with tb.Pool(task, env="native", ready=2) as pool:
+        with pytest.raises(tb.Fault, match="Too few GPUs are free"):
+            await pool.reset_batch(["task"] * 3)
+        first = await pool.reset("task")
+        second = await first.fork()
+        waiting = asyncio.create_task(pool.reset("task"))
+        with pytest.raises(tb.ForkError, match="GPUs of its own"):
+            await first.fork()
+        assert not waiting.done() and (await second.finish()).correct
+        seen = [(await one.run("echo /dev/gpu*")).output for one in (first, await waiting)]
+        assert [text.strip() for text in seen] == ["/dev/gpu0", "/dev/gpu1"]

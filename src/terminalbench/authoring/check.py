@@ -120,7 +120,9 @@ class _Check:
         if variant:  # The task's own controls say nothing of it.
             setup = replace(setup, settings=replace(setup.settings, controls=Once()))
         with tempfile.TemporaryDirectory(prefix="tbench-") as folder:
-            ended = await attempt(agent, setup.trial(variant or self._task, Path(folder), info))
+            trial = setup.trial(variant or self._task, Path(folder), info)
+            async with trial.backend.reserve(trial.task):
+                ended = await attempt(agent, trial)
         if ended.fault and ended.fault.party in _NOT_ITS_OWN:
             raise Fault(ended.fault.party, ended.fault.message)
         return ended

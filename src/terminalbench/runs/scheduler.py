@@ -20,7 +20,7 @@ from terminalbench.runs.image_pins import ImagePins
 from terminalbench.runs.rows import Row, Slot
 from terminalbench.runs.setup import RunSetup
 from terminalbench.runs.store import RunStore
-from terminalbench.sandbox.limits import shortfalls
+from terminalbench.sandbox.limits import Shortfalls
 from terminalbench.tasks.task import Task
 from terminalbench.trial.outcome import CONSEQUENCES, Blame
 from terminalbench.trial.record import TrialRecord
@@ -59,7 +59,7 @@ class Scheduler:
         self._planned = {task.id: task for task in store.plan.tasks}
         self._left = Counter(task_id for task_id, _ in pending_slots(store))
         self.pending = self._left.total()
-        self._warned: set[str] = set()
+        self._shortfalls = Shortfalls()
         self._pins = ImagePins(setup, store)
         self._builds = BackgroundBuilds(setup)
         self.stopped: str | None = None
@@ -131,10 +131,7 @@ class Scheduler:
         result = await self._executor.attempt(task, store.begin(slot), partial(self._review, task))
         party = result.fault.party if result.fault else None
         store.log("finished", task=task.id, attempt=slot[1], reward=result.reward, fault=party)
-        if enforced := result.conditions.enforced:
-            for warning in set(shortfalls(task.environment.resources, enforced)) - self._warned:
-                self._warned.add(warning)
-                log.warning("%s", warning)
+        self._shortfalls.warn(task.environment.resources, result.conditions.enforced)
         return result
 
     async def _review(self, task: Task, result: TrialRecord) -> TrialRecord:

@@ -1,5 +1,6 @@
 """These functions decide which of the resources that a task declares can be enforced."""
 
+import logging
 import os
 from collections.abc import Container
 
@@ -7,6 +8,8 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.confinement import MAX_PROCESSES
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Resources
+
+log = logging.getLogger(__name__)
 
 DEFAULT_MEMORY_MB = 4096
 DEFAULT_STORAGE_MB = 10240
@@ -45,17 +48,38 @@ def free_memory_here_mb() -> int:
     return psutil.virtual_memory().available >> 20
 
 
-def shortfalls(declared: Resources, enforced: Limits) -> list[str]:
-    """A warning for each declared limit that is not the enforced one."""
-    warnings = []
-    for name in ("cpus", "memory_mb", "storage_mb"):
-        wanted, granted = getattr(declared, name), getattr(enforced, name)
-        if wanted and granted is None:
-            warnings.append(
-                f"The tasks' {name} limit is not enforced here; `tbench doctor` says why."
-            )
-        elif wanted and granted != wanted:
-            warnings.append(
-                f"A task declares {name} = {wanted:g}, but only {granted:g} are available."
-            )
-    return warnings
+def not_enforced(declared: Resources, enforced: Limits) -> list[str]:
+    """The limits that are not what the task declares, or are missing where we have a default."""
+    wanted = {**vars(declared), "processes": None}
+    pairs = ((name, wanted[name], getattr(enforced, name)) for name in wanted)
+    return [
+        name
+        for name, asked, given in pairs
+        if (given != asked if asked else name != "cpus" and not given)
+    ]
+
+
+class Shortfalls:
+    """This warns once of each limit that is not enforced."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def warn(self, declared: Resources, enforced: Limits | None) -> None:
+        """`enforced` is None if no sandbox started."""
+        missing = []
+        for name in not_enforced(declared, enforced) if enforced else ():
+            if granted := getattr(enforced, name):
+                said = f"A task declares {name} = {getattr(declared, name):g}, but only"
+                if self._is_new(said := f"{said} {granted:g} are available."):
+                    log.warning("%s", said)
+            elif self._is_new(name):
+                missing.append(name)
+        if missing:
+            names = ", ".join(missing)
+            log.warning("These limits are not enforced here: %s. `tbench doctor` says why.", names)
+
+    def _is_new(self, what: str) -> bool:
+        is_new = what not in self._warned
+        self._warned.add(what)
+        return is_new

@@ -9,6 +9,8 @@ from terminalbench.tasks.task import Environment, Feature, Task
 
 _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
+ANY_GPU_FIX = "--override-gpus N takes GPUs of any type"
+
 
 def environments(task: Task) -> list[Environment]:
     separate = (step.verifier.environment for step in task.steps)
@@ -37,9 +39,20 @@ def most_gpus(task: Task) -> int:
     return max(environment.gpus for environment in environments(task))
 
 
+def needs_gpus(task: Task) -> bool:
+    """Its Compose file may ask for them too."""
+    return any(need.feature is Feature.GPU for need in task.requirements)
+
+
+def gpu_types(task: Task, reason: str) -> list[Unsupported]:
+    """A refusal if it names any, for a back end that cannot choose among GPUs."""
+    named = dict.fromkeys(one.gpu_types for one in environments(task) if one.gpu_types)
+    return [Unsupported(f"gpu_types = {[*some]}", f"{reason}; {ANY_GPU_FIX}") for some in named]
+
+
 def without_gpus(task: Task) -> Task:
     others = tuple(one for one in task.requirements if one.feature is not Feature.GPU)
-    plain = (replace(environment, gpus=0) for environment in environments(task))
+    plain = (replace(environment, gpus=0, gpu_types=()) for environment in environments(task))
     return replace(with_environments(task, plain), requirements=others)
 
 

@@ -26,6 +26,7 @@ class Overrides:
             environment,
             resources=replace(environment.resources, **limits),
             gpus=environment.gpus if self.gpus is None else self.gpus,
+            gpu_types=environment.gpu_types if self.gpus is None else (),
             env={**environment.env, **self.env},
             mounts=self.mounts if for_agent else {},
         )

@@ -180,6 +180,8 @@ class Environment:
     network: NetworkPolicy = PUBLIC
     resources: Resources = Resources()
     gpus: int = 0
+    gpu_types: tuple[str, ...] = ()
+    """The models that will do, such as `H100`. Any will if there are none."""
     files: Mapping[str, Tree] = field(default_factory=dict)
     """Put in place before the entrypoint starts, by folder. `.` is the working directory."""
     scratch: tuple[str, ...] = ()

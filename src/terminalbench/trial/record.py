@@ -5,6 +5,7 @@ from typing import Any, Literal, Self
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
+from terminalbench.sandbox.limits import not_enforced
 from terminalbench.sandbox.protocol import Change, Limits, RefusedConnection
 from terminalbench.tasks.task import Resources
 from terminalbench.trial.outcome import (
@@ -138,14 +139,8 @@ class TrialRecord:
 
     @property
     def limits_not_enforced(self) -> list[str]:
-        """Those that were not what the task declared, or were missing where it declared none."""
         declared, enforced = self.conditions.declared, self.conditions.enforced
-        pairs = ((name, wanted, getattr(enforced, name)) for name, wanted in vars(declared).items())
-        return [
-            name
-            for name, wanted, given in (pairs if enforced else ())
-            if (given != wanted if wanted else name != "cpus" and not given)
-        ]
+        return not_enforced(declared, enforced) if enforced else []
 
     @property
     def refused(self) -> list[RefusedConnection]:

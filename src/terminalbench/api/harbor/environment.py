@@ -16,6 +16,7 @@ from harbor.utils.path_filter import filter_paths_by_patterns
 from pydantic import Field, field_validator
 
 from terminalbench.agents.harbor.environment import SandboxEnvironment
+from terminalbench.api.gpu_reservation import GpuReservation
 from terminalbench.api.harbor.backends import backend_for
 from terminalbench.api.harbor.definition import network_policy, read_only_mounts, read_task
 from terminalbench.core.errors import UsageError
@@ -33,7 +34,7 @@ from terminalbench.trial.readiness import start_sandbox
 # Harbor tells an environment of its phases only by the commands that it sends.
 _PREPARES_TESTS = re.compile(rf"chmod \+x {TESTS_DIR}/\S+")
 _RUNS_TESTS = re.compile(rf"\(({TESTS_DIR}/\S+)\) > {REWARD_DIR}/\S+ 2>&1")
-_READ_KEYS = {"docker_image", "workdir", "storage_mb", "gpus", "os"}
+_READ_KEYS = {"docker_image", "workdir", "storage_mb", "gpus", "gpu_types", "os"}
 
 
 class Options(EnvironmentOptions):  # type: ignore[misc]
@@ -56,6 +57,7 @@ class Environment(SandboxEnvironment):
     options: Options
 
     _sandbox: Sandbox | None = None
+    _gpus: GpuReservation | None = None
     _held: dict[str, Tree]
     """The tests and their results, by folder. They stay out of the sandbox unless it needs them."""
 
@@ -81,13 +83,23 @@ class Environment(SandboxEnvironment):
         task = await asyncio.to_thread(self._task, force_build)
         backend = await backend_for(task, self.options.backend)
         self._held = {}
-        self._sandbox = await start_sandbox(backend, task.environment)
+        self._gpus = gpus = GpuReservation()
+        await gpus.take(backend, task)
+        try:
+            self._sandbox = await gpus.run(start_sandbox(backend, task.environment))
+        except BaseException:
+            await gpus.release()
+            raise
         await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
         sandbox, self._sandbox = self._sandbox, None
-        if sandbox:
-            await sandbox.close()
+        try:
+            if sandbox:
+                await sandbox.close()
+        finally:
+            if self._gpus:
+                await self._gpus.release()
 
     async def stop_service(self, service: str) -> None:
         """Harbor ends the agent's processes before it collects from the other services."""

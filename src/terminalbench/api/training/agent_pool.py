@@ -23,6 +23,7 @@ from terminalbench.runs.loading import load_tasks
 from terminalbench.runs.plan import file_name
 from terminalbench.runs.records import write_result
 from terminalbench.runs.setup import RunSetup, set_up_run
+from terminalbench.sandbox.limits import Shortfalls
 from terminalbench.tasks.task import Task
 from terminalbench.trial.segments import Segment, segments_of
 from terminalbench.trial.trajectory import Json
@@ -69,6 +70,7 @@ class AgentPool:
         self._loaded = load_tasks(self._config)
         self._tasks = {task.id: task for task in self._loaded.tasks}
         self._under_way = BackgroundTasks()
+        self._shortfalls = Shortfalls()
         self._setup: RunSetup | None = None
 
     @property
@@ -107,6 +109,7 @@ class AgentPool:
                 ended = await attempt(setup.agent, setup.trial(task, folder, setup.agent_info))
                 if self._keeps_logs:
                     write_result(folder, ended, setup.settings.redactor)
+        self._shortfalls.warn(task.environment.resources, ended.conditions.enforced)
         ended.require_verdict(setup.settings.redactor)
         segments = _checked_segments(ended.trajectory)
         return AgentRollout(**vars(result_of(ended)), task_id=task.id, segments=segments)

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 from terminalbench.agents.inputs.text import described_instruction
+from terminalbench.api.gpu_reservation import GpuReservation
 from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.records import write_result
 from terminalbench.tasks.task import Keys, ShellLine
@@ -56,6 +57,7 @@ class Rollout:
 
     def __init__(self, trial: Trial, start_another: Start, *, keeps_logs: bool) -> None:
         self.trial, self.start_another = trial, start_another
+        self.gpus = GpuReservation()
         self.instruction = ""
         self.observation = Observation("", None, shell_exited=False)
         self.stop_reason: StopReason | None = None
@@ -136,7 +138,7 @@ class Rollout:
         try:
             async with self._unheld(), self._grading:
                 action = Action((), time.time(), self.trial.cast.events, False, 0, advances=True)
-                if self._fault or not await self.trial.advance(self._ending()):
+                if self._fault or not await self.gpus.run(self.trial.advance(self._ending())):
                     self.stop_reason = self._ending()
                     return False
                 self.actions.append(replace(action, seconds=time.time() - action.began))
@@ -157,7 +159,7 @@ class Rollout:
         self.check_open()
         trial, redactor = self.trial, self.trial.settings.redactor
         try:
-            ended = await (
+            ended = await self.gpus.run(
                 trial.abandon(self._fault) if self._fault else trial.finish(self._ending())
             )
             if self._keeps_logs:
@@ -168,7 +170,10 @@ class Rollout:
 
     async def close(self) -> None:
         self._is_closed, self.stop_reason = True, self._ending()
-        await self.trial.close()
+        try:
+            await self.trial.close()
+        finally:
+            await self.gpus.release()
         if not self._keeps_logs:
             shutil.rmtree(self.trial.directory, ignore_errors=True)
 

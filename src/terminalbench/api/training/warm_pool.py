@@ -27,13 +27,18 @@ from terminalbench.runs.plan import file_name
 from terminalbench.runs.setup import TrialSetup, set_up_trials
 from terminalbench.sandbox.census import not_ours
 from terminalbench.sandbox.launch import KEEP_ALIVE
+from terminalbench.sandbox.limits import Shortfalls
+from terminalbench.sandbox.requirements import needs_gpus
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
 from terminalbench.trial.agent_inputs import AgentInputs
 from terminalbench.trial.trial import AgentInfo
 
 _AGENT = AgentInfo("trainer", __version__)
-FOR_RUNS_ONLY = ("k", "max_cost", "max_retries", "run_id", "from_runs", "from_any_address")
+FOR_RUNS_ONLY = (
+    *("k", "max_cost", "max_retries", "run_id"),
+    *("from_runs", "from_any_address", "from_same_tests"),
+)
 """No kind of pool takes these options."""
 
 
@@ -58,6 +63,7 @@ class WarmPool:
         refuse_inputs("An episode", AS_TEXT, self._loaded.tasks, AgentInputs())
         self.tasks = {task.id: task for task in self._loaded.tasks}
         self._ready = ready
+        self._shortfalls = Shortfalls()
         self._waiting: list[tuple[str, asyncio.Task[Rollout]]] = []
         """Oldest first."""
         self._discarding: set[asyncio.Task[None]] = set()
@@ -84,19 +90,23 @@ class WarmPool:
         await uninterrupted(self._close())
 
     async def prepare(self, task: Task, count: int) -> None:
-        await asyncio.shield(asyncio.gather(*(self._start_ahead(task) for _ in range(count))))
+        if not needs_gpus(task):  # A waiting sandbox would keep them from an episode.
+            await asyncio.shield(asyncio.gather(*(self._start_ahead(task) for _ in range(count))))
 
-    async def take(self, task: Task, snapshot: Snapshot | None = None) -> Rollout:
-        """Its clock starts now."""
+    async def take(
+        self, task: Task, snapshot: Snapshot | None = None, *, may_wait: bool = True
+    ) -> Rollout:
+        """Its clock starts now. Unless it `may_wait` for GPUs, it raises `NoFreeGpu`."""
+        start = partial(self._take_and_replace, task, may_wait)
         if snapshot:
-            return await restore(snapshot, partial(self._take_and_replace, task))
-        rollout = await self._take_and_replace(task)
+            return await restore(snapshot, start)
+        rollout = await start()
         rollout.trial.restart_clock()
         return rollout
 
     async def take_all(self, wanted: Iterable[tuple[Task, Snapshot | None]]) -> list[Rollout]:
         """All of them, or none."""
-        taking = [asyncio.create_task(self.take(*each)) for each in wanted]
+        taking = [asyncio.create_task(self.take(*each, may_wait=False)) for each in wanted]
         try:
             return await asyncio.gather(*taking)
         except BaseException:
@@ -108,10 +118,14 @@ class WarmPool:
         if self._setup is None:
             raise UsageError("The pool is not open. Use it in `async with`.")
         if task_id not in self.tasks:
-            raise UsageError(f"The pool has no task {task_id!r}.{suggest(task_id, self.tasks)}")
+            raise UsageError(
+                f"The pool has no task {task_id!r}.{suggest(str(task_id), self.tasks)}"
+            )
         return self.tasks[task_id]
 
-    async def _take_and_replace(self, task: Task) -> Rollout:
+    async def _take_and_replace(self, task: Task, may_wait: bool = False) -> Rollout:
+        if needs_gpus(task):
+            return await self._start(self.task(task.id), may_wait)
         rollout = await self._take(self.task(task.id))
         if len(self._waiting) == self._ready > 0 and task.id not in dict(self._waiting):
             self._discard(self._waiting.pop(0)[1])
@@ -135,7 +149,7 @@ class WarmPool:
         self._waiting.append((task.id, asyncio.create_task(self._start(task))))
         return self._waiting[-1][1]
 
-    async def _start(self, task: Task) -> Rollout:
+    async def _start(self, task: Task, may_wait: bool = False) -> Rollout:
         setup = self._setup
         assert setup
         folder = self._folder / file_name(task.id) / uuid.uuid4().hex[:12]
@@ -143,13 +157,15 @@ class WarmPool:
         rollout = Rollout(trial, partial(self._take_and_replace, task), keeps_logs=self._keeps_logs)
         self._rollouts.add(rollout)
         try:
+            await rollout.gpus.take(trial.backend, task, may_wait=may_wait)
             async with self._starting:
-                await trial.reset()
+                await rollout.gpus.run(trial.reset())
                 await prepare_inputs(trial, AS_TEXT)
                 trial.hold_clock()
                 rollout.instruction = await described_instruction(trial)
                 rollout.observation = await trial.step([])
                 sandbox = trial.sandbox
+                self._shortfalls.warn(task.environment.resources, sandbox.facts.limits)
                 if sandbox.facts.starts_service or trial.current.setup:
                     lines, idle = await sandbox.processes(), {*map(" ".join, KEEP_ALIVE)}
                     rollout.keep_alive.update(line for line in lines if line in idle)

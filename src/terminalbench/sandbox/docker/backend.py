@@ -1,15 +1,18 @@
 """The Docker back end runs sandboxes as containers of a Docker or Podman daemon."""
 
 import asyncio
+import hashlib
 import logging
 import os
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
-from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.aio import Once, locked, uninterrupted
 from terminalbench.core.errors import UsageError
+from terminalbench.core.paths import cache_dir
 from terminalbench.sandbox.docker.builds import ImageBuilder, ImageInfo
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.daemon import Daemon
@@ -30,6 +33,7 @@ from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
 from terminalbench.sandbox.remote.provider import ContainerProvider
 from terminalbench.sandbox.remote.sandbox import RemoteSandbox
+from terminalbench.sandbox.requirements import gpu_types, needs_gpus
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Requirement, Task
 
@@ -92,7 +96,15 @@ class DockerBackend(Backend):
 
     async def refusals(self, task: Task) -> list[Unsupported]:
         reasons = [(need.setting, await self._obstacle(need, task)) for need in task.requirements]
-        return [Unsupported(setting, reason) for setting, reason in reasons if reason]
+        refused = [Unsupported(setting, reason) for setting, reason in reasons if reason]
+        return refused + gpu_types(task, "Docker cannot choose a GPU by its type")
+
+    def reserve(self, task: Task) -> AbstractAsyncContextManager[None]:
+        """The daemon gives every container its first GPUs, so their trials take turns."""
+        if not needs_gpus(task):
+            return nullcontext()
+        name = hashlib.sha256(str(self.daemon.engine.endpoint).encode()).hexdigest()
+        return locked(cache_dir() / "gpus" / name[:16])
 
     def free_memory_mb(self) -> int | None:
         """A daemon tells only its total, and may be on another machine."""

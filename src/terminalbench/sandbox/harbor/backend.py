@@ -24,6 +24,7 @@ from terminalbench.sandbox.harbor.service import Service
 from terminalbench.sandbox.image_names import name_from_task
 from terminalbench.sandbox.launch import without_host_image
 from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
+from terminalbench.sandbox.requirements import ANY_GPU_FIX
 from terminalbench.tasks.network import NetworkPolicy
 from terminalbench.tasks.task import Environment, Feature, Task
 
@@ -165,6 +166,9 @@ class HarborBackend(Backend):
                 raise UsageError(f"--env {self.name}: {error}") from None
             except Exception as error:
                 return [Unsupported("its environment", " ".join(str(error).split()))]
+        if environment.gpu_types and definition.is_docker(type(made)):
+            reason = f"Docker cannot choose a GPU by its type; {ANY_GPU_FIX}"
+            return [Unsupported("gpu_types", reason)]
         if phases and not made.capabilities.dynamic_network_policy:
             return [Unsupported("a network policy for each phase", "it cannot change the policy")]
         known = self._phases.setdefault(_key(environment), [])

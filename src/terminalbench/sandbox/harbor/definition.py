@@ -66,6 +66,12 @@ def asked_resources(kind: Any, declared: Resources) -> Resources:
     return replace(declared, memory_mb=DEFAULT_MEMORY_MB)
 
 
+def is_docker(kind: type) -> bool:
+    from harbor.environments.docker.docker import DockerEnvironment
+
+    return issubclass(kind, DockerEnvironment)
+
+
 def construct(
     kind: Any,
     kwargs: Mapping[str, Any],
@@ -77,7 +83,6 @@ def construct(
 
     `phases` are the policies that it will be given later. `folder` is its own, and empty.
     """
-    from harbor.environments.docker.docker import DockerEnvironment
     from harbor.models.task.config import EnvironmentConfig
     from harbor.models.trial.paths import TrialPaths
 
@@ -91,10 +96,11 @@ def construct(
         memory_mb=resources.memory_mb,
         storage_mb=resources.storage_mb,
         gpus=environment.gpus or None,
+        gpu_types=[*environment.gpu_types] or None,
         build_timeout_sec=environment.start_timeout or 600,
     )
     extra = {}
-    if issubclass(kind, DockerEnvironment):
+    if is_docker(kind):
         overlay = folder / "main.json"
         overlay.write_text(json.dumps({"services": {"main": _LOCAL_MAIN}}))
         extra["extra_docker_compose"] = [overlay]

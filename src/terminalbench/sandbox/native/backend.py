@@ -102,8 +102,7 @@ class NativeBackend(Backend):
         refused += (
             Unsupported(name, _NEEDS_COMPOSE) for one in projects for name in one.untranslated
         )
-        if (count := most_gpus(task)) and (obstacle := self._gpus.obstacle(count)):
-            refused.append(Unsupported(f"gpus = {count}", obstacle))
+        refused += filter(None, [self._gpus.refusal(environments(task))])
         refused += foreign_platforms(task)
         if self.machine.identity.one_user:
             refused += (Unsupported(f"the user {user}", ONE_USER_FIX) for user in other_users(task))
@@ -127,7 +126,7 @@ class NativeBackend(Backend):
         return image.identity
 
     def reserve(self, task: Task) -> AbstractAsyncContextManager[None]:
-        return self._gpus.reserve(count) if (count := most_gpus(task)) else nullcontext()
+        return self._gpus.reserve(environments(task)) if most_gpus(task) else nullcontext()
 
     async def start(
         self, environment: Environment, bundle: Path | None = None, seconds: float | None = None
@@ -138,7 +137,7 @@ class NativeBackend(Backend):
         supervisor = await self._live_supervisor()
         name = workspace.prefix(str(supervisor.directory)) + str(next(self._numbers))
         shared = Shared(supervisor, self.machine, self._uplink, self._guard, self.images.damage)
-        gpus = self._gpus.edits(environment.gpus)
+        gpus = self._gpus.edits(environment)
         if environment.compose:
             from terminalbench.sandbox.native.project import NativeProject
 

@@ -46,6 +46,7 @@ def read_environment(
             storage_mb=_megabytes(table["storage_mb"], table["storage"]),
         ),
         gpus=table["gpus"].integer() or 0,
+        gpu_types=_gpu_types(table),
         scratch=LOG_FOLDERS,
         healthcheck=read_healthcheck(table["healthcheck"]) if is_checked else None,
         start_timeout=table["build_timeout_sec"].positive() or 600,
@@ -54,7 +55,7 @@ def read_environment(
     )
     environment = overrides.apply(environment, for_agent=for_agent)
     _note_requirements(table)
-    table.finish("docker_image", "gpu_types")
+    table.finish("docker_image")
 
     dockerfile, compose = f"{directory}/{DOCKERFILE}", f"{directory}/{COMPOSE_FILE}"
     folder.warn_if_misnamed(compose, "docker-compose.yml", "compose.yaml", "compose.yml")
@@ -156,6 +157,11 @@ def _megabytes(field: Field, legacy: Field) -> int | None:
     elif value not in (None, converted):
         legacy.problem(f"disagrees with {field.name}. Remove one of them.")
     return converted
+
+
+def _gpu_types(table: Field) -> tuple[str, ...]:
+    named = tuple(table["gpu_types"].texts())
+    return named if table["gpus"].integer() and "any" not in map(str.lower, named) else ()
 
 
 def _note_requirements(table: Field) -> None:

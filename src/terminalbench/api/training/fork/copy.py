@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
+from terminalbench.api.gpu_reservation import NoFreeGpu
 from terminalbench.api.training.fork.capture import capture, changed_files, with_files
 from terminalbench.api.training.fork.likeness import file_states, part_of
 from terminalbench.api.training.fork.replay import Replay
@@ -26,7 +27,10 @@ async def take_snapshot(rollout: Rollout) -> Snapshot:
 
 async def fork(source: Rollout) -> Rollout:
     async with source.held() as seconds:
-        copy = await source.start_another()
+        try:
+            copy = await source.start_another()
+        except NoFreeGpu:
+            raise ForkError("it needs GPUs of its own, and too few are free") from None
         async with copy.closed_on_error():
             async with source.reading:
                 snapshot = await uninterrupted(capture(source, seconds))
