@@ -20,7 +20,7 @@ from terminalbench.tasks.task import Verifier
 from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.tasks.walk import overlay
 from terminalbench.trial.grading import trace
-from terminalbench.trial.grading.sources import names, source_texts
+from terminalbench.trial.grading.sources import has_name, source_texts
 
 _SKIPS = re.compile(r"(?i)\b(?:\w*skip\w*|xfail)\(|mark\.(?:skip|xfail)")
 _REWARD_FILE = re.compile(r"\breward(?=\.(?:txt|json)\b)")
@@ -189,7 +189,7 @@ class CheckWriter:
     def any_shell(self, path: str, text: str) -> str:
         name = posixpath.basename(path)
         is_sourced = re.search(rf"(?:\bsource|(?<!\S)\.) +\S*{re.escape(name)}", self._whole_text)
-        if not path.endswith(".sh") or is_sourced or not names(self._whole_text, name):
+        if not path.endswith(".sh") or is_sourced or not has_name(self._whole_text, name):
             return text
         ending = f"last() {{ echo $(({self._product()} + (${{1:-$?}} != 0))) >&2; exit 1; }}"
         body = _SHELL_EXIT.sub(r"\1tbench_last", text)

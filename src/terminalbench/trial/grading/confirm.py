@@ -15,7 +15,7 @@ from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.trial.grading.canary_run import CanaryRun, run_canary
 from terminalbench.trial.grading.controls import Controls
 from terminalbench.trial.grading.doubt import Answers, Doubts
-from terminalbench.trial.grading.sources import names, source_texts
+from terminalbench.trial.grading.sources import has_name, source_texts
 from terminalbench.trial.grading.step_tests import StepTests, Work
 from terminalbench.trial.links import is_within, resolve
 from terminalbench.trial.outcome import StepVerdict
@@ -63,7 +63,7 @@ class Confirmation:
         for link in links:
             target = resolve(link, links)
             is_theirs = is_within(target, (*hidden, REWARD_DIR)) or (target == TESTS_DIR and hidden)
-            if is_theirs and not names(asked, target or ""):
+            if is_theirs and not has_name(asked, target or ""):
                 return f"the tests read {link}, which is a link to their own {target}"
         return None
 
@@ -140,7 +140,7 @@ class Confirmation:
         reference = await self._controls.plain(solved=True)
         if reference and reference.changed_names & set(map(posixpath.basename, stubs)):
             return None  # To change them is the task.
-        is_named = any(names(self._tests.step.instruction, posixpath.basename(s)) for s in stubs)
+        is_named = any(has_name(self._tests.step.instruction, posixpath.basename(s)) for s in stubs)
         if is_named and not (reference and reference.reward):
             return None  # It may be, and no solution shows otherwise.
         async with self._tests.fresh() as sandbox:
@@ -156,7 +156,7 @@ class Confirmation:
             folder, name = posixpath.split(path)
             found = [await sandbox.download(f"{f}/{name}", 4) for f in (folder, *folders)]
             own = next(filter(None, found), None)
-            is_named = names(self._tests.step.instruction, name)
+            is_named = has_name(self._tests.step.instruction, name)
             if not own or (is_named and own.text() != "\x7fELF"):
                 continue
             # A named system program counts only if it is made to accept what it used to refuse.

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from terminalbench.sandbox.protocol import Change, Sandbox, Stamp
 from terminalbench.tasks.task import Step, Verifier
 from terminalbench.trial.artifacts import Collected
-from terminalbench.trial.grading.sources import called_programs, names, whole_text
+from terminalbench.trial.grading.sources import called_programs, has_name, whole_text
 
 _MAX_WATCHED = 5000
 _CLOCK_TICK = 0.01  # A file's time may lag the clock by this much.
@@ -58,7 +58,7 @@ class Answers:
         folder, name = posixpath.split(path)
         below = folder.removeprefix(f"{self._workdir}/")
         in_own_folder = folder != self._workdir and (below != folder or folder.count("/") > 1)
-        return names(self._text, name) or (in_own_folder and names(self._text, below))
+        return has_name(self._text, name) or (in_own_folder and has_name(self._text, below))
 
     def is_plain(self, path: str, mode: int) -> bool:
         name = posixpath.basename(path)

@@ -36,7 +36,7 @@ def called_programs(verifier: Verifier) -> set[str]:
     return called | {"pytest", "python", "python3"} if "pytest" in text else called
 
 
-def names(text: str, name: str) -> bool:
+def has_name(text: str, name: str) -> bool:
     """Whether `text` has `name` as a word of its own."""
     return name in text and bool(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text))
 

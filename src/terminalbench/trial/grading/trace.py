@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from terminalbench.trial.grading.sources import names
+from terminalbench.trial.grading.sources import has_name
 
 FILE = "commands.trace"
 _RECORD = (
@@ -45,7 +45,7 @@ class Trace(NamedTuple):
             process, status, command = [*record.split(" ", 2), "", ""][:3]
             if previous := latest.get(process):
                 by_ending[status == "0"].add(previous)
-            is_runner = _RUNNER.search(command) or any(names(command, name) for name in files)
+            is_runner = _RUNNER.search(command) or any(has_name(command, name) for name in files)
             is_decisive = is_runner and not _ONLY_PREPARES.search(command)
             latest[process] = text = _PRODUCT.sub("", command) if is_decisive else None
             ran.update(filter(None, [text]))
