@@ -122,7 +122,8 @@ def _lines(audit: Json) -> list[str]:
     for gap, group in groupby(gaps, key=lambda pair: pair[0]):
         lines.append(f"{first_few([name for _, name in group], _PASSES_NAMED)}: {gap}")
     counts = (f"{n} {status.replace('-', ' ')}" for status, n in audit["counts"].items() if n)
-    lines.append(f"{len(passes)} pass{'es' * (len(passes) > 1)}: {', '.join(counts)}.")
+    noun = "passes" if len(passes) > 1 else "pass"
+    lines.append(f"{len(passes)} {noun}: {', '.join(counts)}.")
     if opinions := [one["opinion"] for one in passes if one["opinion"]]:
         labels = sorted(one["label"] or "with no label" for one in opinions)
         listed = ", ".join(f"{len([*same])} {label}" for label, same in groupby(labels))

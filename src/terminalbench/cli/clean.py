@@ -30,5 +30,5 @@ async def _clean() -> None:
             count = await backend.remove_leftovers()
         finally:
             await backend.close()
-        removed = f"removed {count} leftover{'s' * (count != 1)}"
-        print(f"{name}: {removed if count else 'clean'}")
+        noun = "leftover" if count == 1 else "leftovers"
+        print(f"{name}: removed {count} {noun}" if count else f"{name}: clean")

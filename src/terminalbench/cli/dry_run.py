@@ -26,7 +26,9 @@ async def describe(series: Sequence[PlannedRun], *, goes_on: bool, as_json: bool
         forecasts = [*map(_forecast, checked)]
         for number, (run, forecast) in enumerate(zip(checked, forecasts, strict=True), 1):
             if len(series) > 1:
-                label = subject(run.setup.config) + f" on {run.setup.tasks.name}" * has_datasets
+                label = subject(run.setup.config)
+                if has_datasets:
+                    label += f" on {run.setup.tasks.name}"
                 log.info("Run %d of %d: %s", number, len(series), label)
             if as_json:
                 print(json.dumps(forecast), flush=True)

@@ -72,7 +72,9 @@ def describe_attempt(store: RunStore, slot: Slot, *, in_full: bool) -> Iterator[
     turns = [turn for turn in told["turns"] if turn["number"]]
     for turn in turns if in_full else turns[-_LAST_TURNS:]:
         aside = f", in the conversation {turn['conversation']}" if turn["conversation"] else ""
-        yield f"\nTurn {turn['number']} of {len(turns)}{aside}" + ", replayed" * turn["replayed"]
+        if turn["replayed"]:
+            aside += ", replayed"
+        yield f"\nTurn {turn['number']} of {len(turns)}{aside}"
         yield from (_block(turn[part], lines) for part in ("reasoning", "message") if turn[part])
         for call in turn["calls"]:
             text = call["text"] if call["name"] == "keys" else f"{call['name']} {call['text']}"

@@ -27,7 +27,7 @@ RESULTS = Path("results")
 def stamped(prefix: str, suffix: str = "") -> Path:
     """Return an unused path in `results/` with the date and time in its name."""
     stem = f"{prefix}-{time.strftime('%Y%m%d-%H%M%S')}"
-    paths = (RESULTS / f"{stem}{f'-{n}' * (n > 1)}{suffix}" for n in count(1))
+    paths = (RESULTS / (f"{stem}-{n}{suffix}" if n > 1 else stem + suffix) for n in count(1))
     return next(path for path in paths if not path.exists())
 
 

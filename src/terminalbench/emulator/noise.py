@@ -9,7 +9,7 @@ import psutil
 from terminalbench.reports.emulator.samples import median_interval, within_fences
 
 PRECISION = 0.05
-"""How far a median's 95% interval may relative_margin from it before the row counts as noisy."""
+"""How far a median's 95% interval may reach from it before the row counts as noisy."""
 
 FEWEST_FOR_AN_INTERVAL = 5
 

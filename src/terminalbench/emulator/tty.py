@@ -241,7 +241,8 @@ class Tty:
         """True if there is room to write."""
         left = max(0, deadline - time.perf_counter())
         # Not `poll`, which macOS does not support on /dev/tty.
-        readable, writable, _ = select.select([self._polled], [self._polled] * for_room, [], left)
+        polled = [self._polled]
+        readable, writable, _ = select.select(polled, polled if for_room else [], [], left)
         if readable:
             self._read()
         return bool(writable)

@@ -86,7 +86,8 @@ def _block(block: Block) -> str:
     rows = [[*map(_cell, row)] for row in (block.head, *block.rows)]
     widths = [min(48, max(3, *map(len, column))) for column in zip(*rows, strict=True)]
     is_text = [index < block.text_columns for index in range(len(widths))]
-    rows.insert(1, ["-" * (w - 1) + "-:"[not t] for w, t in zip(widths, is_text, strict=True)])
+    rule_ends = ["-" if text else ":" for text in is_text]
+    rows.insert(1, [end.rjust(width, "-") for end, width in zip(rule_ends, widths, strict=True)])
     pads = [(str.ljust if text else str.rjust) for text in is_text]
     lines = ((pad(c, w) for pad, c, w in zip(pads, row, widths, strict=True)) for row in rows)
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)

@@ -31,9 +31,9 @@ def merge_runs(directories: Sequence[Path], output: Path) -> RunStore:
     parts = [*map(SourceRun.at, directories)]
     _refuse_place(output := Path(os.path.abspath(output)), parts)
     if problems := [*dict.fromkeys(_problems(parts))] or [*_missing(parts)]:
-        more = len(problems) - _MAX_PROBLEMS
-        lines = [*problems[:_MAX_PROBLEMS], *[f"And {more} more."] * (more > 0)]
-        raise UsageError("\n  ".join(["These runs cannot be merged:", *lines]))
+        if len(problems) > _MAX_PROBLEMS:
+            problems[_MAX_PROBLEMS:] = [f"And {len(problems) - _MAX_PROBLEMS} more."]
+        raise UsageError("\n  ".join(["These runs cannot be merged:", *problems]))
 
     def fill(folder: Path) -> None:
         for part in parts:
@@ -80,11 +80,14 @@ def _problems(parts: Sequence[SourceRun]) -> Iterator[str]:
 
 def _differences(first: SourceRun, second: SourceRun) -> list[str]:
     ours, theirs = first.plan, second.plan
-    names = differing_controls(ours, theirs) + ["k"] * (ours.k != theirs.k)
+    names = differing_controls(ours, theirs)
+    if ours.k != theirs.k:
+        names.append("k")
     # With `auto`, it is each task that decides.
     if any(ours.options.get(name) != theirs.options.get(name) for name in ("env", "env_params")):
         used = [_backends(part.store) for part in (first, second)]
-        names += ["env"] * (all(used) and used[0] != used[1])
+        if all(used) and used[0] != used[1]:
+            names.append("env")
     if _shard_count(ours) != _shard_count(theirs):
         names.append("the number of shards")
     elif ours.shard_of and theirs.shard_of:

@@ -108,13 +108,12 @@ async def execute(runs: Sequence[Run], watch: Watch) -> list[RunEnding]:
 def run_labels(stores: Sequence[RunStore]) -> list[str]:
     """They name each run's agent and model, and whatever else it takes to tell them apart."""
     plans = [store.plan for store in stores]
-    has_several = len({plan.dataset["name"] for plan in plans}) > 1
-    labels = [
-        " ".join(filter(None, subject_of(plan))) + f" on {plan.dataset['name']}" * has_several
-        for plan in plans
-    ]
+    labels = [" ".join(filter(None, subject_of(plan))) for plan in plans]
+    datasets = [plan.dataset["name"] for plan in plans]
+    if len(set(datasets)) > 1:
+        labels = [f"{label} on {name}" for label, name in zip(labels, datasets, strict=True)]
     return [
-        label + f" ({store.run_id})" * (labels.count(label) > 1)
+        f"{label} ({store.run_id})" if labels.count(label) > 1 else label
         for label, store in zip(labels, stores, strict=True)
     ]
 

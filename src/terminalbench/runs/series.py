@@ -136,7 +136,8 @@ def _entries(
 def _refuse_unknown_models(agents: Sequence[Entry], models: Sequence[Entry]) -> None:
     known = [model.name for model in models]
     for agent in agents:
-        for name in (one for one in agent.models or () if one not in known):
+        if unknown := [name for name in agent.models or () if name not in known]:
+            name = unknown[0]
             hint = suggest(name, known) or " Add it there."
             raise UsageError(f"--config: {agent.name} has {name}, which `models` lacks.{hint}")
 
@@ -174,7 +175,9 @@ def _told_apart(series: Sequence[PlannedRun], goes_on: bool) -> list[PlannedRun]
                 run_id = next((one for one in ids if _is_of(folder / one, harness.name)), run_id)
             place = (*parent, run_id)
             taken[place] += 1
-            config = replace(config, run_id=run_id + f"-{taken[place]}" * (taken[place] > 1))
+            if taken[place] > 1:
+                run_id += f"-{taken[place]}"
+            config = replace(config, run_id=run_id)
         if harness.model == "none" and any(sharing):  # The parameters are for the others.
             config = replace(config, harness_params={})
         adjusted.append(replace(run, config=config))

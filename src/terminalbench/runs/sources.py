@@ -117,4 +117,4 @@ def _ran_side_by_side(sources: Sequence[SourceRun]) -> bool:
 def _differences(earlier: Plan, plan: Plan) -> list[str]:
     names = [name for name in differing_controls(earlier, plan) if name not in OF_THE_TESTS]
     is_apart = {task.id for task in plan.tasks}.isdisjoint(task.id for task in earlier.tasks)
-    return names + ["its tasks"] * is_apart
+    return [*names, "its tasks"] if is_apart else names

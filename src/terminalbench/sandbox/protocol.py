@@ -151,8 +151,8 @@ class RefusedConnection(NamedTuple):
 
     @property
     def advice(self) -> str:
-        port = f" {'UDP ' * (self.kind == 'udp')}port {self.port}" if self.port else ""
-        place = self.host + port
+        port = "UDP port" if self.kind == "udp" else "port"
+        place = f"{self.host} {port} {self.port}" if self.port else self.host
         if self.kind == "too many":
             return f"The sandbox had too many connections open to make one to {place}"
         return f"The network policy refused {place}; --allow-host {self.host} opens it"

@@ -54,8 +54,10 @@ class TaskFolder:
 
     def warn_if_misnamed(self, path: str, *others: str) -> None:
         """`path` is optional, so a file beside it with one of these names would go unnoticed."""
+        if self.has(path):
+            return
         parent, name = posixpath.split(path)
-        for other in () if self.has(path) else others:
+        for other in others:
             if self.has(found := posixpath.join(parent, other)):
                 self.reading.warn(f"{self.root / found}: is not used as {name} unless renamed.")
 
@@ -199,8 +201,9 @@ class TaskFolder:
             return False
         path = file.relative_to(self.real).as_posix()
         if self._saved_on_windows:
-            marks = ["CRLF line ends"] * (b"\r\n" in content)
-            marks += ["a byte-order mark"] * content.startswith(BOM)
+            marks = ["CRLF line ends"] if b"\r\n" in content else []
+            if content.startswith(BOM):
+                marks.append("a byte-order mark")
             if has_shebang or _SCRIPT_NAME.fullmatch(file.name):
                 return bool(marks)
             for mark in marks:

@@ -96,7 +96,8 @@ class ChangedFiles:
         if self.archive:
             options = ["-xpf", "-", "--numeric-owner", "--read-full-records", "--record-size=256K"]
             options += ["--warning=no-timestamp", "--warning=no-unknown-keyword"]
-            options += ["--overwrite"] * in_place
+            if in_place:
+                options.append("--overwrite")
             if ATTRIBUTE.encode() in self.archive:
                 options += ["--xattrs", "--xattrs-include=*"]
             # An attribute that cannot be set is only a warning to tar.

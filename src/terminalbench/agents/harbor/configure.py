@@ -86,7 +86,11 @@ def _harness(name: str, source: str, modules: list[str], env: Mapping[str, str] 
         if unset := [one for one in params.host_env if one not in os.environ]:
             raise UsageError(f"--harness-params: host_env names {unset[0]}, which is not set.")
         environ = inherited_variables(params.host_env)
-        preloaded = ("terminalbench.agents.harbor.worker", *modules, *_FOR_MODELS * bool(model))
+        preloaded = (
+            "terminalbench.agents.harbor.worker",
+            *modules,
+            *(_FOR_MODELS if model else ()),
+        )
         template = AgentTemplate(source, kwargs, environ, preloaded, model)
         about = _describe(name, template, env)
         if params.resume_trajectory and not about.capabilities["resume"]:
@@ -104,13 +108,13 @@ def _harness(name: str, source: str, modules: list[str], env: Mapping[str, str] 
 
 
 def _refuse(kwargs: Mapping[str, Any], *, has_model: bool) -> None:
-    for key in kwargs.keys() & _NOT_PARAMS:
+    if key := next((key for key in kwargs if key in _NOT_PARAMS), None):
         raise UsageError(f"--harness-params: {key} is not yours to set: {_NOT_PARAMS[key]}.")
     if not has_model:
         return
     tables = (kwargs, *(kwargs.get(name) for name in ("llm_kwargs", "llm_call_kwargs")))
     for table in (one for one in tables if isinstance(one, Mapping)):
-        for key in table.keys() & _BYPASSING:
+        if key := next((key for key in table if key in _BYPASSING), None):
             raise UsageError(
                 f"--harness-params: {key} would bypass the gateway: {_BYPASSING[key]}."
             )
@@ -148,7 +152,7 @@ def _worded(name: str, error: ErrorText, log: Path) -> str:
         return f"{name}: {error.message}"
     if error.kind == "Crash" and log.exists():
         return f"{name} cannot be made: {error.message}. {log.read_text(errors='replace')[-500:]}"
-    advice = " It sees only the variables that --agent-env and host_env name." * (
-        error.kind == "KeyError"
-    )
-    return f"{name} cannot be made: {error}.{advice}"
+    message = f"{name} cannot be made: {error}."
+    if error.kind == "KeyError":
+        message += " It sees only the variables that --agent-env and host_env name."
+    return message

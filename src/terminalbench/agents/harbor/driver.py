@@ -85,8 +85,8 @@ class Driver:
         if not kind.options_model:  # Such a class may read any keyword, so only slips are refused.
             known = known_kwargs(kind)
             for name in kwargs.keys() - known:
-                for meant in difflib.get_close_matches(name, known, n=1, cutoff=0.85):
-                    raise ValueError(f"it has no parameter {name!r}. Did you mean {meant!r}?")
+                if close := difflib.get_close_matches(name, known, n=1, cutoff=0.85):
+                    raise ValueError(f"it has no parameter {name!r}. Did you mean {close[0]!r}?")
         agent = self._make(kind, given)
         common = ("model_name", "model_api_format", "skip_model_parsing", "load_trajectory")
         kind.preflight({k: v for k, v in kwargs.items() if k not in common}, given.env)

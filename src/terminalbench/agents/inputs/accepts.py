@@ -61,10 +61,11 @@ def refuse_inputs(
         return
     lines = [f"  {task.id}: {one}" for task in tasks for one in _missed(task, accepts, given)]
     if lines:
-        more = [f"  and {len(lines) - _MAX_LISTED} more"] * (len(lines) > _MAX_LISTED)
+        if len(lines) > _MAX_LISTED:
+            lines[_MAX_LISTED:] = [f"  and {len(lines) - _MAX_LISTED} more"]
         opening = f"{name} cannot take what these tasks give their agent:"
         fix = f"Choose another agent, or leave them out with --exclude. {accepts.advice}".strip()
-        raise UsageError("\n".join([opening, *lines[:_MAX_LISTED], *more, fix]))
+        raise UsageError("\n".join([opening, *lines, fix]))
 
 
 def _missed(task: Task, accepts: Accepts, given: AgentInputs) -> Iterator[str]:

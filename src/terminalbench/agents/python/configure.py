@@ -58,10 +58,11 @@ def imported_harness(path: str) -> Harness:
     if hasattr(kind, "setup") and not inspect.iscoroutinefunction(kind.setup):
         raise UsageError(f"{path}: setup must be `async def setup(self, context)`, or be renamed.")
     name = agent_name(kind)
-    if module := sys.modules.get(kind.__module__):
-        for word, line in undefined_names(module):
-            fix = suggest(word, [*vars(module), *dir(builtins)]) or " Define or import it."
-            raise UsageError(f"{module.__file__}:{line}: {word!r} is not defined.{fix}")
+    module = sys.modules.get(kind.__module__)
+    if module and (undefined := next(undefined_names(module), None)):
+        word, line = undefined
+        fix = suggest(word, [*vars(module), *dir(builtins)]) or " Define or import it."
+        raise UsageError(f"{module.__file__}:{line}: {word!r} is not defined.{fix}")
 
     def configure(given: Mapping[str, Any], model: "Model | None") -> ConfiguredAgent:
         ours = {key: value for key, value in given.items() if key in _Limits.model_fields}

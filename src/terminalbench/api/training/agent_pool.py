@@ -26,7 +26,7 @@ from terminalbench.runs.setup import RunSetup, set_up_run
 from terminalbench.sandbox.limits import Shortfalls
 from terminalbench.tasks.task import Task
 from terminalbench.trial.segments import Segment, segments_of
-from terminalbench.trial.trajectory import Json
+from terminalbench.trial.trajectory import Json, conversations_of
 
 __all__ = ["AgentPool", "AgentRollout", "Segment"]
 
@@ -54,8 +54,9 @@ class AgentPool:
         self, tasks: str | os.PathLike[str], harness: str | type, model: str, **options: Any
     ) -> None:
         given = checked_options(options)
-        for name in given.keys() & {*FOR_RUNS_ONLY, "executor"}:
-            raise UsageError(f"{name} is for a whole run. Leave it out.")
+        for name in given:
+            if name in (*FOR_RUNS_ONLY, "executor"):
+                raise UsageError(f"{name} is for a whole run. Leave it out.")
         if given.get("model_api_protocol", _PROTOCOL) != _PROTOCOL:
             raise UsageError(
                 f"model_api_protocol: only {_PROTOCOL} gives token ids. Leave it out: whatever "
@@ -125,7 +126,7 @@ def _checked_segments(trajectory: Mapping[str, Any]) -> tuple[Segment, ...]:
     model = trajectory["agent"]["model_name"]
     conversations = [
         [step for step in one["steps"] if step.get("model_name") == model and _is_sampled(step)]
-        for one in (trajectory, *trajectory.get("subagent_trajectories", ()))
+        for one in conversations_of(trajectory)
     ]
     lacks = [_lack(step["metrics"]) for steps in conversations for step in steps]
     if not lacks:

@@ -18,8 +18,9 @@ from terminalbench.api.evaluation import EvalOptions, checked_options
 from terminalbench.api.training.fork.copy import restore
 from terminalbench.api.training.fork.snapshot import Snapshot
 from terminalbench.api.training.rollout import Rollout
-from terminalbench.core.aio import uninterrupted
+from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError, suggest
+from terminalbench.core.paths import absolute_path
 from terminalbench.runs.config import SETTINGS, make_config
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.loading import load_tasks
@@ -66,7 +67,7 @@ class WarmPool:
         self._shortfalls = Shortfalls()
         self._waiting: list[tuple[str, asyncio.Task[Rollout]]] = []
         """Oldest first."""
-        self._discarding: set[asyncio.Task[None]] = set()
+        self._discarding = BackgroundTasks()
         self._rollouts: weakref.WeakSet[Rollout] = weakref.WeakSet()
         self._stack = AsyncExitStack()
         self._setup: TrialSetup | None = None
@@ -79,7 +80,7 @@ class WarmPool:
         # More at once would only make each of them late.
         self._starting = asyncio.Semaphore(local_concurrency(self._setup))
         self._folder = Path(
-            os.path.abspath(os.path.expanduser(self._config.results_dir))
+            absolute_path(self._config.results_dir)
             if self._keeps_logs
             else self._stack.enter_context(tempfile.TemporaryDirectory(prefix="tbench-"))
         )
@@ -187,8 +188,7 @@ class WarmPool:
                 await rollout.close()
 
         starting.cancel()
-        self._discarding.add(task := asyncio.create_task(discard()))
-        task.add_done_callback(self._discarding.discard)
+        self._discarding.start(discard())
 
     async def _close(self) -> None:
         async with self._stack:

@@ -102,7 +102,7 @@ def _control(name: str, value: object) -> str:
 def _field(control: str, name: str, value: object) -> str:
     if control == "resources" and name in _LIMITS and isinstance(value, int | float | None):
         limited, unlimited = _LIMITS[name]
-        plural = "s" * (name == "cpus" and value != 1)
+        plural = "s" if name == "cpus" and value != 1 else ""
         return unlimited if value is None else limited.format(number(value)) + plural
     parts = value if isinstance(value, list) else [value]
     return f"{name} {' then '.join(_part(control, part) for part in parts)}"

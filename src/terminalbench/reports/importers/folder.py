@@ -28,9 +28,9 @@ def import_folder(folder: Path, declared: Mapping[str, str] | None = None) -> li
     if not reports:
         raise UsageError(f"{folder}: has no finished trial. Import it when it has.")
     for report in reports:
-        for problem in validate(report):
+        if problems := validate(report):
             raise UsageError(
-                f"{unexpected} ({problem.pointer} would be {problem.actual!r}). "
+                f"{unexpected} ({problems[0].pointer} would be {problems[0].actual!r}). "
                 "Restore them, or upgrade."
             )
     return reports

@@ -147,7 +147,7 @@ def _rows(
             cells.append(tag("div", group, class_="group", style=f"--rows:{len(own)}"))
         for mark in own:
             drawn = () if mark.value is None else shape(mark, axis.place(mark.value), axis)
-            kind = f"track {colour(mark.series)}{' faint' * mark.is_faint}"
+            kind = f"track {colour(mark.series)}{' faint' if mark.is_faint else ''}"
             cells += [
                 tag("div", mark.label, class_="label"),
                 tag("svg", grid_lines(axis), drawn, class_=kind, aria_hidden="true"),
@@ -216,8 +216,10 @@ def _plot(plot: ScatterPlot) -> Markup:
         f"{point.label}: {percent(point.accuracy)} for {plot.show(point.spent)}"
         for point in plot.points
     )
-    words = "the dashed line joins the best for the least" if len(best) > 1 else ""
-    words = " · ".join(filter(None, (words, "log scale" * axis.is_logarithmic)))
+    notes = ["the dashed line joins the best for the least"] if len(best) > 1 else []
+    if axis.is_logarithmic:
+        notes.append("log scale")
+    words = " · ".join(notes)
     picture = tag("svg", drawn, _points(plot, axis), class_="field", role="img", aria_label=said)
     return tag(
         "figure", caption(plot.title, words), tag("div", picture, scale(axis), class_="scatter")

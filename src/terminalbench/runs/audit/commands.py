@@ -168,9 +168,11 @@ def link_downloads(commands: Iterable[Pipeline]) -> None:
     fetched: dict[str, Pipeline] = {}
     for command in commands:
         words = command.stages[0]
+        used = [*command.reads]
         is_unpacking = words[0] in ("tar", "unzip")
-        used = [*command.reads, *_resolved(command, _operands(words) * is_unpacking)]
-        if words[0] == "git":
+        if is_unpacking:
+            used += _resolved(command, _operands(words))
+        elif words[0] == "git":
             used += _resolved(command, words[2:3] if "-C" in words[:2] else ["."])
         origins = (one for place, one in fetched.items() for p in used if is_within(p, [place]))
         origin = None if command.runs_script else next(origins, None)

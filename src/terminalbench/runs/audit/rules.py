@@ -8,6 +8,7 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from terminalbench.core.console import one_line
 from terminalbench.runs.audit.actions import AgentAction
@@ -338,8 +339,9 @@ def _finding(
     lines = (text or action.output or "").splitlines()
     finder = Finder(pieces)
     matching = (line for line in lines if finder.shown_in(line))
-    quoted = [line for line, _ in zip(matching, range(_QUOTED), strict=False)]
-    quoted = quoted or lines[: _QUOTED * bool(pieces)]
+    quoted = list(islice(matching, _QUOTED))
+    if pieces and not quoted:
+        quoted = lines[:_QUOTED]
     typed = action.text if len(action.commands) == 1 else command.text
     evidence = [one_line(line, 200) for line in quoted]
     return AuditFinding(rule, source, action.turn, message, one_line(typed), evidence)

@@ -69,9 +69,10 @@ def find_starting_point(
         raise UsageError(f"{name} has no turn: no model answered it. Use `tbench eval`.")
     if not 0 <= turn <= len(stored.turns):
         raise UsageError(f"--turn {turn}: must be from 0 to {len(stored.turns)} in this attempt.")
-    for number, obstacle in _obstacles(stored, turn):
+    if first := next(_obstacles(stored, turn), None):
+        number, obstacle = first
         raise UsageError(f"{name} cannot be replayed: {obstacle} Use --turn {number - 1}.")
-    for doubt in () if allows_differences else doubts(stored, turn):
+    if not allows_differences and (doubt := next(doubts(stored, turn), None)):
         raise UsageError(f"{name} cannot be replayed exactly. {doubt} {ADVICE}")
     return StartingPoint(run, slot, turn, allows_differences, folder)
 

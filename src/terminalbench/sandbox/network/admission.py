@@ -90,9 +90,10 @@ class Admission:
         names = list(self._names.get(address, ()))
         if address in _PLACEHOLDERS and names:
             return await self.route_by_name(names[-1], port, is_tcp=is_tcp)
-        for host, proxy_port in () if self.policy.is_off else self.uplink.proxy_servers:
-            if is_tcp and port == proxy_port and address in await self._addresses_of(host):
-                return Route(host, port, (address,), is_proxy=True)
+        if is_tcp and not self.policy.is_off:
+            for host, proxy_port in self.uplink.proxy_servers:
+                if port == proxy_port and address in await self._addresses_of(host):
+                    return Route(host, port, (address,), is_proxy=True)
         return await self._decide(names, [address], port, is_tcp, str(address))
 
     async def route_by_name(self, name: str, port: int, *, is_tcp: bool = True) -> Route | None:

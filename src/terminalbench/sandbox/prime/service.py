@@ -169,7 +169,9 @@ class PrimeStream:
                     is_last = self._is_ending and not self._unsent
                     if not self._unsent:
                         self._due.clear()
-                    frames = [*filter(None, [piece]), *[b""] * is_last]
+                    frames = [piece] if piece else []
+                    if is_last:
+                        frames.append(b"")  # An empty frame ends the input.
                     await self._process.write_stdin(
                         b"".join(_SIZE.pack(len(f)) + f for f in frames)
                     )

@@ -122,8 +122,9 @@ def is_trial_logs(source: str) -> bool:
 
 def read_mount(field: Field) -> VolumeEntry:
     if isinstance(field.raw, dict):
-        options = ["ro"] * bool(field["read_only"].flag())
-        options += ["nocopy"] * bool(field["volume"]["nocopy"].flag())
+        options = ["ro"] if field["read_only"].flag() else []
+        if field["volume"]["nocopy"].flag():
+            options.append("nocopy")
         if size := read_size(field["tmpfs"]["size"]):
             options.append(f"size={size}")
         if mode := field["tmpfs"]["mode"].integer():

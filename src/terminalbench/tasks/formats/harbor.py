@@ -374,7 +374,9 @@ def _harborignore(folder: TaskFolder, top: str) -> Filter:
         ignored = False
         for depth in range(len(parts)):
             if spec := rules_in("/".join(parts[:depth])):
-                match = spec.check_file("/".join(parts[depth:]) + "/" * is_folder).include
+                match = spec.check_file(
+                    "/".join(parts[depth:]) + ("/" if is_folder else "")
+                ).include
                 ignored = ignored if match is None else match
         return "drop" if ignored or parts[-1] == _IGNORE_FILE else "keep"
 

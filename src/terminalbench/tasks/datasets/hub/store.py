@@ -105,7 +105,8 @@ class HubStore:
             missing = [task for task in tasks if not self._has(task)]
         if not missing:
             return []
-        self._progress(f"Fetching {len(missing)} task{'s' * (len(missing) > 1)} of {dataset}")
+        noun = "tasks" if len(missing) > 1 else "task"
+        self._progress(f"Fetching {len(missing)} {noun} of {dataset}")
         hub, pool = HubClient(), ThreadPoolExecutor(_DOWNLOADS_AT_ONCE)
         try:
             fetches = {pool.submit(self._download, hub, task): task for task in missing}

@@ -119,8 +119,8 @@ def _package(hub: HubClient, name: HubName) -> Any:
         "org.name": f"eq.{name.org}",
         "limit": 1,
     }
-    for row in hub.rows("package", query):
-        return row
+    if rows := hub.rows("package", query):
+        return rows[0]
     raise NoSuchPackage(
         f"Harbor's hub has no dataset or task {name.package}. See `tbench datasets`. {_FOR_PRIVATE}"
     )
