@@ -4,13 +4,14 @@ import argparse
 import json
 import logging
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.cli.resume import add_run_arguments
 from terminalbench.core import console
 from terminalbench.core.errors import UsageError, first_few
 from terminalbench.core.redaction import Redactor
+from terminalbench.reports.values import Json
 from terminalbench.runs.config import make_config
 
 if TYPE_CHECKING:
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Json = dict[str, Any]
 
 _OF_TASKS = ("data_dir", "registry_url", "repo_url")
 _OF_MODEL = ("model_base_url", "model_api_key", "model_api_protocol", "model_params", "max_cost")

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Iterable
 
 from terminalbench.core.errors import UsageError
 
@@ -19,3 +20,8 @@ def expand_variable(value: str, where: str) -> str:
     if not os.environ.get(name):
         raise UsageError(f"{where}: needs the variable {name}, which is not set. Export it.")
     return os.environ[name]
+
+
+def pass_env_flags(names: Iterable[str]) -> str:
+    """This gives the flags that would let a task have these variables."""
+    return " ".join(f"--pass-env {name}" for name in names)

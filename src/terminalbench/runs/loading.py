@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import UsageError, first_few
+from terminalbench.core.variables import pass_env_flags
 from terminalbench.runs.config import RunConfig
 from terminalbench.runs.overrides import task_overrides, with_overrides
 from terminalbench.runs.plan import Plan
@@ -123,19 +124,17 @@ def agreed_variables(tasks: Sequence[Task], ask: Ask | None, *, solves: bool) ->
     if refused := {name: users for name, users in needed.items() if name in withheld}:
         raise NoConsent(
             f"{opening}:\n{_listing(refused)}\nNothing was run. If you trust the tasks, add "
-            f"{_flags(refused)}. Otherwise leave them out with --exclude."
+            f"{pass_env_flags(sorted(refused))}. Otherwise leave them out with --exclude."
         )
     if defaulted := [name for name in wanted if name not in needed]:
         names = ", ".join(defaulted)
         log.warning(
-            "Tasks take their own defaults for %s. To pass yours: %s", names, _flags(defaulted)
+            "Tasks take their own defaults for %s. To pass yours: %s",
+            names,
+            pass_env_flags(sorted(defaulted)),
         )
     return ()
 
 
 def _listing(users: Mapping[str, Sequence[str]]) -> str:
     return "\n".join(f"  {name}: {first_few(users[name], _TASKS_NAMED)}" for name in sorted(users))
-
-
-def _flags(names: Iterable[str]) -> str:
-    return " ".join(f"--pass-env {name}" for name in sorted(names))

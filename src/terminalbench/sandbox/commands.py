@@ -12,6 +12,7 @@ from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.protocol import Command, Process, Sandbox, Sink
 
 MAX_OUTPUT = 16 * 2**20
+NOT_STOPPED = "The agent's work could not be stopped at its deadline."
 _STOP_TIMEOUT = 20
 
 _SETTLE_SECONDS, _LISTEN_SECONDS = 5, 60
@@ -128,7 +129,7 @@ async def busy_jobs(
     command = Command(sandbox.facts.tools.script("jobs", *map(str, words)), cwd="/", user="0:0")
     result = await run(sandbox, command, timeout=_STOP_TIMEOUT, limit=2**16)
     if result.exit_code:
-        raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
+        raise Fault(Party.AGENT, NOT_STOPPED)
     return [int(word) for word in result.output.split() if word.isascii() and word.isdigit()]
 
 

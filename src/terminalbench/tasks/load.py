@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.variables import pass_env_flags
 from terminalbench.tasks.discover import Candidate, FoundTasks, discover
 from terminalbench.tasks.overrides import NO_OVERRIDES, Overrides
 from terminalbench.tasks.reading import Reading
@@ -86,7 +87,7 @@ def _load(candidate: Candidate, reading: Reading) -> Task:
         path = error.filename or candidate.path
         reading.problems.append(f"{path}: cannot be read: {error.strerror}.")
     if names := [name for name, lack in reading.unpassed.items() if lack in ("empty", "required")]:
-        flags = " ".join(f"--pass-env {name}" for name in names)
+        flags = pass_env_flags(names)
         reading.problems.append(
             f"{candidate.path}: asks for variables of this machine. Add {flags}."
         )

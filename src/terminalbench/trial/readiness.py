@@ -6,6 +6,7 @@ from pathlib import Path
 
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.variables import pass_env_flags
 from terminalbench.sandbox.commands import Result, run, settle
 from terminalbench.sandbox.protocol import Backend, Command, Sandbox
 from terminalbench.tasks.task import Environment, Healthcheck, Step
@@ -46,7 +47,7 @@ async def start_sandbox(
 
 def require_variables(who: str, missing: Sequence[str]) -> None:
     if missing:
-        flags = " ".join(f"--pass-env {name}" for name in missing)
+        flags = pass_env_flags(missing)
         message = f"{who} needs {', '.join(missing)}, which is not set. Export it, and add {flags}."
         raise Fault(Party.TASK, message)
 
@@ -67,6 +68,11 @@ async def prepare_step(sandbox: Sandbox, step: Step) -> None:
 
 
 async def _await_health(sandbox: Sandbox, check: Healthcheck) -> None:
+    """A task's own check follows Harbor's rule, and a Compose service's follows Docker's.
+
+    Harbor gives up after a count of failures. The native back end looks at a service more often
+    than Docker does, so it gives up after a time instead, in `health_problem`.
+    """
     grace_ends = timers.running_time() + check.start_period
     failures = 0
     while True:

@@ -21,7 +21,13 @@ from typing import TYPE_CHECKING, Self
 from terminalbench.core import timers
 from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.clock import Clock
-from terminalbench.sandbox.commands import BoundedOutput, Result, SparingProcess, complete
+from terminalbench.sandbox.commands import (
+    NOT_STOPPED,
+    BoundedOutput,
+    Result,
+    SparingProcess,
+    complete,
+)
 from terminalbench.sandbox.protocol import Backend, Command, Process, Sandbox
 from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.edits import refuse_edited_step, refuse_edited_task
@@ -499,4 +505,4 @@ class Trial:
         stopped = await self._terminal.stop_foreground() if self._terminal else True
         await killed
         if not stopped:
-            raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
+            raise Fault(Party.AGENT, NOT_STOPPED)

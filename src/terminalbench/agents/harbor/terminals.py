@@ -6,7 +6,7 @@ Their shells stay, so that the servers which they started keep their terminal.
 from collections.abc import Sequence
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.commands import run
+from terminalbench.sandbox.commands import NOT_STOPPED, run
 from terminalbench.sandbox.protocol import Command, Sandbox
 
 _SECONDS = 20
@@ -60,7 +60,7 @@ async def open_terminals(sandbox: Sandbox) -> set[str]:
 async def stop_foreground(sandbox: Sandbox, leaders: Sequence[str]) -> None:
     command = _script(sandbox, _STOP, *leaders)
     if (await run(sandbox, command, timeout=_SECONDS, limit=2**16)).exit_code:
-        raise Fault(Party.AGENT, "The agent's work could not be stopped at its deadline.")
+        raise Fault(Party.AGENT, NOT_STOPPED)
 
 
 def _script(sandbox: Sandbox, text: str, *args: str) -> Command:

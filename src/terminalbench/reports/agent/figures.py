@@ -61,6 +61,10 @@ class Counts(NamedTuple):
         )
 
 
+def tasks_by_id(report: Json) -> dict[str, Json]:
+    return {task["id"]: task for task in report["tasks"]}
+
+
 def count_task(task: Json) -> Counts:
     trials = task["trials"]
     return Counts.of(((one["correct"], one.get("raw_reward")) for one in trials), len(trials))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from terminalbench.reports.agent import varied
 from terminalbench.reports.agent.build import CONTROLS, IMPORTED, OBSERVED
+from terminalbench.reports.agent.figures import tasks_by_id
 from terminalbench.reports.decision import Reason, mismatch, one_sided, quote, some, why_unknown
 from terminalbench.reports.diagnostics import child
 from terminalbench.reports.values import Json
@@ -49,7 +50,7 @@ _Finding = tuple[str, str, str]
 
 def reasons_against(first: Json, second: Json, vary: Sequence[str] = ()) -> Iterator[Reason]:
     """The settings that `vary` names may differ, and so may the controls that follow from them."""
-    tasks_a, tasks_b = ({task["id"]: task for task in r["tasks"]} for r in (first, second))
+    tasks_a, tasks_b = tasks_by_id(first), tasks_by_id(second)
     if tasks_a.keys() != tasks_b.keys():
         finding = "The tasks differ. " + one_sided(set(tasks_a), set(tasks_b))
         fix = "Run the same tasks, or compare the shared ones with `tbench compare --common-tasks`."
@@ -103,7 +104,7 @@ def _overrides(profile: str, ours: Json, theirs: Json, vary: Sequence[str]) -> I
 
 
 def _controls(first: Json, second: Json, vary: Sequence[str]) -> Iterator[Reason]:
-    tasks_a, tasks_b = ({task["id"]: task for task in r["tasks"]} for r in (first, second))
+    tasks_a, tasks_b = tasks_by_id(first), tasks_by_id(second)
     shared = sorted(tasks_a.keys() & tasks_b.keys())
     for name in CONTROLS:
         # One reason for each field, however many tasks it concerns.

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from terminalbench.reports.agent import varied
 from terminalbench.reports.agent.build import CONTROLS, NOT_RUN
 from terminalbench.reports.agent.estimates import paired_difference
-from terminalbench.reports.agent.figures import share
+from terminalbench.reports.agent.figures import share, tasks_by_id
 from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
 from terminalbench.reports.values import Json
 
@@ -20,7 +20,7 @@ _CLAIMS = ("observed_boundary", "limitations", "excluded_claims")
 
 
 def side_by_side(entries: Sequence[LabelledReport], base: int, vary: Sequence[str] = ()) -> Json:
-    by_id = [{task["id"]: task for task in entry.report["tasks"]} for entry in entries]
+    by_id = [tasks_by_id(entry.report) for entry in entries]
     tasks = [
         {
             "id": name,

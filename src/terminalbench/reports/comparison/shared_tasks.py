@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from terminalbench.reports.agent.figures import figures, tally
+from terminalbench.reports.agent.figures import figures, tally, tasks_by_id
 from terminalbench.reports.agent.gate import is_edited
 from terminalbench.reports.comparison.entries import LabelledReport
 from terminalbench.reports.values import Json
@@ -16,7 +16,7 @@ def left_out(entries: Sequence[LabelledReport], base: int, *, is_judged: bool) -
     A run that `is_judged` keeps the tasks on which only it has no verdict. Otherwise it could
     pass by breaking them.
     """
-    by_id = [{task["id"]: task for task in entry.report["tasks"]} for entry in entries]
+    by_id = [tasks_by_id(entry.report) for entry in entries]
 
     def reason(name: str) -> str | None:
         if not (own := by_id[base].get(name)):
