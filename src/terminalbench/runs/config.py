@@ -27,7 +27,7 @@ from terminalbench.runs.mounts import mount_list
 from terminalbench.runs.shards import shard_name
 from terminalbench.runs.variables import as_control, as_stored, to_mask
 from terminalbench.tasks.network import normalise_host
-from terminalbench.trial.config import TrialConfig, whole_paths
+from terminalbench.trial.config import TrialConfig, absolute_paths
 
 RECIPES = {"terminalbench2_docker_ac": "ailabdocker/ac-terminal2:{task}"}
 """AgentCompass's sets of prebuilt images."""
@@ -150,7 +150,7 @@ class RunConfig(TrialConfig):
         "the run lands in DIR/<dataset>/<model or harness>/<ID>", Effect.PLAN)
     run_id: str | None = setting(None, folder_name, "results --run-id ID",
         "(default: the date and time)", Effect.PLAN)
-    from_runs: tuple[str, ...] = setting((), whole_paths, "results --from RUN",
+    from_runs: tuple[str, ...] = setting((), absolute_paths, "results --from RUN",
         "take over each attempt that still holds from this run, or from the runs below a folder",
         Effect.PLAN)
     from_any_address: bool = setting(False, switch, "results --from-any-address",

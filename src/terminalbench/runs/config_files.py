@@ -15,7 +15,7 @@ from terminalbench.runs.config_keys import (
     table,
 )
 from terminalbench.runs.experiment import Experiment, Settings
-from terminalbench.runs.experiment_file import LISTS, Entry, has_lists, read_list
+from terminalbench.runs.experiment_file import LISTS, ListEntry, has_lists, read_list
 
 _BENCHMARK_PARAMS = (
     *("sample_ids", "exclude", "category", "difficulty", "repo_url"),
@@ -54,7 +54,7 @@ class ConfigFiles:
     def is_experiment(self) -> bool:
         return bool(self.job or self._defaults)
 
-    def named(self, key: str) -> str | list[Entry]:
+    def named(self, key: str) -> str | list[ListEntry]:
         """The list `key`, or in its place a TASKS, HARNESS or MODEL as on the command line."""
         for path, document in reversed(self._own):
             listed, one = document.get(key), document.get(single := LISTS[key])

@@ -1,10 +1,10 @@
 """This reads the lists of an experiment file: its datasets, its agents and its models."""
 
-import re
 from dataclasses import dataclass, field
 from typing import Any
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.variables import referenced_variable
 from terminalbench.models.providers import provider_at
 from terminalbench.runs.config import NO_KEY, SETTINGS
 from terminalbench.runs.config_keys import read_name, read_settings, setting_name, table
@@ -28,7 +28,7 @@ _FOR_A_MODEL = ("model_base_url", "model_api_key", "model_api_protocol")
 
 
 @dataclass(frozen=True)
-class Entry:
+class ListEntry:
     """This is a dataset, an agent or a model, with the settings that hold for it alone."""
 
     name: str
@@ -45,10 +45,10 @@ def has_lists(document: dict[str, Any]) -> bool:
     )
 
 
-def read_list(name: str, value: object, where: str) -> list[Entry]:
+def read_list(name: str, value: object, where: str) -> list[ListEntry]:
     if not 1 <= len(given := _as_list(value)) <= _MAX_ENTRIES:
         raise UsageError(f"{where}: must list from 1 to {_MAX_ENTRIES} entries, not {len(given)}.")
-    entries: list[Entry] = []
+    entries: list[ListEntry] = []
     for number, one in enumerate(given):
         if (entry := _entry(name, one, f"{where}[{number}]")) in entries:
             raise UsageError(f"{where}[{number}]: repeats an earlier entry. For more, raise k.")
@@ -56,7 +56,7 @@ def read_list(name: str, value: object, where: str) -> list[Entry]:
     return entries
 
 
-def _entry(kind: str, given: object, where: str) -> Entry:
+def _entry(kind: str, given: object, where: str) -> ListEntry:
     key = LISTS[kind]
     keys = table({key: given} if isinstance(given, str) else given, where)
     if key not in keys:
@@ -72,13 +72,13 @@ def _entry(kind: str, given: object, where: str) -> Entry:
         if setting_name(written) == "model_base_url" and keys[written] is None:
             raise UsageError(f"{where}: {written} is empty. Fill it in, or remove it.")
     settings = read_settings(keys, where, (one for one in SETTINGS if one not in _FOR_ALL))
-    return Entry(name, settings | _key(settings, where), models)
+    return ListEntry(name, settings | _key(settings, where), models)
 
 
 def _key(settings: Settings, where: str) -> Settings:
     """A model with an address of its own gets no key that was meant for another."""
     if key := settings.get("model_api_key"):
-        if not re.fullmatch(rf"\$\{{\w+\}}|{NO_KEY}", key):
+        if key != NO_KEY and not referenced_variable(key):
             raise UsageError(
                 f"{where}: model_api_key: must name a variable, as in '${{MY_KEY}}', so that the "
                 "file holds no key and a resumed run finds it again."

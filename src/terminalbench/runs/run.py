@@ -19,7 +19,7 @@ from terminalbench.runs.report import write_report
 from terminalbench.runs.run_controls import subject_of
 from terminalbench.runs.scheduler import Scheduler, Watcher
 from terminalbench.runs.setup import RunSetup
-from terminalbench.runs.store import AWAITING, RunStore, as_stored
+from terminalbench.runs.store import AWAITING, RunStore, as_read_back
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def plan_run(setup: RunSetup) -> Plan:
     model = setup.model.settings.model_dump(mode="json") if setup.model else None
     redactor = setup.settings.redactor
     plan = make_plan(config.without_secrets(), tasks, agent | digest | inputs, model, redactor)
-    return as_stored(plan, redactor.keys_only)
+    return as_read_back(plan, redactor.keys_only)
 
 
 async def refuse_changed_setup(setup: RunSetup, store: RunStore) -> None:

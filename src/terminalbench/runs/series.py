@@ -15,7 +15,7 @@ from terminalbench.reports.reading import MAX_REPORTS
 from terminalbench.runs.config import RunConfig, make_config, merge
 from terminalbench.runs.config_files import ConfigFiles
 from terminalbench.runs.experiment import Experiment, Settings, Source, Subject
-from terminalbench.runs.experiment_file import Entry
+from terminalbench.runs.experiment_file import ListEntry
 from terminalbench.runs.loading import Ask, load_tasks, reload_tasks, warn_of_added_tasks
 from terminalbench.runs.model_keys import refuse_stray_keys
 from terminalbench.runs.plan import Plan, folder_label
@@ -119,21 +119,21 @@ def _tasks_key(config: RunConfig) -> str:
 
 
 def _entries(
-    in_files: str | list[Entry], given: str | None, split: Callable[[str], list[str]]
-) -> list[Entry]:
+    in_files: str | list[ListEntry], given: str | None, split: Callable[[str], list[str]]
+) -> list[ListEntry]:
     """A name on the command line keeps the settings that the files' list has for it."""
     if isinstance(in_files, str):
-        return [*map(Entry, split(in_files if given is None else given))]
+        return [*map(ListEntry, split(in_files if given is None else given))]
     if given is None:
         return in_files
     return [
         entry
         for name in split(given)
-        for entry in [one for one in in_files if one.name == name] or [Entry(name)]
+        for entry in [one for one in in_files if one.name == name] or [ListEntry(name)]
     ]
 
 
-def _refuse_unknown_models(agents: Sequence[Entry], models: Sequence[Entry]) -> None:
+def _refuse_unknown_models(agents: Sequence[ListEntry], models: Sequence[ListEntry]) -> None:
     known = [model.name for model in models]
     for agent in agents:
         if unknown := [name for name in agent.models or () if name not in known]:
@@ -142,7 +142,7 @@ def _refuse_unknown_models(agents: Sequence[Entry], models: Sequence[Entry]) -> 
             raise UsageError(f"--config: {agent.name} has {name}, which `models` lacks.{hint}")
 
 
-def _pair_subjects(agents: Sequence[Entry], models: Sequence[Entry]) -> Iterator[Subject]:
+def _pair_subjects(agents: Sequence[ListEntry], models: Sequence[ListEntry]) -> Iterator[Subject]:
     """Each agent with each of its models. Among several, one that uses no model runs once."""
     modelless = [agent for agent in agents if find_harness(agent.name).model == "none"]
     for agent in agents:

@@ -248,7 +248,7 @@ def read_plan(directory: Path) -> Plan:
         return _plan(document)
 
 
-def as_stored(plan: Plan, redactor: Redactor) -> Plan:
+def as_read_back(plan: Plan, redactor: Redactor) -> Plan:
     """As it will be read back, so that it can be compared with one that was."""
     return _plan(json.loads(redactor.json(asdict(plan))))
 

@@ -15,7 +15,7 @@ def _names(value: Any) -> tuple[str, ...]:
     return texts([os.fspath(one) if isinstance(one, os.PathLike) else one for one in given])
 
 
-def whole_paths(value: Any) -> tuple[str, ...]:
+def absolute_paths(value: Any) -> tuple[str, ...]:
     """A run stores them so, in order that it can be resumed from any folder."""
     return tuple(absolute_path(path) for path in _names(value))
 
@@ -27,7 +27,7 @@ def _skill_sources(value: Any) -> tuple[str, ...]:
         if re.match(r"\w+://[^/]*@", name):
             raise ValueError("a URL with no login, since runs store it (git's own helpers work)")
         is_git = re.match(r"\w[\w.:-]*/", name) and not os.path.exists(name.partition("/")[0])
-        return name if is_git else whole_paths(name)[0]
+        return name if is_git else absolute_paths(name)[0]
 
     return tuple(map(source, _names(value)))
 
@@ -59,7 +59,7 @@ class TrialConfig:
         "scales the time in which an agent of Harbor's must be set up", Effect.NONE)
     max_trial_cost: float | None = setting(None, positive, "limits --max-trial-cost USD",
         "stop an agent at this cost, and grade its work", Effect.SUBJECT)
-    mcp_config: tuple[str, ...] = setting((), whole_paths, "agent --mcp-config FILE",
+    mcp_config: tuple[str, ...] = setting((), absolute_paths, "agent --mcp-config FILE",
         "give the agent the MCP servers of this .mcp.json or Harbor file; repeat it for several",
         Effect.SUBJECT)
     skills: tuple[str, ...] = setting((), _skill_sources, "agent --skill --skills DIR",

@@ -25,7 +25,7 @@ Start = Callable[[], Awaitable["Rollout"]]
 
 
 @dataclass(frozen=True)
-class Action:
+class RecordedAction:
     """This is one thing that the trainer did, as a replay needs it."""
 
     keys: tuple[Keys | ShellLine, ...]
@@ -61,7 +61,7 @@ class Rollout:
         self.instruction = ""
         self.observation = Observation("", None, shell_exited=False)
         self.stop_reason: StopReason | None = None
-        self.actions: list[Action] = []
+        self.actions: list[RecordedAction] = []
         self.quiet_point: QuietPoint | None = None
         """The latest. A replay need not repeat exactly what came before it."""
         self.began_alone = True
@@ -95,7 +95,7 @@ class Rollout:
         self.trial.check_time()
         terminal, number = await self.trial.terminal(), len(self.actions)
         before = (self.trial.cast.events, terminal.at_prompt, terminal.last_pid)
-        action = Action(tuple(keys), time.time(), *before)
+        action = RecordedAction(tuple(keys), time.time(), *before)
         self.actions.append(action)
         try:
             self.observation = seen = await self.trial.step(keys)
@@ -137,7 +137,9 @@ class Rollout:
     async def advance(self) -> bool:
         try:
             async with self._unheld(), self._grading:
-                action = Action((), time.time(), self.trial.cast.events, False, 0, advances=True)
+                action = RecordedAction(
+                    (), time.time(), self.trial.cast.events, False, 0, advances=True
+                )
                 if self._fault or not await self.gpus.run(self.trial.advance(self._ending())):
                     self.stop_reason = self._ending()
                     return False

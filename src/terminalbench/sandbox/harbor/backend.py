@@ -20,7 +20,7 @@ from terminalbench.core.variables import expand_variable
 from terminalbench.sandbox.harbor import definition
 from terminalbench.sandbox.harbor.provider import HarborProvider
 from terminalbench.sandbox.harbor.sandbox import HarborSandbox
-from terminalbench.sandbox.harbor.service import Service
+from terminalbench.sandbox.harbor.service import HarborService
 from terminalbench.sandbox.image_names import name_from_task
 from terminalbench.sandbox.launch import without_host_image
 from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
@@ -133,7 +133,7 @@ class HarborBackend(Backend):
             folder.cleanup()
             raise Fault(Party.SANDBOX, f"The sandbox did not start: {error}") from None
         asked = definition.asked_resources(self.kind, environment.resources)
-        sandbox = HarborSandbox(HarborProvider(Service(made, folder), environment, asked))
+        sandbox = HarborSandbox(HarborProvider(HarborService(made, folder), environment, asked))
         await self.track(sandbox, sandbox.start(environment.network, bundle))
         if (missing := sandbox.missing) not in self._reported:
             self._reported.add(missing)

@@ -21,7 +21,7 @@ from enum import IntEnum
 from typing import IO
 
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.harbor.service import Service, ServiceError
+from terminalbench.sandbox.harbor.service import HarborService, ServiceError
 from terminalbench.sandbox.remote.provider import RequestRefused
 from terminalbench.sandbox.toolkit import MOUNT, TOOLS
 
@@ -52,7 +52,7 @@ class _Kind(IntEnum):
 class Exchange:
     """This starts processes as root. A server that is killed loses them, and is replaced."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: HarborService) -> None:
         self._service = service
         self._server: _Server | None = None
         self._is_closed = False
@@ -86,7 +86,7 @@ class Exchange:
 class _Server:
     """This is our end of one server, from its start until it is lost."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: HarborService) -> None:
         self._service = service
         self._socket = f"{MOUNT}/run/{os.urandom(4).hex()}"
         self._pid = ""

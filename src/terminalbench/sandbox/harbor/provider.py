@@ -11,7 +11,7 @@ from typing import IO
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.harbor.exchange import Exchange
-from terminalbench.sandbox.harbor.service import Service, ServiceError
+from terminalbench.sandbox.harbor.service import HarborService, ServiceError
 from terminalbench.sandbox.image_names import name_from_task
 from terminalbench.sandbox.launch import PINNED_FOLDERS, Launch, placed_files, plan_launch
 from terminalbench.sandbox.protocol import BUNDLE_MOUNT, Limits, RefusedConnection
@@ -46,7 +46,7 @@ _AS_HEX = TOOLS.program("perl", "-f", "-0777", "-ne", 'print "<", unpack("H*", $
 class HarborProvider:
     """This is both the `ContainerProvider` and the agent's `Container`."""
 
-    def __init__(self, service: Service, environment: Environment, asked: Resources) -> None:
+    def __init__(self, service: HarborService, environment: Environment, asked: Resources) -> None:
         self._service, self._environment, self._asked = service, environment, asked
         self.exchange = Exchange(service)
         self.env: Mapping[str, str] = {}

@@ -36,7 +36,7 @@ class ServiceError(Exception):
         """The sandbox still runs, so what is in it is the cause."""
 
 
-class Service:
+class HarborService:
     """This is one sandbox of a service. Harbor's classes raise anything, and this does not."""
 
     def __init__(self, environment: Any, folder: TemporaryDirectory[str]) -> None:

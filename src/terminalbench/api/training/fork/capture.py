@@ -9,8 +9,8 @@ from dataclasses import replace
 from itertools import takewhile
 
 from terminalbench.api.training.fork.likeness import telling_lines
-from terminalbench.api.training.fork.snapshot import ForkError, Running, Snapshot
-from terminalbench.api.training.rollout import Action, QuietPoint, Rollout
+from terminalbench.api.training.fork.snapshot import ForkError, RunningState, Snapshot
+from terminalbench.api.training.rollout import QuietPoint, RecordedAction, Rollout
 from terminalbench.sandbox.census import not_ours, take_census
 from terminalbench.sandbox.protocol import Change, TracksEntrypoint
 from terminalbench.trial.snapshot import ChangedFiles
@@ -50,7 +50,7 @@ async def capture(rollout: Rollout, seconds: float) -> Snapshot:
     if trial.cast.is_full:
         raise ForkError("something runs in it, and it has printed too much to check a replay")
     census, actions = await take_census(sandbox), rollout.actions
-    files, changes = await changed_files(trial)
+    files, changes = await read_changes(trial)
     first = rollout.quiet_point.actions if rollout.quiet_point else 0
     if rollout.began_alone and is_shell_known:
         pids = sorted(one.pid for one in census.processes)[rollout.keep_alive.total() :]
@@ -63,7 +63,7 @@ async def capture(rollout: Rollout, seconds: float) -> Snapshot:
         older = frozenset(path for path, stamp in stamps.items() if stamp.changed < limit)
     idle = now - actions[-1].began - actions[-1].seconds if actions else seconds
     paths, printed = frozenset(one.path for one in changes), telling_lines(trial, actions[first:])
-    running = Running(census, first, paths, older, printed, idle)
+    running = RunningState(census, first, paths, older, printed, idle)
     return replace(snapshot, running=running, files=files)
 
 
@@ -71,7 +71,7 @@ async def with_files(snapshot: Snapshot, rollout: Rollout) -> Snapshot:
     if snapshot.files:
         return snapshot
     trial, of_entrypoint = rollout.trial, frozenset[str]()
-    files, changes = await changed_files(trial)
+    files, changes = await read_changes(trial)
     if trial.sandbox.facts.starts_service:
         with tempfile.TemporaryFile(dir=trial.directory) as unused:
             later = (await trial.sandbox.changes(unused, 0)).files
@@ -79,7 +79,7 @@ async def with_files(snapshot: Snapshot, rollout: Rollout) -> Snapshot:
     return replace(snapshot, files=files, entrypoint_files=of_entrypoint)
 
 
-async def changed_files(trial: Trial) -> tuple[ChangedFiles, tuple[Change, ...]]:
+async def read_changes(trial: Trial) -> tuple[ChangedFiles, tuple[Change, ...]]:
     """They include what the entrypoint made."""
     sandbox = trial.sandbox
     read = sandbox.changes_since_start if isinstance(sandbox, TracksEntrypoint) else sandbox.changes
@@ -99,7 +99,7 @@ def _is_shell_alone(rollout: Rollout, command_lines: Sequence[str]) -> bool:
     return rollout.began_alone and running >= rollout.keep_alive and not others
 
 
-def _last_before(pid: int, actions: Sequence[Action]) -> int:
+def _last_before(pid: int, actions: Sequence[RecordedAction]) -> int:
     """The index of the last action that began at a prompt before that process, or 0."""
     earlier = takewhile(lambda one: one.last_pid is not None and one.last_pid < pid, actions)
     return max((number for number, one in enumerate(earlier) if one.at_prompt), default=0)

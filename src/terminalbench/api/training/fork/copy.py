@@ -8,11 +8,11 @@ from contextlib import suppress
 from dataclasses import replace
 
 from terminalbench.api.gpu_reservation import NoFreeGpu
-from terminalbench.api.training.fork.capture import capture, changed_files, with_files
+from terminalbench.api.training.fork.capture import capture, read_changes, with_files
 from terminalbench.api.training.fork.likeness import file_states, part_of
 from terminalbench.api.training.fork.replay import Replay
 from terminalbench.api.training.fork.snapshot import ForkError, Snapshot
-from terminalbench.api.training.rollout import Action, Rollout, Start
+from terminalbench.api.training.rollout import RecordedAction, Rollout, Start
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.protocol import SharesFiles
@@ -88,7 +88,7 @@ async def _copy_files(snapshot: Snapshot, copy: Rollout) -> None:
     trial, step, files = copy.trial, copy.trial.current, snapshot.files
     assert files
     if step.files or step.setup or trial.sandbox.facts.starts_service:
-        own, changes = await changed_files(trial)
+        own, changes = await read_changes(trial)
         added = [change.path for change in changes if change.kind == "added"]
         files = await asyncio.to_thread(_to_apply, files, own, added, snapshot.entrypoint_files)
     await files.restore(trial.sandbox, trial.task)
@@ -130,7 +130,7 @@ async def _resume(copy: Rollout, snapshot: Snapshot) -> None:
     trial.restart_clock(snapshot.progress.seconds)
 
 
-def _inherited_actions(snapshot: Snapshot) -> list[Action]:
+def _inherited_actions(snapshot: Snapshot) -> list[RecordedAction]:
     """A replay of the copy must not wait for as long as the snapshot was kept."""
     later = time.time() - snapshot.taken
     # None of their processes is in this sandbox.

@@ -6,7 +6,7 @@ import tarfile
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
-from terminalbench.api.training.rollout import Action
+from terminalbench.api.training.rollout import RecordedAction
 from terminalbench.core.likeness import blurred, is_process_row, was_written_over
 from terminalbench.trial.terminal.command_output import plain_lines, with_notices_as_line_ends
 from terminalbench.trial.trial import Trial
@@ -37,7 +37,7 @@ def first_difference(
     return only[0][:200] if only else None
 
 
-def telling_lines(trial: Trial, actions: Sequence[Action]) -> frozenset[str]:
+def telling_lines(trial: Trial, actions: Sequence[RecordedAction]) -> frozenset[str]:
     """What the terminal printed since these actions began, less what depends on timing alone.
 
     That is the echo of typing, a line that was written over, and a listing of processes.

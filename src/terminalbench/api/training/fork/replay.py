@@ -11,7 +11,7 @@ from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
 
-from terminalbench.api.training.fork.capture import TICK, changed_files
+from terminalbench.api.training.fork.capture import TICK, read_changes
 from terminalbench.api.training.fork.likeness import (
     FileState,
     file_states,
@@ -19,8 +19,8 @@ from terminalbench.api.training.fork.likeness import (
     part_of,
     telling_lines,
 )
-from terminalbench.api.training.fork.snapshot import ForkError, Running, Snapshot
-from terminalbench.api.training.rollout import Action, Rollout
+from terminalbench.api.training.fork.snapshot import ForkError, RunningState, Snapshot
+from terminalbench.api.training.rollout import RecordedAction, Rollout
 from terminalbench.core.likeness import blurred
 from terminalbench.sandbox.census import take_census
 from terminalbench.tasks.task import Keys, ShellLine
@@ -38,7 +38,7 @@ class Replay:
     def __init__(self, snapshot: Snapshot, rollout: Rollout, *, hurried: bool) -> None:
         assert snapshot.running and snapshot.files
         self._snapshot, self._rollout, self._trial = snapshot, rollout, rollout.trial
-        self._running: Running = snapshot.running
+        self._running: RunningState = snapshot.running
         self._files: ChangedFiles = snapshot.files
         self._hurried = hurried
         actions, processes = snapshot.actions, self._running.census.processes
@@ -67,7 +67,7 @@ class Replay:
             await self._trial.deadline.hand_in()
         await self._check()
 
-    async def _repeat(self, action: Action, *, is_early: bool) -> None:
+    async def _repeat(self, action: RecordedAction, *, is_early: bool) -> None:
         rollout = self._rollout
         if action.advances:
             await rollout.advance()
@@ -90,7 +90,9 @@ class Replay:
                 f"in a replay, `{action.keys[-1].text[:200]}` had the exit code {ended}"
             )
 
-    async def _wait(self, last: Action, seconds: float, at_prompt: bool, *, is_early: bool) -> None:
+    async def _wait(
+        self, last: RecordedAction, seconds: float, at_prompt: bool, *, is_early: bool
+    ) -> None:
         began = time.monotonic()
         if at_prompt:
             await (await self._trial.terminal()).until_prompt(_patience(last) + seconds)
@@ -108,7 +110,7 @@ class Replay:
         if quiet and is_there and quiet.shell_script and not self._snapshot.shell:
             # The shell is busy at the end, so it can be compared only now.
             await self._check_shell(quiet.shell_script, ([], []))
-        files, changes = await changed_files(self._trial)
+        files, changes = await read_changes(self._trial)
         theirs, ours = await asyncio.to_thread(self._beside_original, files)
         self._early_files = {change.path for change in changes if change.kind == "added"}
         older = self._running.older_files & theirs.keys()
@@ -142,7 +144,7 @@ class Replay:
             raise ForkError(f"it and its replay differ in their shell: `{line}`")
 
     async def _check_files(self, pids: tuple[list[int], list[int]]) -> None:
-        files, changes = await changed_files(self._trial)
+        files, changes = await read_changes(self._trial)
         theirs, ours = await asyncio.to_thread(self._beside_original, files)
         left_over = sorted(path for path in ours.keys() - theirs if path in self._early_files)
         retimed, differing = set(), set(self._files.deleted) ^ set(files.deleted)
@@ -179,6 +181,6 @@ class Replay:
         await files.restore(self._trial.sandbox, self._trial.task, in_place=in_place)
 
 
-def _patience(action: Action) -> float:
+def _patience(action: RecordedAction) -> float:
     """How long to wait for what has ended before. A busy machine may be much slower."""
     return 30 + 5 * action.seconds

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from terminalbench.api.training.rollout import Action, QuietPoint
+from terminalbench.api.training.rollout import QuietPoint, RecordedAction
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.census import Census
 from terminalbench.trial.outcome import StopReason
@@ -24,7 +24,7 @@ class ForkError(Fault):
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningState:
     """A replay must arrive at these processes, and print these lines on its way."""
 
     census: Census
@@ -53,11 +53,11 @@ class Snapshot:
     instruction: str = field(repr=False)
     observation: Observation = field(repr=False)
     stop_reason: StopReason | None = field(repr=False)
-    actions: tuple[Action, ...] = field(repr=False)
+    actions: tuple[RecordedAction, ...] = field(repr=False)
     quiet_point: QuietPoint | None = field(repr=False)
     shell: ShellState | None = field(repr=False)
     """None if the shell has ended, or is not at its prompt."""
-    running: Running | None = field(repr=False)
+    running: RunningState | None = field(repr=False)
     """None if the files and the shell are the whole state."""
     files: ChangedFiles | None = field(default=None, repr=False)
     """None only within a fork, while they may yet be shared."""
