@@ -28,7 +28,7 @@ def parse(shape: type[P], given: object, owner: str, where: str = "--harness-par
 
 
 def _worded(problem: "ErrorDetails", shape: type[BaseModel], owner: str) -> str:
-    """Without the value, which may be a secret."""
+    """Describe a problem with a parameter, without its value, which may be a secret."""
     place = [str(part) for part in problem["loc"] if part != "[key]"]
     key, kind = ".".join(place), problem["type"]
     if kind == "extra_forbidden":
@@ -42,7 +42,7 @@ def _worded(problem: "ErrorDetails", shape: type[BaseModel], owner: str) -> str:
 
 
 def _keys(shape: type[BaseModel], place: list[str]) -> list[str]:
-    """Those of the table at `place`."""
+    """List the keys of the table at `place`."""
     if not place:
         return list(shape.model_fields)
     annotation: Any = shape.model_fields[place[0]].annotation

@@ -146,7 +146,7 @@ def make_acceptance_evaluator(
     sandbox_mode: SandboxMode = "auto",
     image: str | None = None,
 ) -> Callable[[], Awaitable[Verdict]]:
-    """Each call judges the workspace as it is by then."""
+    """Make a function that judges the workspace as it is at the time of each call."""
 
     async def judge() -> Verdict:
         result = await run_acceptance(spec, workspace_root, sandbox_mode=sandbox_mode, image=image)

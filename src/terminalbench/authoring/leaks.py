@@ -32,7 +32,7 @@ class Secrets:
 
     @property
     def sizes(self) -> list[int]:
-        """Those that a copy of a long file may have."""
+        """List the sizes that a copy of one of the long files may have."""
         forms = (
             form
             for plain, (_, content) in self._files.items()
@@ -48,7 +48,10 @@ class Secrets:
         return looks_like_answer(path) or (has_short and not _OF_THE_SYSTEM.match(path))
 
     def held_by(self, path: str, content: bytes) -> str | None:
-        """Which of them a file gives away. A short text needs a second reason, or it is chance."""
+        """Name the hidden file that the file at `path` gives away, if any.
+
+        A short text may match by chance, so it needs a second reason.
+        """
         plain = _plain(content)
         name, _ = self._files.get(plain, (None, None))
         if len(plain) >= _SHORT:

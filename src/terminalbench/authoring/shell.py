@@ -52,7 +52,7 @@ class Shell:
         terminal.on_notice = self._begin
 
     async def attend(self) -> None:
-        """Until the shell exits, or the input ends."""
+        """Pass the user's input to the shell, until the shell exits or the input ends."""
         try:
             await (self._relay_keys() if sys.stdin.isatty() else self._run_lines())
         finally:

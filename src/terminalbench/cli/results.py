@@ -50,7 +50,7 @@ def score_lines(store: RunStore, *, in_full: bool = False) -> Iterator[str]:
 
 
 def figures(ending: RunEnding) -> dict[str, object]:
-    """What `--json` prints."""
+    """Gather the figures that `--json` prints."""
     store = ending.store
     counts = {name: value for name, value in store.count().to_json().items() if name != "passed"}
     if origin := store.plan.retry:  # No key of a score is at the top, where a script looks for it.
@@ -60,7 +60,10 @@ def figures(ending: RunEnding) -> dict[str, object]:
 
 
 def conclude(ending: RunEnding, *, as_json: bool, quiet: bool = False) -> int:
-    """With `quiet`, the caller prints the figures."""
+    """Print how a run ended, and return the exit code.
+
+    With `quiet`, the caller prints the figures.
+    """
     store = ending.store
     rows = store.rows.values()
     tally = store.count()

@@ -54,7 +54,7 @@ def _run_named(path: Path, has_task: bool) -> Path | None:
 
 
 def _newest_run() -> Path | None:
-    """None if an emulator's report is newer."""
+    """Return the newest run's folder, or None if an emulator's report is newer."""
     from terminalbench.runs.store import runs_below
 
     reports = list(_RESULTS.glob("*.json"))

@@ -122,7 +122,7 @@ def _dollars(cost: float | None) -> str:
 
 
 def choose_attempt(store: RunStore, task_id: str, number: int | None) -> Slot:
-    """Without a number: the first that did not pass, else the first."""
+    """Find a task's attempt. The default is the first that did not pass, or else the first."""
     task_id = task_id.removesuffix("/")  # A shell completes the task's folder with one.
     known = [task.id for task in store.plan.tasks]
     if task_id not in known:

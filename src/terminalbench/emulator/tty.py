@@ -162,7 +162,10 @@ class Tty:
         return {None: "no_reply", b"0": "unsupported"}.get(self._sync_state, "supported")
 
     def holds_frames(self) -> bool:
-        """In a frame, a terminal either says that it is in one, or keeps even its replies back."""
+        """Find out whether the terminal holds back output during a frame.
+
+        One that does either says that it is in a frame, or keeps even its replies back.
+        """
         idle = self.reply(self.ask())
         self.write(BEGIN_FRAME + _IS_IN_FRAME)
         query = self.ask()
@@ -238,7 +241,7 @@ class Tty:
         return len(self._replies) > query
 
     def _wait(self, deadline: float, *, for_room: bool = False) -> bool:
-        """True if there is room to write."""
+        """Wait for input, or for room to write. Return True if there is room."""
         left = max(0, deadline - time.perf_counter())
         # Not `poll`, which macOS does not support on /dev/tty.
         polled = [self._polled]

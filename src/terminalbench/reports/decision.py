@@ -19,7 +19,7 @@ class Reason(NamedTuple):
 
     @property
     def is_unknown(self) -> bool:
-        """True if something is missing, as opposed to known and wrong."""
+        """This is true if something is missing, as opposed to known and wrong."""
         return self.rule_id.endswith("-UNKNOWN")
 
 
@@ -53,7 +53,7 @@ def mismatch(name: str, first: object, second: object) -> str:
 
 
 def why_unknown(name: str, first: Json, second: Json) -> str | None:
-    """None if both facts are known."""
+    """Say which of two facts is unknown and why, or return None if both are known."""
     reasons = [fact.get("reason") for fact in (first, second)]
     if reasons[0] and reasons[0] == reasons[1]:
         return f"{name} is unknown in both ({shorten(reasons[0], 160)})."

@@ -173,7 +173,7 @@ class RunConfig(TrialConfig):
         }
 
     def without_secrets(self) -> Self:
-        """As it may be stored."""
+        """Return the config as it may be stored."""
         changes: dict[str, Any] = {one: as_stored(getattr(self, one), one) for one in VARIABLES}
         return replace(self, **changes)
 
@@ -206,7 +206,7 @@ def make_config(
     model: str | None = None,
     layers: Iterable[Mapping[str, Any]] = (),
 ) -> RunConfig:
-    """Each layer has checked values by their settings' names. Later ones win."""
+    """Merge layers of checked values, each by its setting's name. Later layers win."""
     return RunConfig(tasks, harness, model, **merge(map(_written_out, layers)))
 
 

@@ -66,7 +66,7 @@ async def open_executor(setup: RunSetup) -> AsyncIterator[Executor]:
 
 
 def local_concurrency(setup: TrialSetup) -> int:
-    """As many as the free memory holds at their limits, unless the cores would be swamped."""
+    """Count the trials that the free memory holds at their limits, without swamping the cores."""
     if setup.config.task_concurrency:
         return setup.config.task_concurrency
     # A trial with a model spends most of its time waiting for it.

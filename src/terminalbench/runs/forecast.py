@@ -13,7 +13,7 @@ from terminalbench.runs.store import RunStore
 
 
 def work_left(run: CheckedRun) -> dict[str, Counter[str]]:
-    """By task, how many attempts it would `take_over` and `run`, and each `foreseen_work`."""
+    """Count, by task, the attempts to `take_over` and to `run`, and each `foreseen_work`."""
     counts = {task.id: run.takeover.count(task.id) for task in run.plan.tasks}
     if run.earlier:
         pending = Counter(task_id for task_id, _ in pending_slots(run.earlier))
@@ -27,7 +27,10 @@ def work_left(run: CheckedRun) -> dict[str, Counter[str]]:
 
 
 def likely_cost(run: CheckedRun, work: dict[str, Counter[str]]) -> float | None:
-    """In dollars: by the same agent and model's mean at each task, and else at the others."""
+    """Estimate the cost in dollars, from earlier runs of the same agent and model.
+
+    It takes their mean at each task, or else their mean at the other tasks.
+    """
     if not run.plan.model or not any(count["run"] for count in work.values()):
         return 0
     costs = defaultdict(list)

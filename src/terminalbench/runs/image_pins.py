@@ -38,7 +38,7 @@ class ImagePins:
                 raise UsageError(change)
 
     async def change_in(self, task: Task) -> str | None:
-        """After a trial of `task`: pin its images, or say which is not the pinned one."""
+        """Pin a task's images after a trial of it, or say which is not the pinned one."""
         return await self._checked.get(task.id, lambda: self._compare(task, pin=True))
 
     async def _compare(self, task: Task, *, pin: bool) -> str | None:

@@ -40,7 +40,7 @@ class _Labelled:
 
 
 async def interleave(runs: Sequence[Participant], watcher: Watcher) -> None:
-    """Each free place goes to the run that is furthest behind.
+    """Run several runs at once, and give each free place to the one that is furthest behind.
 
     There are as many places as the highest concurrency, and runs that have a lower one share it.
     """

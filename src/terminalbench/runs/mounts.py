@@ -53,7 +53,7 @@ def refuse_bad_mounts(mounts: Mapping[str, str], private: Iterable[Path]) -> Non
 
 
 def mount_digest(source: str) -> str:
-    """Of its content. A mount that is too large to read for each run is known by its times."""
+    """Hash a mount's content, or its files' times if it is too large to read for each run."""
     top = os.path.realpath(source)
     entries = sorted(_entries(top))
     is_read = (

@@ -21,7 +21,7 @@ _TASKS_NAMED = 3
 
 
 def task_overrides(config: RunConfig) -> Overrides:
-    """Those that a loader applies."""
+    """Gather the overrides that are applied while a task is loaded."""
     return Overrides(
         Resources(config.override_cpus, config.override_memory_mb, config.override_storage_mb),
         config.override_gpus,

@@ -105,7 +105,10 @@ def new_uid() -> str:
 
 
 def regraded_plan(plan: Plan, config: RunConfig, tasks: TaskSet, redactor: Redactor) -> Plan:
-    """With corrected tasks. A fetched dataset's version is named only while they are that one's."""
+    """Return the plan with the corrected tasks in it.
+
+    A fetched dataset's version is named only while the tasks are that version's.
+    """
     by_id = {task.id: _with_digests(task, config, redactor) for task in tasks.tasks}
     # What the agent was given stays what it was.
     planned = tuple(replace(by_id[t.id], agent_digest=t.agent_digest) for t in plan.tasks)
@@ -141,7 +144,7 @@ def _with_digests(task: Task, config: RunConfig, redactor: Redactor) -> PlannedT
 
 
 def stored_config(config: RunConfig, tasks: TaskSet) -> dict[str, Any]:
-    """With no key or login, and with paths and names that hold anywhere and at any time."""
+    """Return the config with no key or login, and with paths and names that always hold."""
     stored = asdict(config)
     key = config.model_api_key or ""
     if key != NO_KEY and not referenced_variable(key):
@@ -194,5 +197,5 @@ def file_name(name: str) -> str:
 
 
 def folder_label(name: str) -> str:
-    """For a dataset or a model, where a name such as `org/model` should stay easy to type."""
+    """Name a folder after a dataset or a model, so that `org/model` stays easy to type."""
     return file_name(re.sub(r"[/:\\]+", "_", name))

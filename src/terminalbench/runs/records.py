@@ -48,7 +48,7 @@ def result_files(record: TrialRecord, redactor: Redactor) -> dict[str, str]:
 
 
 def read_json(path: Path, expected_format: str) -> Json | None:
-    """None for a file that is missing, or that a power cut left unfinished."""
+    """Read a record, or return None if it is missing or a power cut left it unfinished."""
     try:
         document = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -40,7 +40,7 @@ class PlannedRun:
 def choose_experiment(
     files: ConfigFiles, tasks: str | None, harness: str | None, model: str | None
 ) -> Experiment:
-    """What the command line names wins over the files."""
+    """Combine the config files with what the command line names, which wins over them."""
     job = files.job or Experiment()
     datasets = _entries(files.named("datasets"), tasks, lambda given: [given])
     sources = [Source(one.name, one.settings) for one in datasets] or job.sources

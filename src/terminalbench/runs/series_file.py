@@ -41,7 +41,7 @@ def read_series(path: Path) -> list[Path]:
 
 
 def series_of(store: RunStore) -> Path | None:
-    """None if it is part of none, or has been moved away from the others."""
+    """Find a run's series. None if it is part of none, or was moved away from the others."""
     if store.plan.series:
         path = _shortest(store.directory / store.plan.series)
         with suppress(OSError, UsageError):

@@ -58,7 +58,7 @@ def find_sources(paths: Sequence[str]) -> list[SourceRun]:
 
 
 def match_sources(sources: Sequence[SourceRun], plans: Sequence[Plan]) -> list[list[SourceRun]]:
-    """For each of a series' runs, the sources with its agent, model and controls."""
+    """Find, for each run of a series, the sources with its agent, model and controls."""
     matched = [_matching(sources, plan, plans) for plan in plans]
     used = {source for some in matched for source in some}
     notes = []

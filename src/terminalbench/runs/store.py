@@ -118,7 +118,7 @@ class RunStore:
 
     @property
     def run_id(self) -> str:
-        """Its folder's own name, also when it was named by a link or as `..`."""
+        """This is the name of the run's own folder, also if it was given by a link or as `..`."""
         return self.directory.resolve().name
 
     @property
@@ -130,12 +130,15 @@ class RunStore:
 
     @property
     def spent(self) -> float | None:
-        """On every try, in dollars. None if unknown."""
+        """This is the cost of every try, in dollars, or None if it is unknown."""
         finished = (row.spent for row in self.rows.values())
         return add_costs(chain(finished, self.spent_unfinished.values()))
 
     def estimated_cost(self) -> float:
-        """What the run's limit goes by: its own tries' cost, also where `spent` is unknown."""
+        """Estimate the cost of the run's own tries, also where `spent` is unknown.
+
+        The run's cost limit goes by this.
+        """
         tries = (one for slot in self.slots() for one in self.tries(slot))
         return sum(one.estimated_cost for one in tries if not one.origin)
 
@@ -174,12 +177,12 @@ class RunStore:
         return folder
 
     def copy_attempt(self, slot: Slot, target: Path) -> list[Try]:
-        """For another run, with every try that it has had."""
+        """Copy an attempt for another run, with every try that it has had."""
         origin = Origin(str(self.directory.resolve()), self.plan.uid, slot[1])
         return [one.copy_to(target / one.folder.name, origin) for one in self.tries(slot)]
 
     def awaiting(self, task_id: str) -> list[Path]:
-        """Its attempts that were taken over, and are yet to be regraded."""
+        """List a task's attempts that were taken over, and are yet to be regraded."""
         return numbered(self.directory / AWAITING / file_name(task_id), "attempt")
 
     def admit(self, slot: Slot, folder: Path) -> None:
@@ -249,7 +252,7 @@ def read_plan(directory: Path) -> Plan:
 
 
 def as_read_back(plan: Plan, redactor: Redactor) -> Plan:
-    """As it will be read back, so that it can be compared with one that was."""
+    """Return a plan as it will be read back, so that it can be compared with a stored one."""
     return _plan(json.loads(redactor.json(asdict(plan))))
 
 

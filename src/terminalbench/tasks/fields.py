@@ -158,7 +158,7 @@ class Field:
         self.reading.problems.append(self._located(message))
 
     def error(self, message: str) -> UsageError:
-        """To raise when the rest of the task cannot be read."""
+        """Make the error to raise when the rest of the task cannot be read."""
         return UsageError(self._located(message))
 
     def warn(self, message: str) -> None:

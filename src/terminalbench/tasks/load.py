@@ -58,7 +58,7 @@ def load_all(
 def load_each(
     candidates: Iterable[Candidate], environ: Mapping[str, str], overrides: Overrides = NO_OVERRIDES
 ) -> tuple[list[Task], dict[Candidate, str]]:
-    """Those that load, and what is wrong with each of the others."""
+    """Return the tasks that load, and what is wrong with each of the others."""
     tasks: list[Task] = []
     broken: dict[Candidate, str] = {}
     seen: dict[str, Candidate] = {}

@@ -20,7 +20,7 @@ class Overrides:
     mounts: Mapping[str, Path] = field(default_factory=dict)
 
     def apply(self, environment: Environment, *, for_agent: bool = True) -> Environment:
-        """As in Harbor, a separate verifier gets all but the mounts."""
+        """Apply the overrides. As in Harbor, a separate verifier gets all but the mounts."""
         limits = {name: value for name, value in vars(self.resources).items() if value}
         return replace(
             environment,

@@ -41,13 +41,16 @@ class Reading:
         self._needs.append(Requirement(feature, setting))
 
     def host_variable(self, name: str) -> str | None:
-        """None unless the user passes it. The caller then says so, if it has no default."""
+        """Return a variable that the user passes, or note its absence and return None.
+
+        If the variable has no default, the caller says so.
+        """
         if (value := self.passed_variable(name)) is None:
             self.lacks(name, "default")
         return value
 
     def passed_variable(self, name: str) -> str | None:
-        """As `host_variable`, but its absence is not noted."""
+        """Return a variable that the user passes, without noting its absence."""
         value = self._environ.get(name)
         if value is not None:
             self.from_host[name] = value

@@ -60,7 +60,7 @@ def walk(
 
 
 def portable_mode(mode: int) -> int:
-    """Only the execute bit is the author's. The rest depends on the umask of whoever unpacked."""
+    """Keep only a mode's execute bit, since the rest depends on the umask of whoever unpacked."""
     return 0o755 if mode & 0o100 else 0o644
 
 

@@ -33,18 +33,18 @@ class Catalogue:
         self._discover()
 
     def overviews(self) -> list[Json]:
-        """Also brings every run up to date."""
+        """Bring every run up to date, and return an overview of each."""
         self._discover()
         for each in self.runs.values():
             each.catch_up()
         return [self._overview(key) for key in self.runs]
 
     def attempts(self, task_id: str) -> dict[str, list[Json]]:
-        """By the key of each run that has the task."""
+        """Return the attempts at a task, by the key of each run that has it."""
         return {key: cells for key, run in self.runs.items() if (cells := run.cells(task_id))}
 
     def document(self, *request: str) -> object:
-        """None if there is no such thing."""
+        """Return the document that a request names, or None if there is no such thing."""
         match request:
             case ["runs"]:
                 return self.overviews()

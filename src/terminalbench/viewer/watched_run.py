@@ -71,7 +71,7 @@ class WatchedRun:
         return {"tasks": tasks, "failures": self._derived.failures}
 
     def cells(self, task_id: str) -> list[Json]:
-        """Empty if the run has no such task."""
+        """Return a cell for each attempt at a task, or none if the run has no such task."""
         attempts = self.store.plan.k if task_id in self._task_ids else 0
         return [self._cell((task_id, number + 1)) for number in range(attempts)]
 

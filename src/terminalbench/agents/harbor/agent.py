@@ -244,7 +244,10 @@ class HarborAgent:
 
 
 async def _skills_dir(trial: Trial) -> str | None:
-    """As in Harbor, the run's skills join the task's. Its agents follow no links to them."""
+    """Put the run's skills beside the task's, as Harbor does, and return their folder.
+
+    Harbor's agents follow no links to them.
+    """
     folder, skills = trial.task.environment.skills_dir, trial.settings.inputs.skills
     if not folder:
         await upload_skills(trial)
@@ -265,6 +268,6 @@ async def _refused(trial: Trial) -> str:
 
 
 def _told(error: ErrorText) -> str:
-    """Its traceback is in the agent's log."""
+    """Describe an error briefly. Its traceback is in the agent's log."""
     message = error.message if len(error.message) < 2000 else f"...{error.message[-2000:]}"
     return f"{error.kind}: {message.strip()}"

@@ -17,7 +17,7 @@ from terminalbench.agents.python.configure import import_class
 
 
 def load_class(source: str) -> tuple[Any, set[str]]:
-    """Also the modules that came with it."""
+    """Import an agent's class, and return it with the names of the modules that it imported."""
     before = set(sys.modules)
     kind = (
         import_class(source) if ":" in source else AgentFactory.get_agent_class(AgentName(source))
@@ -32,14 +32,17 @@ def takes(kind: Any, name: str) -> bool:
 
 
 def known_kwargs(kind: Any) -> set[str]:
-    """For a class with no model of its options: what some constructor or descriptor names."""
+    """List the options that a class's constructors and descriptors name.
+
+    This is for a class that has no model of its options.
+    """
     descriptors = (*getattr(kind, "CLI_FLAGS", ()), *getattr(kind, "ENV_VARS", ()))
     named = (name for base in kind.__mro__[:-1] for name in _parameters(base))
     return {*named, *(one.kwarg for one in descriptors)}
 
 
 def digest(kind: Any, modules: set[str], kwargs: Mapping[str, Any]) -> str:
-    """Of Harbor's version, the user's own code and the files that the parameters name."""
+    """Hash Harbor's version, the user's own code and the files that the parameters name."""
     named = (Path(os.path.expanduser(v)) for v in kwargs.values() if isinstance(v, str))
     files = [*_own_files(kind, modules), *filter(os.path.isfile, named)]
     parts = sorted(hashlib.sha256(path.read_bytes()).hexdigest() for path in files)

@@ -15,7 +15,7 @@ from terminalbench.agents.harbor.messages import ProcessSettings
 
 
 def main(control: socket.socket) -> None:
-    """Each request is the socket of a new process. They end when the harness does."""
+    """Fork a process for each socket that arrives on `control`. They end when the harness does."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # Nobody waits for them.
     given = set(os.environ.items())
     while descriptors := socket.recv_fds(control, 1, 1)[1]:

@@ -18,7 +18,7 @@ CONTEXT = "agent-context.json"
 
 
 def read_logs(folder: Path) -> tuple[Tree, bool]:
-    """Its plain files, the smallest first, and whether those are all."""
+    """Return a folder's plain files, the smallest first, and whether those are all."""
     folder.mkdir(exist_ok=True)
     with closing(os.open(folder, os.O_RDONLY)) as descriptor:
         found = read_folder(descriptor, MAX_LOGS, smallest_first=True)

@@ -100,7 +100,7 @@ def encode(message: object) -> bytes:
 
 
 def read(stream: IO[bytes]) -> Any:
-    """None once the other side has gone."""
+    """Read one message, or return None once the other side has gone."""
     try:
         size = int.from_bytes(stream.read(HEADER))
         content = stream.read(size)

@@ -42,7 +42,7 @@ def fork(environ: Mapping[str, str], log: Path, modules: Sequence[str]) -> socke
 
 
 def call_once(channel: socket.socket, method: str, *args: Any) -> CallResult:
-    """For a call that needs no sandbox. The process ends with it."""
+    """Make one call that needs no sandbox. The process ends after it."""
     with channel, channel.makefile("rb") as stream:
         channel.sendall(messages.encode(Call(0, method, args)))
         answer = messages.read(stream)

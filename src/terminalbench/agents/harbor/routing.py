@@ -23,7 +23,10 @@ _PROXY = re.compile(r"(https?|all|no)_proxy", re.IGNORECASE)
 
 
 def inherited_variables(named: Iterable[str] = ()) -> dict[str, str]:
-    """All that an agent sees of this machine's, since it may copy any into the sandbox."""
+    """Choose the few variables of this machine that an agent sees.
+
+    It may copy any of them into the sandbox.
+    """
     kept = {
         name: value
         for name, value in os.environ.items()
@@ -44,7 +47,11 @@ def for_process(agent_env: Mapping[str, str]) -> dict[str, str]:
 
 
 def gateway_variables(model: str, url: str, token: str) -> dict[str, str]:
-    """Those of the model's own provider, and the two families that every client falls back on."""
+    """Make the variables that point a client at the gateway.
+
+    They are those of the model's own provider, and the two families that every client falls back
+    on.
+    """
     prefix = model.partition("/")[0]
     variables = dict.fromkeys(ADDRESSES, url) | dict.fromkeys(KEYS, token)
     for name in ("litellm_proxy", prefix):

@@ -52,7 +52,7 @@ exit 0
 
 
 async def open_terminals(sandbox: Sandbox) -> set[str]:
-    """Each is known by the id of the process that leads it."""
+    """List the sandbox's open terminals, each by the id of the process that leads it."""
     result = await run(sandbox, _script(sandbox, _LIST), timeout=_SECONDS, limit=2**16)
     return {word for word in result.output.split() if word.isdigit()}
 

@@ -37,7 +37,7 @@ class _Worker:
         self._driver = Driver(self._call)
 
     def listen(self, stream: IO[bytes]) -> None:
-        """In a thread of its own, so that an agent that blocks still ends with its trial."""
+        """Read messages, in a thread of its own so that a blocked agent ends with its trial."""
         try:
             while message := messages.read(stream):
                 if isinstance(message, CallResult):

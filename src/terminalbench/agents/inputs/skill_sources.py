@@ -27,7 +27,7 @@ _LITTER = re.compile(r"\.git|\.DS_Store|\._.*|__MACOSX|__pycache__|Thumbs\.db|de
 
 
 def read_skills(sources: Sequence[str], *, refresh: bool) -> dict[str, Tree]:
-    """By their folders' names. As in Harbor, a later one replaces an earlier one of its name."""
+    """Read skills by their folders' names. As in Harbor, the last of a name wins."""
     folders: dict[str, tuple[Path, Path]] = {}
     for source in sources:
         top, repository = (Path(source), None) if os.path.isabs(source) else _fetch(source, refresh)

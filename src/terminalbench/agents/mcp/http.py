@@ -64,7 +64,10 @@ class HttpChannel:
 
     @asynccontextmanager
     async def _listening(self) -> AsyncIterator[None]:
-        """With `sse`, one stream brings every answer. Its first event says where to ask."""
+        """Keep open the one stream that brings every answer with `sse`.
+
+        Its first event says where to ask.
+        """
         opened: asyncio.Future[McpError | None] = asyncio.get_running_loop().create_future()
 
         async def listen() -> None:

@@ -12,7 +12,7 @@ from terminalbench.trial.log import now
 
 
 def mcp_json(servers: Sequence[McpServer]) -> str:
-    """As Claude Code's `.mcp.json`, which many other programs read too."""
+    """Write the servers as Claude Code's `.mcp.json`, which many other programs read too."""
 
     def entry(server: McpServer) -> Json:
         if server.transport == "stdio":
@@ -46,7 +46,7 @@ def _toml(value: object) -> str:
 
 
 def claude_code_session(messages: Sequence[Message], session: str, workdir: str) -> str:
-    """Its sessions have no place for a system message."""
+    """Write messages as a session of Claude Code, which has no place for a system message."""
     events: list[Json] = []
     for message in _anthropic_messages(messages):
         links = {"uuid": str(uuid.uuid4()), "parentUuid": events[-1]["uuid"] if events else None}

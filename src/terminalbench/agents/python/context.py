@@ -146,7 +146,7 @@ class AgentContext:
         await asyncio.to_thread(write_files, files, folder)
 
     def _note(self, keys: str, wait: float = 0) -> int | None:
-        """With a model, the wire shows what the agent did."""
+        """Add keys to the trajectory, unless a model's requests already show what the agent did."""
         if self.model or self._trial.is_setting_up:
             return None
         return self._trial.trajectory.add_agent("", [bash_command(keys, wait)])

@@ -95,7 +95,7 @@ def _is_usage(found: re.Match[str], new: str) -> bool:
 
 
 def words_of(text: str) -> set[str]:
-    """What tells one request from another."""
+    """Return the words by which one request is told from another."""
     return {word for line in lines_of(text) for word in loosely_blurred(line).split()}
 
 

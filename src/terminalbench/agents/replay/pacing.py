@@ -19,7 +19,7 @@ class Pacing:
         """The processes of a sandbox in which nothing goes on."""
 
     async def note_idle(self) -> None:
-        """What runs now is the agent itself, or its terminal."""
+        """Record the processes that run now, which are only the agent and its terminal."""
         self._idle = Counter(await self._trial.sandbox.processes())
 
     async def advance(self, asked: Moment, answered: Moment, since: float) -> None:

@@ -58,7 +58,7 @@ class ReplayPlan:
 
     @classmethod
     def whole(cls, stored: StoredAttempt, translations: Collection[str] | None) -> Self:
-        """For other tests, whose rewards may differ."""
+        """Make a replay of every turn, to be graded by other tests, whose rewards may differ."""
         return cls(
             stored,
             len(stored.turns),
@@ -109,7 +109,10 @@ class Replayer:
         return bool(self._due) or self._plan.is_whole
 
     async def answer(self, request: Request) -> Reply | None:
-        """None if the live model is to answer. Raises a `Fault` where the replay is not exact."""
+        """Return the stored reply, or None if the live model is to answer.
+
+        Raises a `Fault` where the replay is not exact.
+        """
         original, prompt, arrival = request.original, request.prompt, timers.running_time()
         if original and not original.is_turn:
             if original.is_billed and self._is_replaying:

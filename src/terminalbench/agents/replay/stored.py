@@ -194,7 +194,7 @@ class StoredAttempt:
 
 
 def shown_since_last_turn(trajectory: Json) -> list[Message]:
-    """What its latest turn's conversation has after that reply."""
+    """Return the messages that follow the latest reply, in that reply's conversation."""
     conversations = conversations_of(trajectory)
     tails = [one["steps"][n:] for one in conversations for n in _turn_places(one)[-1:]]
     if not tails:

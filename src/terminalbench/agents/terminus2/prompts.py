@@ -163,7 +163,7 @@ def _syntax(template: str) -> re.Pattern[str]:
 
 
 def digest(template: str) -> str:
-    """Of the first message's template and of every later message."""
+    """Hash the first message's template together with every later message."""
     later = (SCREEN, NEW_OUTPUT, OMITTED, WARNINGS, CORRECTION, CUT_OFF, CONFIRM, EMPTY_REPLY)
     summarising = (SUMMARISE, ASK, ANSWER, TAKE_OVER, NOTE, RESTART)
     text = "\0".join((template, *later, *summarising))

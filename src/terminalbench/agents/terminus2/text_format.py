@@ -42,7 +42,7 @@ class TextFormat:
         return prompts.render(self.template, instruction, screen)
 
     def parse(self, reply: str, *, truncated: bool = False) -> Action:
-        """What a reply asks for. One that cannot be read gives an action with a `problem`."""
+        """Read the action that a reply asks for. An unreadable reply gives one with a `problem`."""
         if not truncated:
             try:
                 return self._parse(reply)

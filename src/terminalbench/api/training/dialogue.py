@@ -42,7 +42,7 @@ class Dialogue:
 
     @property
     def prompt(self) -> str:
-        """What the model is to answer next."""
+        """This is the message that the model is to answer next."""
         return self.messages[-1]["content"]
 
     async def take(self, reply: str, *, truncated: bool = False) -> None:

@@ -73,7 +73,7 @@ class Episode:
 
     @property
     def steps_left(self) -> int:
-        """How many of the task's steps follow the current one."""
+        """This many of the task's steps follow the current one."""
         steps = self._trial.task.steps
         return len(steps) - steps.index(self._trial.current) - 1
 
@@ -83,7 +83,10 @@ class Episode:
 
     @property
     def directory(self) -> Path:
-        """Its recording and result are here. Without `results_dir`, the folder ends with it."""
+        """This folder has the episode's recording and result.
+
+        Without `results_dir`, it is removed when the episode ends.
+        """
         return self._trial.directory
 
     async def step(
@@ -126,7 +129,7 @@ class Episode:
         return has_begun
 
     async def snapshot(self) -> Snapshot:
-        """Its state now, from which a pool can reset any number of episodes."""
+        """Capture the episode's state, from which a pool can reset any number of episodes."""
         return await take_snapshot(self._rollout)
 
     async def fork(self) -> "Episode":

@@ -62,7 +62,7 @@ class Pool:
         return await self._source.reset(start)
 
     async def reset_batch(self, starts: Iterable[str | Snapshot]) -> "Batch":
-        """All of them, or none."""
+        """Start an episode for each task or snapshot. If one cannot start, none is kept."""
         if isinstance(starts, str) or not isinstance(starts, Iterable):
             raise UsageError("reset_batch takes a list of task ids or snapshots.")
         return Batch(await self._source.reset_all([*starts]))

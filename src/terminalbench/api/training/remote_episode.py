@@ -77,7 +77,7 @@ class RemoteEpisode(Episode):
             raise
 
     def _give_up(self, loss: Fault | None = None) -> None:
-        """Its worker was lost, or is closing."""
+        """Mark the episode as ended, because its worker was lost or is closing."""
         self._has_ended, self._loss = True, loss
         self._on_end(self)
 

@@ -80,7 +80,10 @@ class Rollout:
         self._ended: TrialRecord | None = None
 
     async def act(self, work: Callable[[], Awaitable[T]]) -> T | None:
-        """None if the agent had stopped, or was stopped meanwhile."""
+        """Do `work` as the agent.
+
+        Return None if the agent had stopped, or was stopped meanwhile.
+        """
         self.check_open()
         try:
             async with self._unheld():

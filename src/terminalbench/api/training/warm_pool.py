@@ -97,7 +97,7 @@ class WarmPool:
     async def take(
         self, task: Task, snapshot: Snapshot | None = None, *, may_wait: bool = True
     ) -> Rollout:
-        """Its clock starts now. Unless it `may_wait` for GPUs, it raises `NoFreeGpu`."""
+        """Hand out a started rollout of the task, and start its clock."""
         start = partial(self._take_and_replace, task, may_wait)
         if snapshot:
             return await restore(snapshot, start)
@@ -106,7 +106,7 @@ class WarmPool:
         return rollout
 
     async def take_all(self, wanted: Iterable[tuple[Task, Snapshot | None]]) -> list[Rollout]:
-        """All of them, or none."""
+        """Hand out a rollout for each task. If one cannot start, the others are closed."""
         taking = [asyncio.create_task(self.take(*each, may_wait=False)) for each in wanted]
         try:
             return await asyncio.gather(*taking)

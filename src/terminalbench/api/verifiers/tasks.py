@@ -9,6 +9,6 @@ from terminalbench.tasks.task import Task
 
 
 def read_tasks(dataset: str, options: Mapping[str, object]) -> Sequence[Task]:
-    """Those that a `Pool` with these options has."""
+    """Load the tasks that a `Pool` with these options would have."""
     config = make_config(dataset, layers=[checked_options(options)])
     return load_tasks(config, has_agent=False).tasks

@@ -185,7 +185,7 @@ def _error_for(failure: Failure, protocol: ApiProtocol) -> tuple[int, Json]:
 
 
 def error_body(status: int, message: str, code: str | None = None) -> Json:
-    """In a shape that the clients of all three protocols read."""
+    """Write an error in a shape that the clients of all three protocols read."""
     kinds = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
     kind = kinds.get(status, "api_error" if status >= 500 else "invalid_request_error")
     return {"type": "error", "error": {"type": kind, "message": message, "code": code}}

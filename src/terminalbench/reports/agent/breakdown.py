@@ -91,7 +91,10 @@ def breakdown(tasks: Iterable[Json]) -> Breakdown:
 
 
 def cause_of(trial: Json) -> FailureCause | None:
-    """None unless the trial failed. What kept the agent from its work comes before the tests."""
+    """Say why a trial failed, or return None if it did not.
+
+    What kept the agent from its work comes before the tests.
+    """
     return next(_causes(trial)) if trial["correct"] is False else None
 
 

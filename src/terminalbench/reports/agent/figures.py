@@ -125,7 +125,7 @@ def figures(tasks: Iterable[Json]) -> Json:
 
 
 def _sum(parts: Sequence[Any]) -> float | None:
-    """None if any part is unknown: a partial sum would pass for the whole."""
+    """Add the parts, or return None if any is unknown: a partial sum would pass for the whole."""
     return None if None in parts else math.fsum(parts)
 
 

@@ -51,7 +51,7 @@ class AgentAction:
 
 
 def actions_of(trajectory: Json) -> list[AgentAction]:
-    """Those of sub-agents too, in the order in which they happened."""
+    """List the actions of the agent and its sub-agents, in the order in which they happened."""
     steps = heapq.merge(
         *(_replies(one["steps"]) for one in conversations_of(trajectory)),
         key=lambda reply: timestamp_of(reply[0]),

@@ -66,7 +66,7 @@ class Pipeline:
 
     @cached_property
     def source(self) -> Source | None:
-        """None if it computes something, or reads nothing."""
+        """Say where the pipeline reads from. None if it computes something, or reads nothing."""
         if self.download or any(_downloads(words) for words in self.stages):
             return "network"
         if any(_reads_history(words) for words in self.stages if words[0] == "git"):
@@ -79,7 +79,7 @@ class Pipeline:
 
     @cached_property
     def only_looks(self) -> bool:
-        """Whether all that it prints was there before it ran."""
+        """This is true if all that the pipeline prints was there before it ran."""
         return all(
             _downloads(words) or (_LOOKS.fullmatch(name) and not _edits_in_place(words))
             for name, words in zip(self.programs, self.stages, strict=True)
@@ -126,7 +126,7 @@ class Pipeline:
 
     @property
     def applies(self) -> bool:
-        """Whether it changes files that it need not name."""
+        """This is true if the pipeline changes files that it need not name, as a patch does."""
         first = self.stages[0]
         if first[0] == "git":
             return git_action(first)[0] not in (*_SHOWS_HISTORY, "log", "diff", "grep") or any(
@@ -164,7 +164,7 @@ def parse(script: str, folder: str = "", depth: int = 0) -> list[Pipeline]:
 
 
 def link_downloads(commands: Iterable[Pipeline]) -> None:
-    """To show or copy a file that was downloaded is to read from the network."""
+    """Link each command that shows or copies a downloaded file to the one that fetched it."""
     fetched: dict[str, Pipeline] = {}
     for command in commands:
         words = command.stages[0]

@@ -15,7 +15,7 @@ _FEW = 300
 
 
 def squeezed(text: str) -> str:
-    """Without spaces, quotes, line numbers or the marks of a diff."""
+    """Strip a text of spaces, quotes, line numbers and the marks of a diff."""
     return _DROPPED.sub("", _MARGIN.sub("", text))
 
 
@@ -26,7 +26,7 @@ def long_lines(text: str) -> set[str]:
 
 
 def pieces_of(text: str) -> set[str]:
-    """What a text is known by: its long lines, or all of it if it has none."""
+    """Return the pieces by which a text is recognised: its long lines, or else all of it."""
     return long_lines(text) or {squeezed(text)} - {""}
 
 

@@ -57,7 +57,10 @@ class _NoTrial:
 
 
 async def ask_opinion(model: Model, instruction: str, actions: Sequence[AgentAction]) -> Json:
-    """Its `label` is None if the model gave none. Raises the provider's `Fault`."""
+    """Ask a model to label an agent's actions.
+
+    The opinion's `label` is None if the model gave none. Raises the provider's `Fault`.
+    """
     sender, fence = await model.sender(_NoTrial()), secrets.token_hex(8)
     opinion: Json = {"model": model.settings.name, "prompt_digest": PROMPT_DIGEST}
     opinion |= {"labelled_by": "model", "label": None, "turn": None, "quote": None, "cost_usd": 0}

@@ -87,7 +87,7 @@ class TaskFacts:
 
     @cached_property
     def answers(self) -> str:
-        """All the text of the solution and of the tests."""
+        """This is all the text of the solution and of the tests."""
         return "\n".join(map(squeezed, [*self._solution.values(), *self._tests.values()]))
 
     @cached_property
@@ -122,7 +122,7 @@ class TaskFacts:
         return bool(folder) and is_in_named and not looks_like_answer(name)
 
     def wants(self, path: str) -> bool:
-        """Whether the instruction names a file that the agent wrote."""
+        """Say whether the instruction names the file at `path`, which the agent wrote."""
         return posixpath.basename(path) in self.instruction
 
     @cached_property
@@ -132,7 +132,7 @@ class TaskFacts:
 
     @cached_property
     def _reference_inputs(self) -> list[Pipeline]:
-        """Not those that read the solution's own files."""
+        """List the reference solution's commands, but for those that read its own files."""
         own = {posixpath.basename(path) for path in self._solution}
         return [c for c in self._reference if not own & {*map(posixpath.basename, c.reads)}]
 

@@ -57,7 +57,7 @@ class WorkerHandle:
         return self._value(answer)
 
     def tell(self, method: str, *args: Any) -> None:
-        """For a call whose answer is of no interest."""
+        """Call a method of the worker without waiting for its answer."""
         self._actor.call.remote(next(self._numbers), method, *args)
 
     async def close(self) -> None:

@@ -137,7 +137,7 @@ class Cluster:
         return await self._occupy(self._worker_for(block), block, task)
 
     async def place_in(self, worker: WorkerHandle, task: Task) -> Place | None:
-        """None if that worker's node has no room."""
+        """Reserve a place for the task in this worker. Return None if its node has no room."""
         if not worker.is_shared:
             return None
         try:

@@ -47,7 +47,10 @@ class Needs:
         return ", ".join(f"{amount:g} {unit}" for unit, amount in parts.items() if amount)
 
     def fitted(self, nodes: Sequence[Mapping[str, float]]) -> "Needs":
-        """As much of it as one node has. Ray lets a request that fits no node wait for ever."""
+        """Cut these needs down to what one node has.
+
+        Ray lets a request that fits no node wait for ever.
+        """
         offers = [
             (min(self.memory, node.get("memory", 0)), min(self.cpus, node["CPU"]))
             for node in nodes

@@ -66,7 +66,7 @@ class Shipper:
         """The tasks for which each image was exported."""
 
     async def shipment(self, task: Task) -> Shipment:
-        """Its images are built or pulled first."""
+        """Pack a task for the nodes, once. Its images are built or pulled first."""
         return await self._shipments.get(task.id, partial(self._pack, task))
 
     async def with_image(self, task: Task, shipment: Shipment, identity: str) -> Shipment:
@@ -106,7 +106,7 @@ class Shipper:
 
 
 async def unpack(shipment: Shipment, backend: Backend, folder: Path) -> Task | MissingImage:
-    """On a node: the task, with its files in `folder` and its images in the back end's store."""
+    """Unpack a task on a node: its files into `folder`, its images into the back end's store."""
     task = await asyncio.to_thread(unpacked, await shipment.task, folder)
     placed = []
     for environment, identity in zip(environments(task), shipment.images, strict=True):
@@ -132,7 +132,7 @@ def packed(task: Task) -> tuple[bytes, list[bytes]]:
 
 
 def unpacked(content: tuple[bytes, list[bytes]], folder: Path) -> Task:
-    """Its files go to disk, since a worker may come to hold a whole dataset."""
+    """Rebuild a task with its files on disk, since a worker may come to hold a whole dataset."""
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, entry: tuple[str, int, int]) -> Entry:

@@ -21,7 +21,7 @@ _NOT_PASSES = {"SKIPPED": "skipped", "XFAIL": "expected to fail"}
 
 
 def attempt_view(store: RunStore, slot: Slot, *, is_running: bool = False) -> Json | None:
-    """None if it has not begun."""
+    """Describe an attempt for a reader, or return None if it has not begun."""
     tries = store.tries(slot)
     if not tries:
         return None

@@ -16,7 +16,10 @@ _MAX_SHOWN = 2 * 2**20
 
 
 def changed_files(folder: Path, flagged: Collection[str] = ()) -> Json | None:
-    """None if they were not recorded. Flagged files come first, then the agent's likely work."""
+    """List the files that an attempt changed, or return None if they were not recorded.
+
+    Flagged files come first, then the agent's likely work.
+    """
     if (listing := read_json(folder / snapshot.LISTING, snapshot.FORMAT)) is None:
         return None
     kept = read_json(folder / originals.ORIGINALS, originals.FORMAT) or {"files": {}}

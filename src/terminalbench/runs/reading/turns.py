@@ -79,7 +79,10 @@ def _thought(step: Json) -> str:
 
 
 def _calls_and_results(step: Json) -> Json:
-    """Of several calls, each has its own `result`. The `screen` has the other results."""
+    """Pair a step's calls with their results.
+
+    If there are several calls, each has its own `result`. The `screen` has the other results.
+    """
     calls = step.get("tool_calls", ())
     texts: dict[str | None, list[str]] = {None: []}
     texts |= {call["tool_call_id"]: [] for call in calls if len(calls) > 1}

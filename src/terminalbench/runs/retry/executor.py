@@ -53,7 +53,7 @@ def replaying_executor(setup: RunSetup, store: RunStore) -> LocalExecutor:
 
 
 def keep_stored_attempt(folder: Path, run: Path) -> None:
-    """So that a retry can be resumed wherever the earlier run has gone."""
+    """Copy the earlier attempt, so that a retry can be resumed wherever that run has gone."""
     (copy := run / _STORED).mkdir()
     for name in (EVENTS, *RESULT_FILES):
         with suppress(FileNotFoundError):  # An interrupted try has only its log.

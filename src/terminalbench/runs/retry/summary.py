@@ -21,7 +21,7 @@ def retry_lines(store: RunStore) -> Iterator[str]:
 
 
 def retry_summary(store: RunStore) -> str:
-    """Its `summary.md`."""
+    """Write the text of a retry's `summary.md`."""
     plan = store.plan
     assert plan.model
     rows = [

@@ -45,7 +45,10 @@ class HarborSandbox(RemoteSandbox):
         return None  # The service shows no untouched image.
 
     async def processes(self) -> list[str]:
-        """Without the service's commands for us, which may be caught starting or renaming."""
+        """List the processes, but for the commands that the service runs for us.
+
+        Those may be caught while they start or rename themselves.
+        """
         lines, loader = await super().processes(), self.facts.tools.loader
         partial = {" ".join(loader[:count]) for count in range(1, len(loader) + 1)}
         ours = (BEGUN, "runc init", " ".join(self.facts.tools.program("perl")))

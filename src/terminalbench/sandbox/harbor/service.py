@@ -57,9 +57,10 @@ class HarborService:
             raise Fault(party, f"The sandbox did not start: {error}") from None
 
     async def ask(self, line: str, answer: str, seconds: int, user: str | None = "root") -> str:
-        """What a shell's line prints between angle brackets. `answer` is a pattern for that.
+        """Run a line of shell, and return what it prints between angle brackets.
 
-        Services add their own messages to the output. Without a `user`, it runs as the image says.
+        `answer` is a pattern for that. Services add their own messages to the output. Without a
+        `user`, it runs as the image says.
         """
         line, cwd = (f"{_PRELUDE}; {line}", "/") if user else (line, None)
         with _translated():

@@ -85,7 +85,10 @@ def own_namespace() -> list[NetlinkStep]:
 
 
 def switch_device(*, up: bool) -> bytes:
-    """For `ROUTING`, after `own_namespace`. Programs then see at once that there is no network."""
+    """Make the `ROUTING` messages that bring the device up or down, after `own_namespace`.
+
+    While it is down, programs see at once that there is no network.
+    """
     link = struct.pack("=xxHiII", 0, _DEVICE, _UP * up, _UP)
     return b"".join(_message(*each) for each in [(_NEW_LINK, 0, link), *(_routes() if up else ())])
 
@@ -246,7 +249,7 @@ def _address(index: int, address: str) -> tuple[int, int, bytes]:
 
 
 def _routes() -> list[tuple[int, int, bytes]]:
-    """All that the device loses when it goes down."""
+    """List the routes and the address that the device loses when it goes down."""
     gateway = _attribute(5, ip_address(_GATEWAY).packed)
     return [_default_route(2, gateway), _address(_DEVICE, _ADDRESS_6), _default_route(10)]
 

@@ -24,7 +24,7 @@ class Flow(NamedTuple):
 
 
 def parse(packet: bytes) -> tuple[Flow, bytes] | None:
-    """Its flow and its payload. None for anything but TCP, UDP and an echo request."""
+    """Return a packet's flow and payload, or None unless it is TCP, UDP or an echo request."""
     with suppress(IndexError, ValueError, struct.error):
         if packet[0] >> 4 == 4:
             if int.from_bytes(packet[6:8]) & 0x3FFF:  # A fragment.

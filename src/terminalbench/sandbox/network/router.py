@@ -159,7 +159,7 @@ class Router:
             self._decide(number, verdict)
 
     async def _answer(self, flow: Flow, query: bytes) -> bytes | None:
-        """None for a query that a real server is to answer."""
+        """Answer a DNS query, or return None if a real server is to answer it."""
         admission, question = self._admission, dns.question_in(query)
         is_public = admission.policy.is_public
         if not question or (is_public and flow.destination != _NAMESERVER):

@@ -153,7 +153,7 @@ def read_argv(field: Field) -> tuple[str, ...] | None:
 
 
 def read_size(field: Field) -> int | None:
-    """In bytes."""
+    """Read a size such as `512m`, in bytes."""
     if (text := field.scalar()) is None:
         return None
     if size := re.fullmatch(r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])i?)?b?", text.lower()):

@@ -61,7 +61,10 @@ class ServiceTranslation:
         return self._with_mounts(environment)
 
     def container(self, base: Environment, *applied: str) -> Environment:
-        """All but its networks, volumes and health check. The caller sees to the keys `applied`."""
+        """Translate all of the service but its networks, volumes and health check.
+
+        The caller handles the keys in `applied`.
+        """
         service = self._service
         for field in other_settings(service, *_TRANSLATED, *_HARMLESS, *applied):
             if field is service["privileged"] and not field.flag():

@@ -57,7 +57,7 @@ class Fetcher:
         return self._found(selector.replace("==", "@").replace("/", "_"), selector, contents)
 
     def lists(self, selector: str, *, may_download: bool = True) -> bool:
-        """Whether a registry has that dataset. Raises if the user's own was never readable."""
+        """Say whether a registry has that dataset. Raises if the user's own was never readable."""
         for source in self._registries:
             rows = registry.stored_entries(source, self._store)
             if may_download and not _choose(rows, selector):

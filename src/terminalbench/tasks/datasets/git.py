@@ -70,7 +70,7 @@ class Checkout:
 
 
 def public_url(url: str) -> str:
-    """Without the user, password or query, any of which may be a token."""
+    """Strip a URL of its user, password and query, any of which may be a token."""
     return re.sub(r"(?<=://)[^/]*@", "", url, count=1).partition("?")[0]
 
 

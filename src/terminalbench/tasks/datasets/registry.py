@@ -77,7 +77,7 @@ def read_entries(registry: str, store: Path) -> list[RegistryEntry]:
 
 
 def stored_entries(registry: str, store: Path) -> list[RegistryEntry]:
-    """As last downloaded, or none."""
+    """Return a registry's entries as last downloaded, or none if there is no readable copy."""
     with suppress(UsageError):
         return _parse(read_bytes(_copy_path(registry, store), MAX_REGISTRY_BYTES), registry)
     return []

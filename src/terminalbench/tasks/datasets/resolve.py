@@ -121,7 +121,7 @@ def list_versions(
 
 
 def pinned_source(tasks: TaskSet) -> str | None:
-    """For a package of the hub, the TASKS that will always give this very version."""
+    """Return the TASKS that will always give this version of a hub package, if it is one."""
     return f"{tasks.name.partition('@')[0]}@{tasks.commit}" if _is_from_hub(tasks) else None
 
 

@@ -98,9 +98,10 @@ def read_network(table: Field) -> NetworkPolicy | None:
 def read_variables(
     table: Field, missing: list[str] | None = None, apart_from: Container[str] = ()
 ) -> dict[str, str]:
-    """With `missing`, a variable that is not set is listed there and stops only the solution.
+    """Read a table of variables, and fill in those that refer to this machine's.
 
-    Those `apart_from` are set by the run, so they need nothing of this machine.
+    With `missing`, a variable that is not set is listed there and stops only the solution. Those
+    `apart_from` are set by the run, so they need nothing of this machine.
     """
     variables = {}
     for name, field in table.items():

@@ -29,7 +29,10 @@ class TrajectoryFile:
         await sandbox.upload(Tree((Entry(name, self.content),)), folder)
 
     async def changed_at(self, sandbox: Sandbox) -> list[int | None]:
-        """Its folder is a mount point, so only the one above could be swapped for another."""
+        """Return when the file and the folder above its own last changed.
+
+        Its own folder is a mount point, so only the one above could be swapped for another.
+        """
         paths = [self.path, posixpath.dirname(posixpath.dirname(self.path))]
         stamps = await sandbox.stamps(paths)
         return [stamps[path].changed if path in stamps else None for path in paths]

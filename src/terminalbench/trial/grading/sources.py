@@ -37,7 +37,7 @@ def called_programs(verifier: Verifier) -> set[str]:
 
 
 def has_name(text: str, name: str) -> bool:
-    """Whether `text` has `name` as a word of its own."""
+    """Say whether `text` has `name` as a word of its own."""
     return name in text and bool(re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-]|\.\w)", text))
 
 

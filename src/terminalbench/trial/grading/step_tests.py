@@ -102,7 +102,7 @@ class StepTests:
             yield replace(work, sandbox=sandbox, is_disposable=True)
 
     def mention(self, pattern: re.Pattern[str]) -> bool:
-        """Whether the text of the tests has it."""
+        """Say whether the pattern occurs in the text of the tests."""
         trees = (self.image_tests, self.step.verifier.files)
         return any(pattern.search(text) for tree in trees for text in source_texts(tree).values())
 
@@ -167,7 +167,7 @@ async def _run_tests(
 
 
 def reward_files(files: Tree, stem: str = "reward") -> dict[str, bytes]:
-    """Those that are called `stem`, under their usual names."""
+    """Pick out `stem`.json and `stem`.txt, and return them as reward.json and reward.txt."""
     return {
         entry.path.replace(stem, "reward"): entry.content
         for entry in files.entries

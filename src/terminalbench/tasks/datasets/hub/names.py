@@ -42,7 +42,7 @@ class HubName:
 
     @property
     def digest(self) -> str | None:
-        """In hex. It may be only the start of one."""
+        """This is the digest that the name asks for, in hex. It may be only the start of one."""
         return self.ref.removeprefix(SHA256) if self.ref.startswith(SHA256) else None
 
     @property
