@@ -229,9 +229,19 @@ async def test_services_have_dockers_names_volumes_and_restarts(backend, tmp_pat
         backend, compose_task(tmp_path / "task", services, top, files), agent
     )
     assert not attempt.fault
-    nested = "seed" if backend.name == "native" else ""  # Docker has a volume for each source.
-    seen = f"beside again 1 seed given {nested} word apart nameserver 127.0.0.11"
+    seen = "beside again 1 seed given seed word apart nameserver 127.0.0.11"
     assert agent.result.output.split() == seen.split()
+
+
+async def test_a_mounted_file_is_shared_or_refused(backend, tmp_path):
+    mount = {"volumes": ["./note:/note"]}
+    services = {"main": mount, "writer": serving("up", "echo new > /note") | mount}
+    task = compose_task(tmp_path / "task", services, files={"environment/note": "old"})
+    attempt = await attempt_task(backend, task, agent := Script("cat /note"))
+    if backend.name == "native":
+        assert agent.result.output == "new\n"
+    else:
+        assert "main and writer cannot share the file" in attempt.fault.message
 
 
 @pytest.mark.slow

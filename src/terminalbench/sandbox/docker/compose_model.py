@@ -58,6 +58,12 @@ class TrialProject:
         self.model["volumes"] |= {
             name: {"name": name, "external": True} for name in cached.values()
         }
+        self._binds = [
+            (name, mount)
+            for name, service in self.model["services"].items()
+            for mount in service.get("volumes", ())
+            if mount["type"] == "bind" and not is_trial_logs(mount["source"])
+        ]
         for name, service in self.model["services"].items():
             self._isolate(name, service)
             self._replace_binds(name, service)
@@ -113,7 +119,7 @@ class TrialProject:
             service["mem_limit"] = default * 2**20
 
     def _replace_binds(self, name: str, service: dict[str, Any]) -> None:
-        mounts = []
+        mounts, within = [], []
         for mount in service.get("volumes", ()):
             source, target = mount.get("source", ""), mount["target"]
             if mount["type"] != "bind":
@@ -125,9 +131,11 @@ class TrialProject:
                 mounts.append(mount)
             elif isinstance(found, Tree):
                 mounts.append(self._volume_for(mount, found, 0o755))
+                within += self._folders_within(mount)
             else:
+                self._refuse_shared_file(source)
                 self.copies[name].append(replace(found, path=target.lstrip("/")))
-        service["volumes"] = mounts
+        service["volumes"] = [*{one["target"]: one for one in (*within, *mounts)}.values()]
 
         for section, folder in (("secrets", "/run/secrets"), ("configs", "/")):
             for use in list(service.get(section, ())):
@@ -138,6 +146,28 @@ class TrialProject:
                     service[section].remove(use)
                 elif source:
                     self._require_host_access(source)
+
+    def _folders_within(self, outer: dict[str, Any]) -> list[dict[str, Any]]:
+        """A folder that has a volume of its own must be that volume here too."""
+        mounts = []
+        for source in {mount["source"] for _, mount in self._binds} - {outer["source"]}:
+            is_within = Path(source).is_relative_to(outer["source"])
+            if is_within and isinstance(found := self._task_files(source), Tree):
+                target = posixpath.join(outer["target"], posixpath.relpath(source, outer["source"]))
+                mounts.append(
+                    self._volume_for(outer | {"source": source, "target": target}, found, 0o755)
+                )
+        return mounts
+
+    def _refuse_shared_file(self, source: str) -> None:
+        """Each service gets its own copy of a file, so none would see another's change."""
+        users = [(name, m) for name, m in self._binds if Path(source).is_relative_to(m["source"])]
+        if len(dict(users)) > 1 and not all(mount.get("read_only") for _, mount in users):
+            raise Fault(
+                Party.TASK,
+                f"On Docker, {' and '.join(dict(users))} cannot share the file {source}. Mount its "
+                "folder instead, make each mount of it :ro, or use `--env native`.",
+            )
 
     def _volume_for(self, mount: dict[str, Any], files: Tree, mode: int) -> dict[str, Any]:
         """One for each source, so that services which mount the same folder still share it."""
