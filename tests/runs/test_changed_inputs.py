@@ -11,13 +11,15 @@ from terminalbench.runs import mounts
 
 AGENT = """
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 class Agent:
     async def run(self, context):
         Path("scratch").write_text(str(id(context)))
         Path("scratch").read_text()
-        Path(__file__).with_name("prompt.txt").read_text()
+        with ThreadPoolExecutor() as threads:
+            threads.submit(lambda: Path(__file__).with_name("prompt.txt").read_text()).result()
         await context.run(await asyncio.to_thread(Path("elsewhere/command").read_text))
 """
 

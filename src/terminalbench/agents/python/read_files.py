@@ -6,9 +6,11 @@ import os
 import stat
 import sys
 import time
+import weakref
 from contextlib import suppress
 from contextvars import ContextVar
 from importlib.util import source_from_cache
+from types import FrameType
 from typing import Any
 
 from terminalbench.agents.python.code_digest import LIBRARIES
@@ -18,13 +20,16 @@ _MAX_HASHED = 16 * 2**20
 _AGENTS_FOLDER = "<agent>/"
 _TOO_MANY = f"over {_MAX_FILES} files"
 _LIBRARIES = tuple(f"{folder}/" for folder in LIBRARIES)
+_OURS = __file__.rpartition("agents/python/")[0]
 _NOT_THE_USERS = (
     *_LIBRARIES,
     *("/proc/", "/sys/", "/dev/", "/etc/", "/usr/lib/", "/usr/share/"),
-    __file__.rpartition("agents/python/")[0],
+    _OURS,
 )
 
 _watching: "ContextVar[ReadFiles | None]" = ContextVar("watching", default=None)
+_watchers: "dict[int, weakref.ref[ReadFiles]]" = {}
+"""Unlike a `WeakSet`, it can be copied while another thread adds to it."""
 
 
 class ReadFiles:
@@ -45,9 +50,14 @@ class ReadFiles:
         return self._digests.copy()
 
     def watch(self) -> None:
-        """From now on, in this asyncio task and in those that it starts."""
+        """From now on, in this asyncio task, in those that it starts, and in its code's threads."""
         _add_hook()
         _watching.set(self)
+        _watchers[id(self)] = weakref.ref(self)
+
+    def has_code(self, file: str) -> bool:
+        is_beside = file.startswith(f"{self._folder}/") and not file.startswith(_NOT_THE_USERS)
+        return is_beside or file.startswith(self._package)
 
     def changed(self, name: str, digest: str) -> str | None:
         """The path of an entry of another run's `digests`, unless this agent finds it the same."""
@@ -77,17 +87,29 @@ def _add_hook() -> None:
 
 
 def _on_event(event: str, args: tuple[Any, ...]) -> None:
-    if event != "open" or not (files := _watching.get()):
+    if event != "open":
         return
     path, _, flags = args
     if isinstance(path, int) or flags & (os.O_WRONLY | os.O_TRUNC):
         return
+    files = _watching.get()
     token = _watching.set(None)  # We open the file too.
     try:
-        with suppress(OSError, ValueError):
-            files.note(os.fsdecode(path))
+        for each in [files] if files else _callers(sys._getframe().f_back):
+            with suppress(OSError, ValueError):
+                each.note(os.fsdecode(path))
     finally:
         _watching.reset(token)
+
+
+def _callers(frame: FrameType | None) -> list[ReadFiles]:
+    """A thread inherits no context, so the code that runs in it tells whose it is."""
+    watchers = [one for reference in _watchers.copy().values() if (one := reference())]
+    while watchers and frame and not (file := frame.f_code.co_filename).startswith(_OURS):
+        if found := [one for one in watchers if one.has_code(file)]:
+            return found
+        frame = frame.f_back
+    return []
 
 
 def _digest(path: str) -> str | None:
