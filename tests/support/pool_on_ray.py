@@ -78,8 +78,12 @@ async def share_the_cluster():
 
         first = episodes[0]
         await first.run("echo 42 > /tmp/kept; NAME=answer")
+        forking = asyncio.create_task(first.fork())  # It waits for room, and its clock with it.
+        await asyncio.sleep(0.5)
+        used = (await first.snapshot()).progress.seconds
         await next(one for one in episodes if one._worker is not first._worker).close()
-        branch = await first.fork()
+        assert (await first.snapshot()).progress.seconds == used
+        branch = await forking
         assert branch._worker is not first._worker
         await branch.run("cp /tmp/kept $NAME")
         assert (await branch.finish()).reward == 1

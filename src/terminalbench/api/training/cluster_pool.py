@@ -119,6 +119,17 @@ class ClusterPool:
         return episode
 
     async def _fork(self, original: RemoteEpisode) -> Episode:
+        worker, number = original._worker, original._number
+        holding = asyncio.ensure_future(worker.call("hold", number))
+        try:
+            await uninterrupted(holding)
+            return await self._fork_held(original)
+        finally:
+            if not holding.exception():
+                with suppress(Fault):  # Its worker was lost.
+                    await uninterrupted(worker.call("release", number))
+
+    async def _fork_held(self, original: RemoteEpisode) -> Episode:
         """Beside the original if there is room, since that is cheaper than by a snapshot."""
         task = self._warm_pool.task(original.task_id)
         if place := await self._cluster.place_in(original._worker, task):

@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +48,7 @@ class EpisodeWorker(Worker):
         self.stack.push_async_callback(warm_pool.close)
         self.tasks, self._pool = warm_pool.tasks, LocalPool(warm_pool)
         self._episodes: dict[int, Episode] = {}
+        self._holds: dict[int, list[AsyncExitStack]] = {}
         self._prepared: Counter[str] = Counter()
         return setup
 
@@ -70,6 +72,16 @@ class EpisodeWorker(Worker):
         self._episodes[number] = episode = await self._episode(original).fork()
         return _state(episode)
 
+    async def hold(self, number: int) -> None:
+        """Its clock stands still until `release`, while the driver finds room for a fork."""
+        stack = AsyncExitStack()
+        await stack.enter_async_context(self._episode(number)._rollout.held())
+        self._holds.setdefault(number, []).append(stack)
+
+    async def release(self, number: int) -> None:
+        if holds := self._holds.get(number):
+            await holds.pop().aclose()
+
     async def invoke(
         self, number: int, method: str, args: tuple[Any, ...], options: Mapping[str, Any]
     ) -> tuple[Any, State]:
@@ -82,6 +94,8 @@ class EpisodeWorker(Worker):
         return value, _state(episode)
 
     async def end(self, number: int) -> None:
+        for stack in self._holds.pop(number, ()):
+            await stack.aclose()
         if episode := self._episodes.pop(number, None):
             await episode.close()
 
