@@ -131,7 +131,7 @@ def test_terminus2_is_replayed_with_its_summary(mended):
 
 LIMITS = {
     "max_turns": ([], "--max-turns=1"),
-    "max_cost": ([], "--max-trial-cost=0.05"),
+    "max_cost": ([], "--max-trial-cost=0.09"),
     "context_limit": ([OVERFLOW], "--k=1"),
     "timeout in a command": ([bash("sleep 9; pkill perl")], "--agent-timeout=1"),
     "timeout in a reply": ([Answer("Very, very slowly.", pace=0.6)], "--agent-timeout=1"),

@@ -74,6 +74,14 @@ async def test_a_download_that_failed_once_is_not_the_agents_failure(native, tmp
     assert (await attempt_task(native, task, Script(f"mkdir /.tb-home\n{faked}"))).reward == 0
 
 
+async def test_after_an_outage_the_tests_still_reach_the_agents_server(native, tmp_path):
+    outage = "rmdir /.tb-home 2>&- && echo 'Could not resolve host: mirror' && exit 6\n"
+    serve = f"{server(8080)} &>/dev/null & {fetch(8080)}"
+    reaches = reward_if("cat </dev/tcp/127.0.0.1/8080")
+    task = harbor_task(tmp_path / "task", test=outage + reaches, solve=serve)
+    assert (await attempt_task(native, task, Script(f"mkdir /.tb-home; {serve}"))).reward == 1
+
+
 async def test_breaking_the_next_steps_set_up_is_a_failure(native, tmp_path):
     steps = '[[steps]]\nname = "one"\n[[steps]]\nname = "two"'
     files = {"steps/two/workdir/setup.sh": "[ ! -e spanner ]"}

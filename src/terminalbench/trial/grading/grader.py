@@ -8,6 +8,7 @@ from pathlib import Path
 
 from terminalbench.core.errors import Fault, Party, is_disk_full
 from terminalbench.core.timers import running_time
+from terminalbench.sandbox.census import not_ours
 from terminalbench.sandbox.protocol import RefusedConnection
 from terminalbench.trial.artifacts import LIMITS, collect, keep_artifacts, keep_files
 from terminalbench.trial.grading import flags
@@ -83,7 +84,8 @@ class Grader:
         if run.may_be_late and (again := await self._again(work)) and again.verdict.timed_out:
             run = again
         elif await self._met_temporary_outage(symptoms, doubts, since):
-            run = await self._again(work) or run
+            on_copy = None if await _has_live_state(work) else await self._again(work)
+            run = on_copy or await self._tests.run(work)
             symptoms = Symptoms() if run.verdict.reward else Symptoms.of(run.verdict, verifier)
             doubts = replace(doubts, others=(*doubts.others, "a second run"))
 
@@ -194,6 +196,14 @@ class Grader:
                 async with self._tests.copy_of(work) as copy:
                     return await self._tests.run(copy)
         return None
+
+
+async def _has_live_state(work: Work) -> bool:
+    """A copy would lack its servers, and its entrypoint could make other files."""
+    sandbox = work.sandbox
+    return sandbox.facts.starts_service or bool(
+        not_ours(await sandbox.processes(), sandbox.facts.tools)
+    )
 
 
 async def _blame(
