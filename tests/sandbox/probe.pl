@@ -74,7 +74,11 @@ chomp(my ($host) = lines('/proc/sys/kernel/hostname'));
 fact('host name', $host);
 fact("text of /etc/$_", join ' ', sort map { split } lines("/etc/$_")) for qw(hostname resolv.conf);
 fact("address of $_", join '.', unpack 'C4', scalar gethostbyname $_) for $host, 'localhost';
-for (lines('/etc/hosts')) { my ($address, @names) = split; fact("hosts $address $_", 'listed') for @names }
+for (lines('/etc/hosts')) {
+    my ($address, @names) = split;
+    $address =~ s/::0$/::/;    # Docker's versions spell it in both ways.
+    fact("hosts $address $_", 'listed') for @names;
+}
 fact('devices', join ' ', names('/sys/class/net'));
 for my $name (qw(
     net/core/somaxconn net/ipv4/ip_forward net/ipv4/ip_local_port_range net/ipv4/ping_group_range

@@ -31,7 +31,7 @@ MEANT = (
     # Natively a task sees only the groups that limit it, and in a namespace of its own.
     r"mount /sys/fs/cgroup.*|control groups",
     # These are inherited from whoever started the runtime.
-    r"limit (open files|processes)",
+    r"limit (open files|processes)|priority",
     # runc leaves this link out on a kernel that has no /proc/kcore.
     r"file /dev/core",
     # Our filter lists what is denied, and so allows calls that do no harm.
@@ -45,7 +45,7 @@ MEANT = (
 )
 MEANT_WHEN_SHARED = (
     # They lie on the container's file system, and not on the daemon's.
-    r"mount /etc/(hosts|resolv\.conf)",
+    r"mount /etc/(hostname|hosts|resolv\.conf)",
     # A newer daemon adds comments.
     r"text of /etc/resolv\.conf",
     # With version 1, the daemon gives a container no namespace for them.

@@ -12,9 +12,12 @@ _USUAL_HOSTS = (
 )
 
 
-def network_files(hosts: Sequence[tuple[str, str]], nameservers: Sequence[str]) -> dict[str, str]:
+def network_files(
+    hostname: str, hosts: Sequence[tuple[str, str]], nameservers: Sequence[str]
+) -> dict[str, str]:
     """Their texts, by path. Each of `hosts` is a name and an address."""
     return {
+        "/etc/hostname": hostname + "\n",
         "/etc/hosts": "".join(f"{at}\t{names}\n" for names, at in (*_USUAL_HOSTS, *hosts)),
         "/etc/resolv.conf": "".join(f"nameserver {server}\n" for server in nameservers),
     }
@@ -28,8 +31,7 @@ def system_files(
 ) -> Tree:
     """`addresses` are the container's own, if it has a network."""
     own = ((hostname, address) for address in addresses or ["127.0.1.1"])
-    texts = {"/etc/hostname": hostname + "\n"}
-    texts |= network_files([*extra_hosts.items(), *own], nameservers)
+    texts = network_files(hostname, [*extra_hosts.items(), *own], nameservers)
     return Tree(
         (
             *(Entry(path[1:], text.encode()) for path, text in texts.items()),

@@ -47,7 +47,7 @@ class SingleContainer:
         limits = self._daemon.limits(environment.resources)
         mounts = await user_mounts(self._daemon, environment.mounts, image["Id"])
         container = DockerContainer(engine, self._name, launch.env, launch.workdir, launch.user)
-        texts = network_files(self._hosts(launch), self._nameservers)
+        texts = network_files(launch.hostname, self._hosts(launch), self._nameservers)
         # Only the daemon can give the tests GPUs, or put those files over another mount.
         is_covered = {"/etc", *texts} & {*environment.mounts, *environment.tmpfs}
         share = None if environment.gpus or is_covered else await self._shared.join(image)
