@@ -49,6 +49,10 @@ def test_an_ordinary_user_with_no_docker_runs_the_demo_or_is_told_what_is_missin
         done = as_user(launcher, "eval", "demo", "--json")
         assert json.loads(done.stdout or "{}").get("accuracy_all") == 1, done.stderr
         assert "Sandbox: native" in done.stderr
+        # It has no control group of its own. The demo's tasks leave their limits to our defaults.
+        assert done.stderr.count("not enforced here: memory_mb, processes.") == 1
+        summary = Path(home, json.loads(done.stdout)["run_dir"], "summary.md").read_text()
+        assert "**Limits not enforced:** memory_mb (8 trials), processes (8 trials)" in summary
 
         limited = 'network_mode = "no-network"\nstorage_mb = 10'
         harbor_task(Path(home, "filler"), image="host", environment=limited, solve="yes > big")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from support import harbor
-from support.cli import TBENCH, evaluate, tbench, wait_until, with_model
+from support.cli import TBENCH, details, evaluate, tbench, wait_until, with_model
 from support.docker import docker_environ
 from support.harbor_containers import containers_with
 from support.model_server import ModelServer, calls, calls_then_finishes, types_then_finishes
@@ -100,8 +100,10 @@ def test_each_agent_passes_and_is_regraded(backend, tmp_path, agent):
     assert result["reward"] == 1
     assert {"path": "/work/answer", "kind": "added"} in result["changes"]["files"]
     if agent == "tools":
-        again = evaluate(run["run_dir"], command="regrade", **options)
-        assert [one["reward"] for one in results(again)] == [1]
+        write_files(task, {"tests/unused": ""})
+        evaluate(run["run_dir"], command="regrade", **options)
+        [again] = details(run["run_dir"], "task")["attempts"]
+        assert (again["reward"], again["conditions"]["regraded"]) == (1, "replay")
 
 
 @pytest.mark.exhaustive
