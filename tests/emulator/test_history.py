@@ -40,6 +40,7 @@ def test_a_change_of_exactly_the_noise_is_steady(tmp_path, newest, verdicts):
 def test_a_trend_is_a_page_if_its_file_is_named_so(tmp_path):
     tbench("trend", *history(tmp_path, render=(1, 2)), "--output=trend.html", cwd=tmp_path)
     assert (tmp_path / "trend.html").read_text().startswith("<!doctype html>")
+    assert "up to 5% counts as noise. The command" in (tmp_path / "trend.html").read_text()
 
 
 def test_a_trend_says_when_the_reports_share_no_row(tmp_path):

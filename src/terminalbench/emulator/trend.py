@@ -31,7 +31,7 @@ class Trend:
         self.blocks: list[Block] = [
             Paragraph(
                 "The newest median is set against the median of the earlier ones. "
-                f"A change of up to {noise_percent:g}% counts as noise; "
+                f"A change of up to {noise_percent:g}% counts as noise. "
                 "The command tbench aa tells how large the noise is on your machine."
             )
         ]
