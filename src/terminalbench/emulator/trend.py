@@ -57,7 +57,8 @@ class Trend:
                 decision = gate(
                     family[path] | {"results": [old]}, family[newest] | {"results": [row]}
                 )
-                medians += [] if decision.reasons else [old["median"]]
+                if not decision.reasons:
+                    medians.append(old["median"])
                 for reason in decision.reasons:
                     refused.setdefault(reason._replace(pointer=""), {})[path] = None
             if medians:

@@ -96,7 +96,7 @@ class PrimeBackend(Backend):
         return sandbox
 
     async def remove_leftovers(self) -> int:
-        """That begins whenever it is opened."""
+        """Wait for the sweep that began when the back end was opened, and return its count."""
         return await self._sweeping
 
     async def close(self) -> None:
