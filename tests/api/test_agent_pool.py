@@ -173,6 +173,8 @@ async def test_a_fault_is_raised_and_the_end_of_the_pool_stops_what_is_left(tmp_
                 await pool.roll_out("broken")
             with pytest.raises(tb.UsageError, match="Did you mean 'slow'"):
                 await pool.roll_out("slo")
+            with pytest.raises(tb.UsageError, match="has no task 0"):
+                await pool.roll_out(0)
         await asyncio.wait([slow], timeout=10)
     assert raised.value.party == "verifier" and slow.cancelled()
 

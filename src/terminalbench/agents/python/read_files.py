@@ -50,7 +50,10 @@ class ReadFiles:
         return self._digests.copy()
 
     def watch(self) -> None:
-        """From now on, in this asyncio task, in those that it starts, and in its code's threads."""
+        """Record the files that are read from now on.
+
+        That covers this asyncio task, those that it starts, and the threads of the agent's code.
+        """
         _add_hook()
         _watching.set(self)
         _watchers[id(self)] = weakref.ref(self)

@@ -13,9 +13,9 @@ from typing import Any, Self
 from terminalbench.agents.protocol import attempt
 from terminalbench.api.evaluation import checked_options, harness_name
 from terminalbench.api.training.episode import EpisodeResult, result_of
-from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY
+from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY, NOT_OPEN, task_named
 from terminalbench.core.aio import BackgroundTasks, uninterrupted
-from terminalbench.core.errors import Fault, Party, UsageError, suggest
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.core.paths import absolute_path
 from terminalbench.runs.config import make_config
 from terminalbench.runs.executors import local_concurrency
@@ -93,10 +93,9 @@ class AgentPool:
     async def roll_out(self, task_id: str) -> AgentRollout:
         """Make one attempt, once there is room for it. Raises `Fault` if it has no verdict."""
         if self._setup is None:
-            raise UsageError("The pool is not open. Use it in `async with`.")
-        if task_id not in self._tasks:
-            raise UsageError(f"The pool has no task {task_id!r}.{suggest(task_id, self._tasks)}")
-        return await self._under_way.start(self._attempt(self._setup, self._tasks[task_id]))
+            raise UsageError(NOT_OPEN)
+        task = task_named(task_id, self._tasks)
+        return await self._under_way.start(self._attempt(self._setup, task))
 
     async def _attempt(self, setup: RunSetup, task: Task) -> AgentRollout:
         async with self._room, setup.backends[task.id].reserve(task):

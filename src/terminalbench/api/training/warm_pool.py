@@ -5,7 +5,7 @@ import os
 import tempfile
 import uuid
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -41,6 +41,14 @@ FOR_RUNS_ONLY = (
     *("from_runs", "from_any_address", "from_same_tests"),
 )
 """No kind of pool takes these options."""
+NOT_OPEN = "The pool is not open. Use it in `async with`."
+
+
+def task_named(task_id: str, tasks: Mapping[str, Task]) -> Task:
+    """Find one of a pool's tasks. The id comes from a trainer, so it may not even be a string."""
+    if task_id not in tasks:
+        raise UsageError(f"The pool has no task {task_id!r}.{suggest(str(task_id), tasks)}")
+    return tasks[task_id]
 
 
 class WarmPool:
@@ -117,12 +125,8 @@ class WarmPool:
 
     def task(self, task_id: str) -> Task:
         if self._setup is None:
-            raise UsageError("The pool is not open. Use it in `async with`.")
-        if task_id not in self.tasks:
-            raise UsageError(
-                f"The pool has no task {task_id!r}.{suggest(str(task_id), self.tasks)}"
-            )
-        return self.tasks[task_id]
+            raise UsageError(NOT_OPEN)
+        return task_named(task_id, self.tasks)
 
     async def _take_and_replace(self, task: Task, may_wait: bool = False) -> Rollout:
         if needs_gpus(task):
