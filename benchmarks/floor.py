@@ -19,6 +19,8 @@ RUNS = 30
 # As our supervisor does, in a mount namespace of its own.
 _FOR_CRUN = '[ ! -d /sys/fs/cgroup/unified ] || mount -t tmpfs tmpfs /sys/fs/cgroup/unified; "$@"'
 
+RUNC = programs.Program("runc", ("runc==1.4.1",), (1, 1))
+
 
 def time_runtime(program: programs.Program, *options: str) -> list[float]:
     """Its own example container, running `true`. It needs root."""
@@ -103,7 +105,7 @@ def main(image: str | None = None) -> None:
         report(f"Python, importing {module}", time_command(argv, 5))
     if os.geteuid() == 0:
         report("One `crun run`", time_runtime(programs.CRUN, "--cgroup-manager=disabled"))
-        report("One `runc run`", time_runtime(programs.RUNC))
+        report("One `runc run`", time_runtime(RUNC))
     report("A turn of tmux", time_tmux())
     report("One streamed request through aiohttp", asyncio.run(time_request()))
     if image:

@@ -20,8 +20,7 @@ from support.trials import open_native
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.native.build.copying import changed_mode
-from terminalbench.sandbox.native.build.plan import plan_build
-from terminalbench.sandbox.native.build.words import NeedsBuildah
+from terminalbench.sandbox.native.build.plan import NeedsBuildah, plan_build
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.load import load_task
@@ -124,11 +123,21 @@ async def test_no_link_leads_a_copy_out_of_the_image_or_the_context(native, tmp_
 async def test_a_failed_step_is_named_with_its_output_and_is_not_kept(native):
     failing = recipe(f"{cold()}\nRUN touch /half; {RANDOM}; exit 3")
     said = set()
-    for _ in range(2):
-        with pytest.raises(Fault, match=r"RUN touch /half.*\n.+\nIt exited with code 3") as raised:
-            await native.prepare(failing)
-        said.add((raised.value.party, raised.value.message))
+    async with opened() as later:
+        for backend in (native, later):
+            with pytest.raises(
+                Fault, match=r"RUN touch /half.*\n.+\nIt exited with code 3"
+            ) as raised:
+                await backend.prepare(failing)
+            said.add((raised.value.party, raised.value.message))
     assert [party for party, _ in said] == [Party.TASK] * 2
+
+
+async def test_a_copy_is_held_to_the_limit_on_storage(native, monkeypatch):
+    monkeypatch.setenv("TBENCH_BUILD_STORAGE_MB", "64")
+    steps = f"RUN dd of=/sparse bs=1M seek=65 count=0\nFROM {BASE}\nCOPY --from=0 /sparse /"
+    with pytest.raises(Fault, match=r"COPY --from=0.*\nA step went over a build's 64 MB of stor"):
+        await native.prepare(recipe(steps))
 
 
 async def test_a_context_that_was_edited_since_it_was_read_is_not_built(native, tmp_path):

@@ -1,12 +1,14 @@
 """These tests check what sandboxes and builds reach, in a network with no route out."""
 
+import hashlib
 import json
+import uuid
 
 import pytest
 
 from support import internet as world
 from support.cli import details, tbench
-from support.images import PYTHON, ensure_base
+from support.images import BASE, PYTHON, ensure_base
 from support.tasks import SOLVE, harbor_task, write_files
 from support.trials import require_network
 
@@ -60,6 +62,7 @@ for probe in sys.argv[1:]:
     except OSError as error:
         print("failed", probe, repr(error))
 """
+NO_PROXY = dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), "")
 ALLOWLIST = 'network_mode = "allowlist"\nallowed_hosts = ["a.test", "*.b.test"{}]'
 
 
@@ -78,9 +81,8 @@ async def run(backend, internet, tmp_path):
 
     def run(*flags, env=None, expect=0):
         words = ("eval", "task", f"--env={backend.name}", "--json", "--max-retries=0", *flags)
-        clean = dict.fromkeys(("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"), "")
         said = tbench(
-            *words, cwd=tmp_path, before=internet.before, env=clean | (env or {}), expect=expect
+            *words, cwd=tmp_path, before=internet.before, env=NO_PROXY | (env or {}), expect=expect
         )
         folder = tmp_path / json.loads(said.stdout)["run_dir"]
         return details(folder, "task")["attempts"][0] | {"run_dir": folder}
@@ -238,11 +240,45 @@ def test_a_builds_steps_are_held_to_the_policy(run, tmp_path):
 
     task(tmp_path, dockerfile=recipe("c.test"), environment='network_mode = "no-network"')
     assert run()["fault"] is None
-    for lines in (recipe("intranet.test"), f"LABEL test={tmp_path}\nADD http://intranet.test/x /x"):
-        task(tmp_path, dockerfile=lines)
-        assert "--allow-host intranet.test opens it" in run(expect=1)["fault"]["message"]
     task(tmp_path, dockerfile=recipe("intranet.test"))
+    assert "--allow-host intranet.test opens it" in run(expect=1)["fault"]["message"]
     assert run("--allow-environment-host=intranet.test")["fault"] is None
+
+
+@pytest.mark.slow
+def test_a_builds_downloads_are_held_to_the_policy(backend, internet, tmp_path):
+    def pull(folder, recipes, *flags):
+        for name, steps in recipes.items():
+            steps = f"LABEL test={uuid.uuid4()}\n{steps}"
+            harbor_task(tmp_path / folder / name, dockerfile=steps, files={"environment/own": ""})
+        words = ("image", "pull", folder, f"--env={backend.name}", "--task-concurrency=6", *flags)
+        return tbench(*words, cwd=tmp_path, before=internet.before, env=NO_PROXY, expect=None)
+
+    require_network(backend)
+    internet.seen()
+    closed = {
+        "plain": "ADD http://intranet.test/x /x",
+        "redirected": "ADD http://a.test/to/c.test/to/intranet.test/x /x",
+        "in-pieces": "ARG A=http:\nENV B=/intranet.test\nADD $A/$B/x /x",
+        "inherited": f"FROM {BASE} AS a\nONBUILD ADD http://a.test/to/intranet.test/x /x\nFROM a",
+    }
+    closed["repository"] = "ADD http://a.test/to/intranet.test/x.git /x"
+    closed["altered"] = f"ADD --checksum=sha256:{'0' * 64} http://a.test/x /x"
+    said = pull("closed", closed)
+    assert "0 of 6" in said.stdout
+    assert said.stderr.count("--allow-host intranet.test opens it") >= 3
+    assert f"tcp {world.PRIVATE}" not in internet.seen()
+
+    checksum = hashlib.sha256(f"hello from {world.OTHER}".encode()).hexdigest()
+    steps = f"""ARG HOST=a.test FILE=own
+        ADD --chown=7:8 http://$HOST/to/c.test/file $FILE /in/
+        {closed["redirected"]}
+        ADD --checksum=sha256:{checksum} http://c.test/file /checked
+        RUN grep {world.OTHER} /in/file && grep {world.PRIVATE} /x && test -e /in/own
+        RUN test "$(stat --printf '%u:%g %a,' /in/file /x)" = '7:8 600,0:0 600,'
+    """
+    said = pull("open", {"task": steps}, "--allow-host=intranet.test")
+    assert said.returncode == 0, said.stderr
 
 
 @pytest.mark.slow

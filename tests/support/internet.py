@@ -110,6 +110,10 @@ async def _serve_http(reader, writer):
     try:
         while head := await reader.readuntil(b"\r\n\r\n"):
             path = head.split()[1].decode()
+            if path.startswith("/to/"):
+                moved = f"HTTP/1.1 302 Found\r\nLocation: http://{path[4:]}\r\n"
+                writer.write(f"{moved}Content-Length: 0\r\n\r\n".encode())
+                continue
             megabytes = int(path[1:]) if path[1:].isdigit() else 0
             body = b"" if megabytes else f"hello from {address}".encode()
             writer.write(

@@ -32,7 +32,6 @@ class Program:
 
 CRUN = Program("crun", ("crun==1.27",), (1, 14))
 # For builds: with control groups version 1, crun would put them outside our own groups.
-RUNC = Program("runc", ("runc==1.4.1",), (1, 1))
 # `COPY --link` needs 1.41, and here-documents were mended until 1.40. It needs netavark to start.
 BUILDAH = Program("buildah", ("buildah==1.43.0", "netavark==1.17.2"), (1, 41))
 TMUX = Program("tmux", ("tmux==3.6a",), (3, 2), "-V")

@@ -1,13 +1,18 @@
 """A back end that keeps images lets them be managed through this protocol."""
 
+import time
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol, runtime_checkable
 
-from terminalbench.core.errors import UsageError
+from terminalbench.core.errors import Fault, Party, UsageError
 from terminalbench.sandbox.image_names import full_name
 from terminalbench.tasks.task import Build, Environment
 
+_FAILURE_KEPT = 3600
+"""Seconds. A process that trains for days must get over a mirror's outage."""
 _RUNS = {"x86_64": ("amd64", "386"), "aarch64": ("arm64", "arm")}
 
 
@@ -51,6 +56,30 @@ class KeepsImages(Protocol):
 
     @property
     def images(self) -> Images: ...
+
+
+class FailedBuilds:
+    """This gives a build's failure to all who ask for that image later, without building again."""
+
+    def __init__(self) -> None:
+        self._failures: dict[Hashable, tuple[float, str]] = {}
+
+    @contextmanager
+    def remembered(self, build: Hashable) -> Iterator[None]:
+        """A failure that is not the task's may pass, and is not remembered."""
+        until, message = self._failures.get(build, (0, ""))
+        if time.monotonic() < until:
+            raise Fault(Party.TASK, message)
+        try:
+            yield
+        except Fault as fault:
+            if fault.party is Party.TASK and not fault.stops_run:
+                self._failures[build] = (time.monotonic() + _FAILURE_KEPT, fault.message)
+            raise
+
+
+def build_failure(cause: object, party: Party = Party.TASK) -> Fault:
+    return Fault(party, f"The image could not be built:\n{cause}")
 
 
 def checked_name(image: str, flag: str) -> str:

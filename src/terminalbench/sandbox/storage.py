@@ -9,13 +9,13 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO, NamedTuple, Protocol
 
 from terminalbench.core.errors import Fault, LimitExceeded, Party
-from terminalbench.sandbox.protocol import Changes, Facts
+from terminalbench.sandbox.protocol import Changes
 from terminalbench.sandbox.usage import FILE_BYTES
 
 _RESERVE = 256 * 2**20
@@ -36,12 +36,9 @@ class Disk(NamedTuple):
 
 
 class Guarded(Protocol):
-    """The guard needs these methods of a sandbox."""
+    """The guard needs these methods of a sandbox or a build."""
 
-    @property
-    def facts(self) -> Facts: ...
-
-    async def stored_bytes(self) -> int:
+    def stored_bytes(self) -> Awaitable[int]:
         """The bytes that it holds on disk beyond its image, deleted but open files included."""
 
     async def end(self, fault: Fault) -> None:
@@ -72,8 +69,8 @@ class StorageGuard:
         self._last_full = -math.inf
         self._watcher: asyncio.Task[None] | None = None
 
-    def add(self, sandbox: Guarded) -> None:
-        limit = (sandbox.facts.limits.storage_mb or math.inf) * 2**20
+    def add(self, sandbox: Guarded, storage_mb: int | None) -> None:
+        limit = (storage_mb or math.inf) * 2**20
         self._records[sandbox] = _StorageRecord(limit, self._consumed)
         self._watcher = self._watcher or asyncio.create_task(self._watch())
 
@@ -83,8 +80,9 @@ class StorageGuard:
             self._watcher.cancel()
             self._watcher = self._disk = None
 
-    def any_sandbox(self) -> Guarded | None:
-        return next(iter(self._records), None)
+    @property
+    def watched(self) -> Iterable[Guarded]:
+        return self._records.keys()
 
     async def confirm(self, sandbox: Guarded, changes: Changes, archive: IO[bytes]) -> None:
         """Measure the sandbox now, unless its changes show that it is far from its limit.
@@ -131,7 +129,7 @@ class StorageGuard:
         with suppress(Fault, OSError):  # It has ended meanwhile.
             record.used, record.consumed_then = await sandbox.stored_bytes(), consumed
             record.not_before = 2 * time.monotonic() - began
-            limit = f"{sandbox.facts.limits.storage_mb} MB"
+            limit = f"{record.limit / 2**20:.0f} MB"
             if record.used > record.limit:
                 message = f"The sandbox went over its {limit} of storage, and was ended."
                 await sandbox.end(LimitExceeded("storage", message))

@@ -3,15 +3,17 @@
 import json
 import re
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+
+from terminalbench.tasks.dockerfile_words import expand_if_readable
 
 _DIRECTIVES = re.compile(r"(?i)(?:[ \t]*#[ \t]*(?:syntax|escape|check)[ \t]*=.*\n)*")
 _PARTS = re.compile(r"\s*(\S*)((?:\s+--\S+)*)\s*(.*)", re.DOTALL)
 _WORD = re.compile(r"""(?:<<-?\s+|[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*+"|'[^']*+')++""")
 _HERE_DOCUMENT = re.compile(r"\d*<<(-?)\s*([^<]+)")
-_VARIABLE = re.compile(r"\$(?:(\w+)|\{(\w+)(?::?-([^}]*))?\})")
+_PLATFORM_PARTS = ("PLATFORM", "OS", "ARCH", "VARIANT", "OSVERSION")
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,24 @@ class Instruction:
     def flag(self, name: str) -> str | None:
         pairs = (flag.partition("=") for flag in self.flags)
         return next((value for key, _, value in pairs if key == f"--{name}"), None)
+
+    def declared(
+        self,
+        variables: Mapping[str, str],
+        args: Mapping[str, str],
+        outer: Mapping[str, str],
+        read: Callable[[str, Mapping[str, str]], str] = expand_if_readable,
+    ) -> dict[str, str]:
+        """What an ARG sets. `outer` has the arguments from before the first stage."""
+        found: dict[str, str] = {}
+        for name, has_default, default in (w.partition("=") for w in _WORD.findall(self.rest)):
+            if name in args:
+                found[name] = args[name]
+            elif has_default:
+                found[name] = read(default, {**variables, **found})
+            elif name in outer:
+                found[name] = outer[name]
+        return found
 
     def with_flag(self, name: str, value: str | None) -> "Instruction":
         """None takes the flag away."""
@@ -122,26 +142,32 @@ class Dockerfile:
             for one in (*self.opening, *staged)
         )
 
+    def global_arguments(self, args: Mapping[str, str]) -> dict[str, str]:
+        """Those that FROM sees. One of `platform_arguments` that `args` lacks stays a variable."""
+        values = {name: args.get(name, f"${name}") for name in platform_arguments("", "")}
+        for declaration in self.opening:
+            values |= declaration.declared(values, args, values)
+        return values
+
     def bases(self, args: Mapping[str, str]) -> list[str | int]:
         """What each stage starts from: an image's name, or the number of an earlier stage."""
-        values: dict[str, str] = {}
-
-        def expanded(word: str) -> str:
-            def value(use: re.Match[str]) -> str:
-                return values.get(use[1] or use[2]) or use[3] or use[0]
-
-            return _VARIABLE.sub(value, _unquoted(word))
-
-        for declaration in self.opening:
-            for name, _, default in (word.partition("=") for word in declaration.words):
-                values[name] = args.get(name, expanded(default))
+        values = self.global_arguments(args)
         earlier: dict[str | None, int] = {}
         bases: list[str | int] = []
         for number, stage in enumerate(self.stages):
-            base = expanded(stage.start.words[0])
+            base = expand_if_readable(stage.start.words[0], values)
             bases.append(earlier.get(base.lower(), base))
             earlier[stage.name] = number
         return bases
+
+
+def platform_arguments(own: str, target: str) -> dict[str, str]:
+    """The arguments that BuildKit gives a build by itself. A platform is as `linux/amd64`."""
+    return {
+        side + part: value
+        for side, name in (("BUILD", own), ("TARGET", target))
+        for part, value in zip(_PLATFORM_PARTS, (name, *name.split("/"), "", "", ""), strict=False)
+    }
 
 
 def _instructions(lines: deque[str], escape: str) -> Iterator[tuple[Instruction, str]]:

@@ -68,17 +68,18 @@ class DockerBackend(Backend):
         cli = Cli(engine.endpoint, environ, owner)
         uplink = Uplink.here({**proxy_variables(engine.endpoint, environ), **environ})
         routing = Routing(engine, owner, volume_cache := VolumeCache(engine, owner), uplink)
-        self.images = DockerImages(engine, cli, ImageBuilder(cli, routing, allow_host_access))
+        root = engine.info.get("DockerRootDir", "")
+        self._data_root = root if engine.is_here and os.path.isdir(root) else None
+        interval = _DISK_INTERVAL_HERE if self._data_root else _DISK_INTERVAL_REMOTE
+        self._guard = StorageGuard(self._disk, interval)
+        builder = ImageBuilder(cli, routing, self._guard, allow_host_access)
+        self.images = DockerImages(engine, cli, builder)
         self.daemon = Daemon(
             engine, owner, cli, self.images, networks, volume_cache, routing, allow_host_access
         )
         self.shared_sidecars = SharedSidecars(self.daemon)
         self._sweeping = asyncio.create_task(owner.sweep())
         self._plans: Once[ComposePlan] = Once()
-        root = engine.info.get("DockerRootDir", "")
-        self._data_root = root if engine.is_here and os.path.isdir(root) else None
-        interval = _DISK_INTERVAL_HERE if self._data_root else _DISK_INTERVAL_REMOTE
-        self._guard = StorageGuard(self._disk, interval)
         self._told_of_stand_in = False
         self._closing: asyncio.Future[None] | None = None
 
@@ -162,9 +163,10 @@ class DockerBackend(Backend):
     async def _disk(self) -> Disk:
         if self._data_root:
             return Disk.at(self._data_root)
-        sandbox = self._guard.any_sandbox()
-        assert isinstance(sandbox, RemoteSandbox)
-        return await sandbox.disk()
+        for sandbox in self._guard.watched:
+            if isinstance(sandbox, RemoteSandbox):
+                return await sandbox.disk()
+        raise OSError("only a sandbox can read a remote daemon's disk")
 
     async def _obstacle(self, need: Requirement, task: Task) -> str | None:
         daemon = self.daemon

@@ -4,32 +4,43 @@ BuildKit runs its steps in no network but the daemon's own, which we cannot hold
 """
 
 import asyncio
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
+from terminalbench.sandbox.build_limits import build_limits
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.docker.cli import Cli, CliError
 from terminalbench.sandbox.docker.endpoint import proxy_variables
 from terminalbench.sandbox.docker.engine import UNREACHABLE, Engine, EngineError
 from terminalbench.sandbox.docker.logins import as_header, login_for, logins_for
 from terminalbench.sandbox.docker.owner import LABEL, Owner
+from terminalbench.sandbox.docker.platforms import parse_platform
 from terminalbench.sandbox.docker.routing import Routing
-from terminalbench.sandbox.image_identity import RECIPE, identity_of, recipe_label
-from terminalbench.sandbox.image_names import full_name
-from terminalbench.sandbox.network.builds import advice, build_policy, refuse_closed_downloads
+from terminalbench.sandbox.image_identity import RECIPE, Config, identity_of, recipe_label
+from terminalbench.sandbox.image_names import BUILT, full_name
+from terminalbench.sandbox.limits import grant_limits
+from terminalbench.sandbox.network.admission import Admission
+from terminalbench.sandbox.network.builds import advice, build_policy
+from terminalbench.sandbox.protocol import Limits
 from terminalbench.sandbox.remote import archives
-from terminalbench.tasks.dockerfile import Dockerfile
+from terminalbench.sandbox.storage import StorageGuard
+from terminalbench.tasks.dockerfile import Dockerfile, platform_arguments
+from terminalbench.tasks.dockerfile_words import expand_if_readable
 from terminalbench.tasks.network import NetworkPolicy
-from terminalbench.tasks.task import Build
+from terminalbench.tasks.task import Build, Resources
 from terminalbench.tasks.tree import Entry, Tree
+
+if TYPE_CHECKING:
+    from terminalbench.sandbox.docker.add_lines import Download
 
 BUILD_LABELS = {LABEL: "build"}
 
@@ -39,14 +50,11 @@ ImageInfo = dict[str, Any]
 _DOCKERFILE = ".terminalbench.Dockerfile"
 _BUILDKIT_SYNTAX = re.compile(
     r"^\s*(?:#\s*syntax\s*=(?!\s*docker/dockerfile\b)|RUN\s+--|FROM\s+--platform=\$"
-    r"|(?:COPY|ADD)\s+(?:--(?:chown|from)=\S+\s+)*--(?!chown=|from=)"
-    r"|(?:RUN|COPY|ADD)\b(?:.*\\\n)*.*(?<!<)<<-?[\"']?(\w+)(?s:.*)\n\t*\1$)",
+    r"|(?:COPY|ADD)\s+(?:--(?:chown|from)=\S+\s+)*--(?!chown=|from=))",
     re.IGNORECASE | re.MULTILINE,
 )
-# A front end of the task's choosing can run steps that the file does not show.
-_RUNS_STEPS = re.compile(r"(?im)^\s*(?:RUN\b|#\s*syntax\s*=(?!\s*docker/dockerfile\b))")
 _NEEDS_CONSENT = (
-    "Only BuildKit or Podman can build this image here, and their steps can reach this "
+    "Only BuildKit or Podman can build this image here{}, and they can reach this "
     "machine's private network. Use `--env native`, or if you trust the task, build it "
     "with `tbench image pull --env docker --allow-host-access`."
 )
@@ -72,8 +80,11 @@ async def written(files: Tree, owner: Owner) -> AsyncIterator[Path]:
 class ImageBuilder:
     """This class chooses how to build an image, and gives the build its network."""
 
-    def __init__(self, cli: Cli, routing: Routing, allow_host_access: bool) -> None:
-        self._cli, self._routing, self._allow_host_access = cli, routing, allow_host_access
+    def __init__(
+        self, cli: Cli, routing: Routing, guard: StorageGuard, allow_host_access: bool
+    ) -> None:
+        self._cli, self._routing, self._guard = cli, routing, guard
+        self._allow_host_access = allow_host_access
 
     async def build(
         self, name: str, build: Build, platform: str | None, policy: NetworkPolicy
@@ -102,64 +113,132 @@ class ImageBuilder:
     ) -> None:
         """`attempt` gets the Dockerfile, the classic builder's network or None, and the labels."""
         from terminalbench.sandbox.builders import build_with_repairs, for_classic, needed_stages
+        from terminalbench.sandbox.docker.add_lines import DaemonFetches, without_downloads
+        from terminalbench.sandbox.docker.build_steps import limited_steps
 
-        text, args, policy = build.dockerfile, build.args, build_policy(policy)
-        await refuse_closed_downloads(text, [*args.values()], policy)
-        may_use_another = self._allow_host_access or not _RUNS_STEPS.search(text)
-        dockerfile = needed_stages(Dockerfile.parse(text), args, build.target)
-        classic = partial(for_classic, dockerfile, args, any_mode=not may_use_another)
-        is_podman = self._routing.engine.is_podman
-        needs_another = needs_buildkit or is_podman or _BUILDKIT_SYNTAX.search(classic({}))
-        if needs_another and not may_use_another:
-            raise Fault(Party.TASK, _NEEDS_CONSENT)
+        engine, text, policy = self._routing.engine, build.dockerfile, build_policy(policy)
         if needs_buildkit:  # Compose gives it inputs that the Dockerfile does not show.
+            self._require_consent()
             await attempt(text, None, BUILD_LABELS | {RECIPE: ""})
             return
-        users: dict[str, str] = {}
-        used: dict[str, str | None] = {}
-        for base, image in (await self._used_images(dockerfile, args, platform)).items():
-            if image:
-                users[base] = (image.get("Config") or {}).get("User") or ""
-                used[full_name(base)] = identity(full_name(base), image)
-            else:
-                used[base] = None
+        args = {**platform_args(engine, platform, text), **build.args}
+        dockerfile = needed_stages(Dockerfile.parse(text), args, build.target)
+        images = await self._used_images(dockerfile, args, platform)
+        used = {
+            full_name(base) if image else base: identity(full_name(base), image) if image else None
+            for base, image in images.items()
+        }
         labels = BUILD_LABELS | recipe_label(name, used)
-        if needs_another:
+        holder = f"{BUILT}:downloads-{os.urandom(12).hex()}"
+        try:
+            configs = _base_configs(dockerfile, args, images)
+            held, downloads = without_downloads(dockerfile, args, configs, holder)
+        except DaemonFetches as line:
+            self._require_consent(f", because of `{str(line)[:200]}`")
             await attempt(text, None, labels)
             return
-        text = classic(users)
-        async with self._routing.for_build(policy) as router:
+        users = {base: config.get("User") or "" for base, config in configs.items()}
+        classic = for_classic(held, args, users, any_mode=not self._allow_host_access)
+        if engine.is_podman or _BUILDKIT_SYNTAX.search(classic):
+            self._require_consent()
+            await attempt(text, None, labels)
+            return
+        usual = grant_limits(Resources(), controllers=engine.controllers)
+        limits = build_limits(usual, engine.info["MemTotal"] >> 20)
+        async with AsyncExitStack() as stack:
+            if downloads:
+                stack.push_async_callback(lambda: uninterrupted(engine.remove(f"images/{holder}")))
+                await self._import_downloads(downloads, holder, platform, policy, limits)
+            router = await stack.enter_async_context(self._routing.for_build(policy))
+            await stack.enter_async_context(limited_steps(engine, router.name, limits, self._guard))
             network = f"container:{router.name}"
             try:
-                await build_with_repairs(text, lambda one: attempt(one, network, labels), CliError)
+                await build_with_repairs(
+                    classic, lambda one: attempt(one, network, labels), CliError
+                )
             except CliError as error:
                 raise CliError(f"{error}{advice([*router.refusals()])}") from None
+
+    def _require_consent(self, cause: str = "") -> None:
+        if not self._allow_host_access:
+            raise Fault(Party.TASK, _NEEDS_CONSENT.format(cause))
+
+    async def _import_downloads(
+        self,
+        downloads: Sequence["Download"],
+        name: str,
+        platform: str | None,
+        policy: NetworkPolicy,
+        limits: Limits,
+    ) -> None:
+        from terminalbench.sandbox.docker.downloads import fetch_all
+
+        routing, label = self._routing, f"LABEL {LABEL}={BUILD_LABELS[LABEL]}"
+        with tempfile.NamedTemporaryFile(dir=routing.owner.folder) as archive:
+            await fetch_all(downloads, Admission(routing.uplink, policy), limits, archive)
+            archive.seek(0)
+            given = {"fromSrc": "-", "repo": name, "changes": label, "platform": platform}
+            async for _ in routing.engine.follow("POST", "images/create", archive, None, **given):
+                pass
 
     async def _used_images(
         self, dockerfile: Dockerfile, args: Mapping[str, str], platform: str | None
     ) -> dict[str, ImageInfo | None]:
-        """By the Dockerfile's names. The build itself reports one that cannot be pulled."""
+        """By the Dockerfile's names. None for one that we cannot see, or not in each form."""
         from terminalbench.sandbox.builders import used_images
 
-        engine = self._routing.engine
-        starts = zip(dockerfile.bases(args), dockerfile.stages, strict=True)
-        platforms = {base: stage.start.flag("platform") for base, stage in starts}
+        known, bases = dockerfile.global_arguments(args), dockerfile.bases(args)
         found: dict[str, ImageInfo | None] = dict.fromkeys(used_images(dockerfile, args, None))
         for base in found:
-            with suppress(EngineError, ValueError):
-                name, wanted = full_name(base), platforms.get(base) or platform
-                wanted = {"$BUILDPLATFORM": None, "$TARGETPLATFORM": platform}.get(
-                    re.sub("[{}]", "", wanted or ""), wanted
-                )
-                if not await engine.find(f"images/{name}/json"):
-                    login = {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
-                    request = ("POST", "images/create", None, login)
-                    async for _ in engine.follow(*request, fromImage=name, platform=wanted):
-                        pass
-                image = await engine.call("GET", f"images/{name}/json")
-                # The containerd store gives blanks if it has only another machine's form.
-                found[base] = image if image["Architecture"] else None
+            starts = (
+                s.start for s, its in zip(dockerfile.stages, bases, strict=True) if its == base
+            )
+            forms = {expand_if_readable(one.flag("platform") or "", known) for one in starts}
+            try:
+                if len(forms) < 2:
+                    found[base] = await self._image(full_name(base), "".join(forms) or platform)
+            except ValueError:
+                continue
+            except EngineError as error:
+                if not self._allow_host_access and base in bases:  # We must see its ONBUILD lines.
+                    raise error if error.status == UNREACHABLE else CliError(error.said) from None
         return found
+
+    async def _image(self, name: str, platform: str | None) -> ImageInfo | None:
+        engine, wanted = self._routing.engine, parse_platform(platform)
+
+        async def here() -> ImageInfo | None:
+            if wanted and engine.inspects_platforms:
+                image = await engine.inspect_image(name, platform=wanted)
+            else:
+                image = await engine.find(f"images/{name}/json")
+            # The containerd store gives blanks if it has only another machine's form.
+            described = image["Architecture"] if image else None
+            fits = described and (not wanted or described == wanted["architecture"])
+            return dict(image) if fits else None
+
+        if image := await here():
+            return image
+        login = {"X-Registry-Auth": as_header(await login_for(name, self._cli.environ))}
+        request = ("POST", "images/create", None, login)
+        async for _ in engine.follow(*request, fromImage=name, platform=platform):
+            pass
+        return await here()
+
+
+def _base_configs(
+    dockerfile: Dockerfile, args: Mapping[str, str], images: Mapping[str, ImageInfo | None]
+) -> dict[str, Config]:
+    """Raises DaemonFetches for a base that we have not seen, which may have ONBUILD lines."""
+    from terminalbench.sandbox.docker.add_lines import DaemonFetches
+
+    configs = {}
+    for stage, base in zip(dockerfile.stages, dockerfile.bases(args), strict=True):
+        if isinstance(base, str) and base != "scratch":
+            if not (image := images.get(base)):
+                raise DaemonFetches(stage.start.line)
+            configs[base] = image.get("Config") or {}
+    return configs
 
 
 async def _build_by_buildkit(
@@ -238,10 +317,5 @@ async def _build_by_daemon(
 def platform_args(engine: Engine, platform: str | None, dockerfile: str) -> dict[str, str]:
     """The arguments that BuildKit gives a build by itself, if the Dockerfile uses them."""
     own = f"linux/{engine.version['Arch']}"
-    found: dict[str, str] = {}
-    for prefix, name in (("BUILD", own), ("TARGET", platform or own)):
-        parts = zip(("PLATFORM", "OS", "ARCH", "VARIANT"), (name, *name.split("/")), strict=False)
-        found |= {
-            prefix + suffix: value for suffix, value in parts if prefix + suffix in dockerfile
-        }
-    return found
+    given = platform_arguments(own, platform or own)
+    return {name: value for name, value in given.items() if name in dockerfile}

@@ -217,7 +217,7 @@ async def _build(
                 needs_buildkit=needs,
             )
 
-    return await daemon.images.built(f"{BUILT}:{tag}", make)
+    return await daemon.images.built(f"{BUILT}:{tag}", make, policy)
 
 
 def _dockerfile(build: Mapping[str, Any]) -> str:

@@ -9,7 +9,7 @@ from typing import Any
 from terminalbench.sandbox import confinement
 from terminalbench.sandbox.docker.cli import Cli
 from terminalbench.sandbox.docker.endpoint import proxy_variables
-from terminalbench.sandbox.docker.engine import Engine
+from terminalbench.sandbox.docker.engine import CONTROLLERS, Engine
 from terminalbench.sandbox.docker.networks import Networks
 from terminalbench.sandbox.docker.owner import Owner
 from terminalbench.sandbox.docker.routing import Routing
@@ -19,8 +19,6 @@ from terminalbench.sandbox.launch import Launch, plan_launch
 from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.tasks.task import Environment, Resources
-
-_CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
 
 
 @dataclass(frozen=True)
@@ -46,12 +44,11 @@ class Daemon:
 
     @property
     def has_every_limit(self) -> bool:
-        return all(map(self.engine.info.get, _CONTROLLERS.values()))
+        return self.engine.controllers == [*CONTROLLERS]
 
     def limits(self, declared: Resources) -> Limits:
-        info = self.engine.info
-        controllers = [name for name, key in _CONTROLLERS.items() if info.get(key)]
-        return grant_limits(declared, controllers=controllers, cores=info["NCPU"])
+        engine = self.engine
+        return grant_limits(declared, controllers=engine.controllers, cores=engine.info["NCPU"])
 
     def security_options(self, *, sidecar: bool = False, for_compose: bool = False) -> list[str]:
         """The agent keeps Docker's security profiles. The sidecar needs looser ones."""

@@ -16,6 +16,8 @@ from terminalbench.sandbox.remote.provider import RequestRefused
 
 UNREACHABLE = 900
 """The status of an error that the daemon did not send."""
+CONTROLLERS = {"cpu": "CpuCfsQuota", "memory": "MemoryLimit", "pids": "PidsLimit"}
+"""For each controller of control groups, the key by which a daemon says that it has it."""
 
 _OPEN_TIMEOUT = 20
 # The newest version whose requests we know. A daemon that has dropped it gets its own oldest.
@@ -74,6 +76,10 @@ class Engine:
     def machine(self) -> str:
         """The daemon's architecture, as Linux names it."""
         return machine_for(self.version["Arch"])
+
+    @property
+    def controllers(self) -> list[str]:
+        return [name for name, key in CONTROLLERS.items() if self.info.get(key)]
 
     @property
     def has_containerd_store(self) -> bool:

@@ -12,6 +12,7 @@ import re
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
 from terminalbench.core.aio import Once, locked
@@ -25,7 +26,8 @@ from terminalbench.sandbox.docker.owner import CACHED, LABEL
 from terminalbench.sandbox.docker.platforms import parse_platform
 from terminalbench.sandbox.image_identity import Config, bases_of, with_bases
 from terminalbench.sandbox.image_names import BUILT, full_name, name_from_task, name_from_user
-from terminalbench.sandbox.images import Listing, archive_kind, runs_on
+from terminalbench.sandbox.images import FailedBuilds, Listing, archive_kind, build_failure, runs_on
+from terminalbench.sandbox.network.builds import build_policy
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
 from terminalbench.tasks.task import Build, Environment
 
@@ -45,6 +47,7 @@ class DockerImages:
     def __init__(self, engine: Engine, cli: Cli, builder: ImageBuilder) -> None:
         self._engine, self._cli, self.builder = engine, cli, builder
         self._ready: Once[ImageInfo] = Once()
+        self._failed = FailedBuilds()
         self._used: dict[str, Config] = {}
         self.default_platform = cli.environ.get("DOCKER_DEFAULT_PLATFORM") or None
 
@@ -55,20 +58,26 @@ class DockerImages:
         if isinstance(source, str):
             return await self._obtain(name, platform, lambda: self._pull(name, platform))
         name += "-" + re.sub(r"\W", "-", platform) if platform else ""
-        return await self.built(name, lambda: self.builder.build(name, source, platform, policy))
+        build = partial(self.builder.build, name, source, platform, policy)
+        return await self.built(name, build, policy)
 
-    async def built(self, name: str, build: Callable[[], Awaitable[object]]) -> ImageInfo:
-        """`build` makes the image `name`, or raises CliError."""
+    async def built(
+        self, name: str, build: Callable[[], Awaitable[object]], policy: NetworkPolicy
+    ) -> ImageInfo:
+        """`build` makes the image `name` under `policy`, or raises CliError."""
 
         async def make() -> None:
-            log.info("Building %s", name)
-            try:
-                await _with_back_off(build)
-            except CliError as error:
-                if (failure := EngineError(500, str(error))).stops_run:
-                    raise failure from None
-                party = Party.SANDBOX if _RATE_LIMITED.search(str(error)) else Party.TASK
-                raise Fault(party, f"The image could not be built:\n{error}") from None
+            with self._failed.remembered((name, build_policy(policy))):
+                log.info("Building %s", name)
+                try:
+                    await _with_back_off(build)
+                except CliError as error:
+                    if (failure := EngineError(500, str(error))).stops_run:
+                        raise failure from None
+                    is_limited = _RATE_LIMITED.search(str(error))
+                    raise build_failure(
+                        error, Party.SANDBOX if is_limited else Party.TASK
+                    ) from None
 
         return await self._obtain(name, None, make)
 
@@ -84,7 +93,7 @@ class DockerImages:
         except EngineError as error:
             raise UsageError(f"{archive} could not be imported:\n{error.said}") from None
         await self._ready.cancel()
-        self._ready = Once()
+        self._ready, self._failed = Once(), FailedBuilds()
         if (now := await self.identity(name)) and not name.startswith(BUILT):
             is_changed = replaced and identity(name, replaced) != now
             await self._forget_builds_on_another(name, now, replaced if is_changed else None)

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from terminalbench.core import programs
 from terminalbench.core.aio import Once, uninterrupted
@@ -22,7 +22,6 @@ from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.sandbox import NativeSandbox, Shared
 from terminalbench.sandbox.native.store import NativeImages
 from terminalbench.sandbox.native.supervisor import Supervisor
-from terminalbench.sandbox.network.builds import advice
 from terminalbench.sandbox.network.uplink import Uplink
 from terminalbench.sandbox.protocol import Backend, BackendContext, Diagnosis, Unsupported
 from terminalbench.sandbox.requirements import (
@@ -35,6 +34,9 @@ from terminalbench.sandbox.requirements import (
 from terminalbench.sandbox.storage import Disk, StorageGuard
 from terminalbench.tasks.network import NO_NETWORK, NetworkPolicy
 from terminalbench.tasks.task import HOST_IMAGE, Environment, Feature, Resources, Task
+
+if TYPE_CHECKING:
+    from terminalbench.sandbox.native.build.isolation import Isolation
 
 _DISK_INTERVAL = 0.02
 _NO_SUCH_THING = "the native sandbox has no such thing"
@@ -65,7 +67,7 @@ class NativeBackend(Backend):
     ) -> None:
         super().__init__(context)
         self.machine = machine
-        self.images = NativeImages(self._live_supervisor, machine, self._build_network)
+        self.images = NativeImages(self._live_supervisor, machine, self._isolated)
         self._sweeping = supervisor.call(workspace.sweep, str(supervisor.directory.parent))
         self._supervisor = supervisor
         self._reviving = asyncio.Lock()
@@ -134,9 +136,8 @@ class NativeBackend(Backend):
         image, others = await asyncio.gather(
             self._image(environment), self._other_images(environment)
         )
-        supervisor = await self._live_supervisor()
-        name = workspace.prefix(str(supervisor.directory)) + str(next(self._numbers))
-        shared = Shared(supervisor, self.machine, self._uplink, self._guard, self.images.damage)
+        shared = await self._shared()
+        name = workspace.prefix(str(shared.supervisor.directory)) + str(next(self._numbers))
         gpus = self._gpus.edits(environment)
         if environment.compose:
             from terminalbench.sandbox.native.project import NativeProject
@@ -223,18 +224,14 @@ class NativeBackend(Backend):
                 await self._supervisor.started()
         return self._supervisor
 
+    async def _shared(self) -> Shared:
+        supervisor = await self._live_supervisor()
+        return Shared(supervisor, self.machine, self._uplink, self._guard, self.images.damage)
+
     @asynccontextmanager
-    async def _build_network(self, policy: NetworkPolicy) -> AsyncIterator[str]:
-        """A private network for a build's commands: that of an otherwise idle sandbox."""
+    async def _isolated(self, policy: NetworkPolicy) -> AsyncIterator["Isolation"]:
+        from terminalbench.sandbox.native.build.isolation import isolated
+
         obstacle = await self.network_obstacle()
-        sandbox = await self.start(
-            Environment(HOST_IMAGE, network=NO_NETWORK if obstacle else policy)
-        )
-        try:
-            yield sandbox.network_namespace
-        except Fault as fault:
-            why = f"\nIt had no network, because {obstacle}." if obstacle else ""
-            why += advice([*await sandbox.refusals()])
-            raise Fault(fault.party, fault.message + why, stops_run=fault.stops_run) from None
-        finally:
-            await sandbox.close()
+        async with isolated(await self._shared(), policy, obstacle) as isolation:
+            yield isolation

@@ -5,25 +5,38 @@ import json
 import os
 import resource
 import signal
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from terminalbench.core import programs
 from terminalbench.core.aio import Once, uninterrupted
 from terminalbench.core.publish import publish
 from terminalbench.sandbox.commands import BoundedOutput
-from terminalbench.sandbox.native import children
+from terminalbench.sandbox.native import children, crun
 from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.pipes import Pipes
 
+if TYPE_CHECKING:
+    from terminalbench.sandbox.native.build.isolation import Isolation
+
 # Buildah finds the user's registry logins, certificates and proxies by these variables.
 _PASSED_ON = """
-    HOME PATH XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR
-    SSL_CERT_FILE HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy
-    CONTAINERS_REGISTRIES_CONF
+    PATH XDG_CONFIG_HOME XDG_RUNTIME_DIR SSL_CERT_DIR SSL_CERT_FILE CONTAINERS_REGISTRIES_CONF
 """
+_NOT_FOR_BUILDS = "HOME HTTP_PROXY HTTPS_PROXY NO_PROXY http_proxy https_proxy no_proxy"
+"""A build's router uses the proxies, and its git must not read the user's `.netrc`."""
+_FOR_DOWNLOADS = {
+    "GODEBUG": "netdns=go",  # The C library may ask a resolver by a socket, past the router.
+    # For the ADD of a repository it runs this machine's git, which must use no login of the user's.
+    "GIT_ALLOW_PROTOCOL": "git:http:https",
+    "GIT_CONFIG_GLOBAL": os.devnull,
+    "GIT_CONFIG_NOSYSTEM": "1",
+    "GIT_TERMINAL_PROMPT": "0",
+}
 # As in Docker: short names are Docker Hub's, and a registry on this machine needs no TLS.
 _REGISTRIES = """\
 unqualified-search-registries = ["docker.io"]
@@ -58,10 +71,40 @@ class Buildah:
         """Run buildah, and return its standard output, trimmed."""
         program = await self._located.get("buildah", self._set_up)
         supervisor = await self._supervisor()
-        variables = self._variables(supervisor) | {"BUILDAH_RUNTIME": str(self._machine.crun)}
-        if args[0] == "build":
-            runc = await self._located.get("runc", lambda: programs.locate(programs.RUNC))
-            variables["BUILDAH_RUNTIME"] = str(runc)
+        variables = self._variables(supervisor.directory) | _of_the_user(_NOT_FOR_BUILDS)
+        start = partial(supervisor.call, children.spawn, [str(program), *args], variables)
+        return await self._output(supervisor, start)
+
+    async def build(self, args: Sequence[str], isolation: "Isolation", scratch: Path) -> None:
+        """Run `buildah build`, which is itself held to the build's network and limits."""
+        from terminalbench.sandbox.build_limits import RunningBuild
+        from terminalbench.sandbox.native.build import buildah_process
+
+        program = await self._located.get("buildah", self._set_up)
+        supervisor, group = await self._supervisor(), isolation.group
+        # In groups of its own, a step would be beyond our limits.
+        flags = (f"--runtime-flag={flag[2:]}" for flag in crun.options(str(supervisor.directory)))
+        argv = group.joined([str(program), "build", self.policy, *flags, *args])
+        variables = self._variables(scratch) | _FOR_DOWNLOADS | {"HOME": str(scratch)}
+        if os.path.exists(logins := os.path.expanduser("~/.docker/config.json")):
+            variables.setdefault("REGISTRY_AUTH_FILE", logins)
+        started: list[asyncio.Future[Child]] = []
+
+        def start(descriptors: Sequence[int]) -> asyncio.Future[Child]:
+            given = (isolation.network, str(scratch), argv, variables)
+            started.append(supervisor.call(buildah_process.spawn, *given, descriptors=descriptors))
+            return started[0]
+
+        async def stored_bytes() -> int:
+            given = (f"{self._store}/storage", str(scratch), self._machine.find)
+            return await supervisor.call(buildah_process.stored_bytes, await started[0], *given)
+
+        async with RunningBuild(group.limits, stored_bytes).guarded_by(isolation.guard):
+            await self._output(supervisor, start)
+
+    async def _output(
+        self, supervisor: Supervisor, start: Callable[..., asyncio.Future[Child]]
+    ) -> str:
         stdout, everything = BoundedOutput(), BoundedOutput(2**16)
 
         def both(data: bytes) -> None:
@@ -70,14 +113,15 @@ class Buildah:
 
         pipes = Pipes(both, everything)
         pipes.close_input()
+        started = start(descriptors=pipes.child_ends)
+        pipes.handed_over()
         try:
-            child = await supervisor.spawn([str(program), *args], variables, pipes)
-            try:
-                code = await supervisor.call(children.wait, child)
-            except asyncio.CancelledError:
-                await uninterrupted(_stop(supervisor, child))
-                raise
+            code = await supervisor.call(children.wait, await uninterrupted(started))
             pipes.drain()
+        except asyncio.CancelledError:
+            if not started.exception():
+                await uninterrupted(_stop(supervisor, started.result()))
+            raise
         finally:
             pipes.close()
         if code:
@@ -87,14 +131,15 @@ class Buildah:
     async def close(self) -> None:
         await self._located.cancel()
 
-    def _variables(self, supervisor: Supervisor) -> dict[str, str]:
+    def _variables(self, scratch: Path) -> dict[str, str]:
         settings = self._store / "settings"
         variables = {
             "CONTAINERS_CONF": f"{settings}/containers.conf",
             "CONTAINERS_STORAGE_CONF": f"{settings}/storage.conf",
             "CONTAINERS_REGISTRIES_CONF": f"{settings}/registries.conf",
             "BUILDAH_ISOLATION": "rootless" if self._machine.identity.rootless else "oci",
-            "TMPDIR": str(supervisor.directory),
+            "BUILDAH_RUNTIME": str(self._machine.crun),
+            "TMPDIR": str(scratch),
         }
         if self._machine.identity.rootless:  # Tells it that the user namespace is already made.
             variables["_CONTAINERS_USERNS_CONFIGURED"] = "done"
@@ -105,9 +150,7 @@ class Buildah:
         )
         if logins and os.path.exists(logins):  # Unlike Docker, it fails if the file is missing.
             variables["REGISTRY_AUTH_FILE"] = os.path.abspath(logins)
-        return variables | {
-            name: os.environ[name] for name in _PASSED_ON.split() if name in os.environ
-        }
+        return variables | _of_the_user(_PASSED_ON)
 
     async def _set_up(self) -> Path:
         program = await programs.locate(programs.BUILDAH)
@@ -138,6 +181,10 @@ class Buildah:
         for name, text in texts.items():
             publish(self._store / "settings" / name, text)
         return program
+
+
+def _of_the_user(names: str) -> dict[str, str]:
+    return {name: os.environ[name] for name in names.split() if name in os.environ}
 
 
 def _toml(value: object) -> str:

@@ -109,6 +109,10 @@ class Group(NamedTuple):
         peaks = (_read(f"{folder}/memory{kind}.max_usage_in_bytes") for kind in ("", ".memsw"))
         return max(int(peak or 0) for peak in peaks) >= (self.limits.memory_mb or 0) * 2**20 * 0.9
 
+    def reached_process_limit(self) -> bool:
+        events = _read(f"{self.folders['pids']}/pids.events") if self.limits.processes else ""
+        return bool(re.search(r"^max [1-9]", events, re.MULTILINE))
+
     @property
     def usage_file(self) -> str | None:
         """The file that counts its CPU time."""

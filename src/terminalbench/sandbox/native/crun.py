@@ -11,6 +11,11 @@ from terminalbench.sandbox.native.children import Child
 _FLAGS = ("NOSUID", "NODEV", "NOEXEC")
 
 
+def options(workspace: str) -> tuple[str, ...]:
+    """Its state is in the supervisor's folder, and it makes no control groups."""
+    return f"--root={workspace}/crun", "--cgroup-manager=disabled"
+
+
 def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> Child | None:
     """Start a container named after its bundle. None if that failed: crun says why on stderr."""
     for mount in config["mounts"]:

@@ -35,6 +35,13 @@ def probe() -> str | None:
     return None
 
 
+def make_namespace() -> int:
+    """Gives a descriptor of a new namespace with only its loopback. The calling thread stays in."""
+    linux.unshare(linux.CLONE_NEWNET)
+    configure([netlink.bridge_member([])])
+    return os.open("/proc/thread-self/ns/net", os.O_RDONLY)
+
+
 def open_namespace(name: str, namespace: str) -> None:
     """Packets wait in the queue until `set_policy`."""
     linux.enter_network(namespace)

@@ -10,6 +10,7 @@ from terminalbench.sandbox.native.cdi import Edits
 from terminalbench.sandbox.native.cgroups import ROOT, Cgroups, Group
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.image import Image
+from terminalbench.sandbox.protocol import Tools
 from terminalbench.sandbox.users import User
 
 _NAMESPACES = {"pid": "pid", "ipc": "ipc", "uts": "uts", "network": "net"}
@@ -29,6 +30,11 @@ class NativeHost:
     cgroups: Cgroups
     crun: Path
     toolkit: Path
+
+    @property
+    def find(self) -> Sequence[str]:
+        """The command of the toolkit's `find`, for the supervisor."""
+        return Tools.at(str(self.toolkit)).program("find")
 
     @property
     def capabilities(self) -> list[str]:

@@ -34,8 +34,7 @@ class _Project:
     router: Sockets | None = None
 
     def new_namespace(self) -> int:
-        linux.unshare(linux.CLONE_NEWNET)
-        self.namespaces.append(os.open("/proc/thread-self/ns/net", os.O_RDONLY))
+        self.namespaces.append(network.make_namespace())
         return self.namespaces[-1]
 
 

@@ -38,7 +38,6 @@ from terminalbench.sandbox.protocol import (
     Sandbox,
     Sink,
     Stamp,
-    Tools,
 )
 from terminalbench.sandbox.storage import StorageGuard
 from terminalbench.sandbox.system_files import system_files
@@ -219,10 +218,8 @@ class NativeSandbox:
         return await self._in_root(rootfs.load, files)
 
     async def stored_bytes(self) -> int:
-        find = Tools.at(str(self._machine.toolkit)).program("find")
-        return await self._supervisor.call(
-            rootfs.stored_bytes, str(self._directory), self._root, find
-        )
+        given = (str(self._directory), self._root, self._machine.find)
+        return await self._supervisor.call(rootfs.stored_bytes, *given)
 
     async def end(self, fault: Fault) -> None:
         self._fatal = fault
@@ -281,7 +278,7 @@ class NativeSandbox:
             raise Fault(Party.SANDBOX, f"The sandbox did not start: {self._said.text().strip()}")
         self._ended = self._supervisor.call(children.wait, self._init)
         self._root = f"/proc/{self._init.pid}/root"
-        self._guard.add(self)
+        self._guard.add(self, self.facts.limits.storage_mb)
         return pipes
 
     async def _begin_entrypoint(self, first_process: Pipes) -> None:
@@ -345,7 +342,7 @@ class NativeSandbox:
     ) -> tuple[Child | None, Pipes]:
         pipes = Pipes(stdout, stderr)
         self._pipes = [*(older for older in self._pipes if older.open), pipes]
-        options = (f"--root={self._supervisor.directory}/crun", "--cgroup-manager=disabled")
+        options = crun.options(str(self._supervisor.directory))
         runtime = group.joined([str(self._machine.crun), *options])
         args = (runtime, str(self._directory / group.container), config)
         started = self._supervisor.call(how, *args, descriptors=pipes.child_ends)

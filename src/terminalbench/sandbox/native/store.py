@@ -35,18 +35,16 @@ from terminalbench.sandbox.image_names import (
     name_from_user,
     named_bases,
 )
-from terminalbench.sandbox.images import Listing, archive_kind, runs_on
+from terminalbench.sandbox.images import FailedBuilds, Listing, archive_kind, build_failure, runs_on
 from terminalbench.sandbox.launch import HOSTNAME
 from terminalbench.sandbox.native import rootfs
 from terminalbench.sandbox.native.buildah import Buildah, BuildahError
-from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.index import Entry, Index
 from terminalbench.sandbox.native.oci import NativeHost
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
-from terminalbench.sandbox.network.builds import build_policy, refuse_closed_downloads
-from terminalbench.sandbox.protocol import Tools
+from terminalbench.sandbox.network.builds import build_policy
 from terminalbench.tasks.dockerfile import Dockerfile
 from terminalbench.tasks.edits import refuse_edits
 from terminalbench.tasks.network import PUBLIC, NetworkPolicy
@@ -54,6 +52,7 @@ from terminalbench.tasks.task import Build, Environment
 
 if TYPE_CHECKING:
     from terminalbench.sandbox.native.build.builder import Builder
+    from terminalbench.sandbox.native.build.isolation import Isolation
     from terminalbench.sandbox.native.build.plan import Plan
 
 log = logging.getLogger(__name__)
@@ -70,13 +69,14 @@ class NativeImages:
         self,
         supervisor: Callable[[], Awaitable[Supervisor]],
         machine: NativeHost,
-        build_network: Callable[[NetworkPolicy], AbstractAsyncContextManager[str]],
+        isolated: Callable[[NetworkPolicy], AbstractAsyncContextManager["Isolation"]],
     ) -> None:
         self._directory = cache_dir() / "images"
-        self._supervisor, self._machine, self._build_network = supervisor, machine, build_network
+        self._supervisor, self._machine, self._isolated = supervisor, machine, isolated
         self._buildah = Buildah(supervisor, machine, self._directory)
         self._index = Index(self._directory)
         self._ready: Once[Image] = Once()
+        self._failed = FailedBuilds()
         self._using: Once[None] = Once()
         self._listings: Once[str] = Once()
         self._used: dict[str, Config] = {}
@@ -108,6 +108,7 @@ class NativeImages:
             except BuildahError as error:
                 raise UsageError(f"{archive} could not be imported:\n{error}") from None
         self._ready.forget(name)
+        self._failed = FailedBuilds()
         try:
             image = await self._add_from_buildah(name)
         except Fault as fault:
@@ -236,7 +237,7 @@ class NativeImages:
 
     async def _inspect(self, image: Image) -> str:
         began = time.monotonic()
-        find = Tools.at(str(self._machine.toolkit)).program("find")
+        find = self._machine.find
         supervisor, apart = await self._supervisor(), (image.listing or "").count(" ")
         groups = (*zip(image.layers[:apart]), image.layers[apart:])
         listing = " ".join([await supervisor.call(rootfs.listing_digest, g, find) for g in groups])
@@ -253,35 +254,36 @@ class NativeImages:
 
     async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> Image:
         from terminalbench.sandbox.builders import used_images
-        from terminalbench.sandbox.native.build.plan import plan_build
-        from terminalbench.sandbox.native.build.words import NeedsBuildah
+        from terminalbench.sandbox.native.build.plan import PREDEFINED, NeedsBuildah, plan_build
 
-        await refuse_closed_downloads(build.dockerfile, [*build.args.values()], policy)
         # First, so that a registry's failure is retried and is not taken for the task's.
-        dockerfile, images, unpulled = Dockerfile.parse(build.dockerfile), {}, None
+        dockerfile, args = Dockerfile.parse(build.dockerfile), {**PREDEFINED, **build.args}
+        images, unpulled = {}, None
         used: dict[str, str | None] = {}
-        for base in used_images(dockerfile, build.args, build.target):
+        for base in used_images(dockerfile, args, build.target):
             try:
                 images[base] = await self.get(base)
                 used[full_name(base)] = images[base].identity
-            except Fault as fault:  # Buildah may get further, as with a variable in the name.
+            except Fault as fault:  # Buildah may get further, as with a pattern in a variable.
                 used[base] = None
-                unpulled = fault if base in named_bases(dockerfile, build.args) else unpulled
+                unpulled = fault if base in named_bases(dockerfile, args) else unpulled
         refuse_edits([build.context])  # Its name is the digest of the files as they were read.
-        log.info("Building %s", build.label)
-        label = recipe_label(name, used)
-        try:
-            if not all(used.values()):
-                raise NeedsBuildah("an image that could not be pulled")
-            plan = await asyncio.to_thread(plan_build, build, images)
-        except NeedsBuildah as reason:
-            log.debug("Buildah builds %s, because of: %s", build.label, reason)
-        else:
-            return await self._build_planned(name, plan, images.get(plan.base or ""), label, policy)
-        try:
-            await self._build_with_buildah(name, build, images, label, policy)
-        except Fault as fault:
-            raise unpulled if unpulled and fault.party is Party.TASK else fault from None
+        with self._failed.remembered((name, policy)):
+            log.info("Building %s", build.label)
+            label = recipe_label(name, used)
+            try:
+                if not all(used.values()):
+                    raise NeedsBuildah("an image that could not be pulled")
+                plan = await asyncio.to_thread(plan_build, build, images)
+            except NeedsBuildah as reason:
+                log.debug("Buildah builds %s, because of: %s", build.label, reason)
+            else:
+                start = images.get(plan.base or "")
+                return await self._build_planned(name, plan, start, label, policy)
+            try:
+                await self._build_with_buildah(name, build, images, label, policy)
+            except Fault as fault:
+                raise unpulled if unpulled and fault.party is Party.TASK else fault from None
         return await self._add_from_buildah(name)
 
     async def _build_planned(
@@ -294,9 +296,9 @@ class NativeImages:
     ) -> Image:
         from terminalbench.sandbox.native.build.plan import ARCHITECTURE
 
-        layers = await self._builder.build(plan.files, self._build_network(policy))
+        layers = await self._builder.build(plan.files, self._isolated(policy))
         if not (layers or base):
-            raise Fault(Party.TASK, "The image could not be built: it has no files.")
+            raise build_failure("It has no files.")
         config = plan.config | {"Labels": plan.config.get("Labels", {}) | label}
         config = {key: value for key, value in config.items() if value}
         folders = [f"{_OWN_LAYERS}/{layer.name}" for layer in layers]
@@ -350,18 +352,17 @@ class NativeImages:
         from terminalbench.sandbox.builders import EMPTY, build_with_repairs, for_buildah
 
         users = {base: image.config.get("User") or "" for base, image in images.items()}
-        async with self._scratch() as scratch, self._build_network(policy) as namespace:
+        async with self._scratch() as scratch, self._isolated(policy) as isolation:
             await asyncio.to_thread(build.context.write_to, scratch / "context")
             (scratch / "nothing").touch()
             (scratch / "empty").mkdir()
             options = [
                 *("--layers", "--force-rm", "--format=docker", f"--tag={name}"),
                 *(f"--file={scratch}/Dockerfile", f"--ignorefile={scratch}/nothing"),
-                *(f"--network={namespace}", f"--dns={netlink.NAMESERVER}"),
+                *(f"--network={isolation.network}", f"--dns={netlink.NAMESERVER}"),
                 # Buildah would make up a host name, and leave it out of /etc/hosts.
-                *(f"--uts={Path(namespace).with_name('uts')}", f"--add-host={HOSTNAME}:127.0.1.1"),
+                *("--uts=host", f"--add-host={HOSTNAME}:127.0.1.1"),
                 *("--no-hostname", f"--build-context={EMPTY}={scratch}/empty"),
-                "--http-proxy=false",  # Its address may hold a password, and the router uses it.
                 *(f"--cap-add={capability}" for capability in self._machine.capabilities),
                 *(f"--build-arg={key}={value}" for key, value in build.args.items()),
                 *(f"--label={key}={value}" for key, value in label.items()),
@@ -371,17 +372,18 @@ class NativeImages:
             async def attempt(text: str) -> None:
                 (scratch / "Dockerfile").write_text(text, encoding="utf-8")
                 async with self._logins(build) as logins:
-                    given = (self._buildah.policy, *options, *logins, f"{scratch}/context")
-                    await self._buildah("build", *given)
+                    given = (*options, *logins, f"{scratch}/context")
+                    await self._buildah.build(given, isolation, scratch)
 
             try:
                 text = for_buildah(Dockerfile.parse(build.dockerfile), build.args, users)
                 await build_with_repairs(text, attempt, BuildahError)
+                if isolation.group.oom_kills():  # Or the next build would take its layers.
+                    await self._buildah("rmi", name)
             except BuildahError as error:
-                what = "The image could not be built"
-                if self._machine.identity.one_user:
-                    what += f" (for users other than root, {ONE_USER_FIX})"
-                raise _fault(Party.TASK, what, error) from None
+                isolation.refuse_kills()
+                raise build_failure(error) from None
+            isolation.refuse_kills()
 
     async def _add_from_buildah(self, name: str) -> Image:
         self._index.path(name).unlink(missing_ok=True)

@@ -127,7 +127,7 @@ class RemoteSandbox:
             raise Fault(party, message, stops_run=fault.stops_run) from None
         self._layout = opened.layout
         if self._guard:
-            self._guard.add(self)
+            self._guard.add(self, self.facts.limits.storage_mb)
         opened.init.write(b"\n")
         others = await self._provider.ready()
         for name, container in others.items():

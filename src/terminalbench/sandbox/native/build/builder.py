@@ -13,36 +13,36 @@ import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
 from terminalbench.core.aio import locked, uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.publish import publish
+from terminalbench.sandbox.build_limits import RunningBuild, over_limit
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.image_names import BUILD_RULES
+from terminalbench.sandbox.images import build_failure
 from terminalbench.sandbox.launch import HOSTNAME
-from terminalbench.sandbox.limits import grant_limits
-from terminalbench.sandbox.native import children, crun, linux, oci, rootfs, workspace
+from terminalbench.sandbox.native import children, crun, oci, rootfs, workspace
+from terminalbench.sandbox.native.build import copying
 from terminalbench.sandbox.native.build.draft import Draft, Layer, StepError, remove_store
+from terminalbench.sandbox.native.build.isolation import Isolation
 from terminalbench.sandbox.native.build.steps import Copy, FileSystem, Layers, Run, Step
 from terminalbench.sandbox.native.cdi import NO_EDITS
-from terminalbench.sandbox.native.cgroups import Group
-from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.image import Image
 from terminalbench.sandbox.native.supervisor import Supervisor
 from terminalbench.sandbox.network import netlink
 from terminalbench.sandbox.pipes import Pipes
-from terminalbench.sandbox.protocol import Tools
 from terminalbench.sandbox.system_files import system_files
-from terminalbench.tasks.task import Resources
 from terminalbench.tasks.tree import Tree
 
 _LINES_SHOWN = 20
 _LONGEST_STEP_SHOWN = 300
 
-_Network = Callable[[], Awaitable[str]]
-"""Gives the path of the build's network namespace, which is made when first needed."""
+_Isolated = Callable[[], Awaitable[Isolation]]
+"""Gives the build's network and control group, which are made when first needed."""
 
 
 class Builder:
@@ -56,19 +56,19 @@ class Builder:
         self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
     async def build(
-        self, files: FileSystem, network: AbstractAsyncContextManager[str]
+        self, files: FileSystem, isolation: AbstractAsyncContextManager[Isolation]
     ) -> list[Layer]:
         """The layers above the base, topmost first."""
         async with AsyncExitStack() as stack:
-            opened: list[str] = []
+            opened: list[Isolation] = []
 
-            async def namespace() -> str:
+            async def isolated() -> Isolation:
                 if not opened:
-                    opened.append(await stack.enter_async_context(network))
+                    opened.append(await stack.enter_async_context(isolation))
                 return opened[0]
 
             try:
-                return await self._layers(files, namespace, {})
+                return await self._layers(files, isolated, {})
             except OSError as error:
                 what = "The image could not be built"
                 raise Fault.from_os_error(Party.SANDBOX, what, error) from None
@@ -80,7 +80,7 @@ class Builder:
         await (await self._supervisor()).call(remove_store, str(self._store))
 
     async def _layers(
-        self, files: FileSystem, network: _Network, sources: dict[int, FileSystem]
+        self, files: FileSystem, isolated: _Isolated, sources: dict[int, FileSystem]
     ) -> list[Layer]:
         """`sources` has each stage that was copied from, once built, by the `id` of its plan."""
 
@@ -88,17 +88,19 @@ class Builder:
             if not (isinstance(step, Copy) and isinstance(stage := step.source, FileSystem)):
                 return step
             if id(stage) not in sources:
-                above = await self._layers(stage, network, sources)
+                above = await self._layers(stage, isolated, sources)
                 sources[id(stage)] = FileSystem(self._stacked(above, stage.base))
             return replace(step, source=sources[id(stage)])
 
         made: list[Layer] = []
         for group in _grouped(files.steps):
             steps = [await with_built_source(step) for step in group]
-            made[:0] = await self._layer(self._stacked(made, files.base), steps, network)
+            made[:0] = await self._layer(self._stacked(made, files.base), steps, isolated)
         return made
 
-    async def _layer(self, below: Layers, steps: Sequence[Step], network: _Network) -> list[Layer]:
+    async def _layer(
+        self, below: Layers, steps: Sequence[Step], isolated: _Isolated
+    ) -> list[Layer]:
         """One, or none if the steps change nothing."""
         key = await asyncio.to_thread(self._key, below, steps)
         record = self._store / f"{key}.json"
@@ -107,63 +109,60 @@ class Builder:
         # The lock on the file is polled, so our own builds take turns before they ask for it.
         async with self._turns.setdefault(key, asyncio.Lock()), locked(record.with_suffix(".lock")):
             if (found := self._recorded(record)) is None:
-                found = await self._make(below, steps, network)
+                found = await self._make(below, steps, await isolated())
                 publish(record, json.dumps(found))
             return found
 
-    async def _make(self, below: Layers, steps: Sequence[Step], network: _Network) -> list[Layer]:
+    async def _make(
+        self, below: Layers, steps: Sequence[Step], isolation: Isolation
+    ) -> list[Layer]:
         supervisor, machine = await self._supervisor(), self._machine
         name = f"{workspace.prefix(str(supervisor.directory))}build{next(self._numbers)}"
+        limits = isolation.group.limits
+        room = copying.Room((limits.storage_mb or 0) * 2**20, over_limit(limits, "storage"))
         draft = Draft(str(supervisor.directory / name), machine.identity.rootless)
+        running = RunningBuild(limits, partial(supervisor.call, draft.stored_bytes, machine.find))
         try:
             await uninterrupted(supervisor.call(draft.mount, below))
-            for step in steps:
-                try:
-                    if isinstance(step, Run):
-                        await self._run(supervisor, draft, step, await network())
-                    else:
-                        await uninterrupted(supervisor.call(draft.apply, step))
-                except StepError as error:
-                    raise self._failure(step, error) from None
-            find = Tools.at(str(machine.toolkit)).program("find")
-            layer = await uninterrupted(supervisor.call(draft.commit, str(self._store), find))
+            async with running.guarded_by(isolation.guard):
+                for step in steps:
+                    try:
+                        if isinstance(step, Run):
+                            await self._run(supervisor, draft, step, isolation)
+                        else:
+                            await uninterrupted(supervisor.call(draft.apply, step, room))
+                    except StepError as error:
+                        line = " ".join(step.line.split())[:_LONGEST_STEP_SHOWN]
+                        raise build_failure(f"{line}\n{error}") from None
+            given = (str(self._store), machine.find)
+            layer = await uninterrupted(supervisor.call(draft.commit, *given))
             return [layer] if layer else []
         finally:
             # The next step need not wait. What this leaves goes with the supervisor.
-            supervisor.call(rootfs.remove, draft.directory, machine.cgroups.folders(), [name])
+            supervisor.call(rootfs.remove, draft.directory, [], [name])
 
-    async def _run(self, supervisor: Supervisor, draft: Draft, step: Run, network: str) -> None:
+    async def _run(
+        self, supervisor: Supervisor, draft: Draft, step: Run, isolation: Isolation
+    ) -> None:
         """The command is its container's first process, so all that it started ends with it."""
-        machine, directory = self._machine, Path(draft.directory)
+        machine, directory, group = self._machine, Path(draft.directory), isolation.group
         given = system_files(HOSTNAME, [], {}, [netlink.NAMESERVER])
         user, workdir, mounts = await uninterrupted(supervisor.call(draft.prepare, step, given))
         if machine.identity.one_user and (user.uid or user.gid):
             raise StepError(f"it cannot run as {step.user!r}")
-        # As in Docker, a task's memory and storage are not its build's.
-        usual = grant_limits(Resources(), controllers=machine.cgroups.parents)
-        group = Group(
-            machine.cgroups, directory.name, replace(usual, memory_mb=None, storage_mb=None)
-        )
         process = oci.process(machine, step.argv, workdir, user, step.env)
         config = oci.container(
             *(machine, Image("", (), {}), directory, process, group, mounts),
             read_only={},
             hostname=HOSTNAME,
             gpus=NO_EDITS,
-            network=network,
+            network=isolation.network,
         )
-        options = (f"--root={supervisor.directory}/crun", "--cgroup-manager=disabled")
-        args = (
-            group.joined([str(machine.crun), *options]),
-            str(directory / directory.name),
-            config,
-        )
-        await uninterrupted(supervisor.call(group.make))
-        if "devices" in group.folders and not draft.rootless:  # It admits only the harmless ones.
-            await uninterrupted(supervisor.call(linux.allow_devices, f"{directory}/root"))
+        runtime = group.joined([str(machine.crun), *crun.options(str(supervisor.directory))])
+        args = (runtime, config, "devices" in group.folders)
         pipes = Pipes(output := BoundedOutput(2**16), None)
         pipes.close_input()
-        started = supervisor.call(crun.start, *args, descriptors=pipes.child_ends)
+        started = supervisor.call(draft.start, *args, descriptors=pipes.child_ends)
         pipes.handed_over()
         try:
             child = await uninterrupted(started)
@@ -175,20 +174,13 @@ class Builder:
             raise
         finally:
             pipes.close()
+        isolation.refuse_kills()
         said = "\n".join(output.text().strip().splitlines()[-_LINES_SHOWN:])
         # crun has one exit code for every failure, and only these two would come again.
         if code is None and not re.search("executable|chdir", said):
             raise Fault(Party.SANDBOX, f"A step of the image's build did not start: {said}")
         if code != 0:
             raise StepError(f"{said}\nIt exited with code {code}.".strip() if code else said)
-
-    def _failure(self, step: Step, error: StepError) -> Fault:
-        what = "The image could not be built"
-        if self._machine.identity.one_user:
-            what += f" (for users other than root, {ONE_USER_FIX})"
-        return Fault(
-            Party.TASK, f"{what}:\n{' '.join(step.line.split())[:_LONGEST_STEP_SHOWN]}\n{error}"
-        )
 
     def _key(self, below: Layers, steps: Sequence[Step]) -> str:
         """Each layer's folder has a random name, so none is ever put on a rebuilt one's files."""

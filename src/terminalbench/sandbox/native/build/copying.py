@@ -11,6 +11,7 @@ import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 
 from terminalbench.sandbox.native.build.steps import Copy, is_pattern, matches
 
@@ -19,6 +20,19 @@ Owner = tuple[int, int]
 _MAX_LINKS = 255
 _CLASSES = {"u": 0o4700, "g": 0o2070, "o": 0o0007, "a": 0o6777}
 _RIGHTS = {"r": 0o444, "w": 0o222, "x": 0o111}
+
+
+@dataclass
+class Room:
+    """A step may copy this many more bytes. The storage guard could not stop it halfway."""
+
+    left: int
+    complaint: str
+
+    def take(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise OverflowError(self.complaint)
 
 
 def resolve(root: str, path: str) -> str:
@@ -54,11 +68,11 @@ def make_folders(place: str, owner: Owner | None, mode: int = 0o755) -> None:
         os.chown(place, *owner)
 
 
-def copy(step: Copy, source_root: str, root: str, owner: Owner | None) -> None:
+def copy(step: Copy, source_root: str, root: str, owner: Owner | None, room: Room) -> None:
     folder_mode = int(step.mode, 8) & 0o777 if step.mode.isdigit() else 0o755
     for path in _matching(source_root, step.pattern):
         source = resolve(source_root, path)
-        status, copier = os.lstat(source), _Copier(owner, step.mode)
+        status, copier = os.lstat(source), _Copier(owner, step.mode, room)
         make_folders(resolve(root, os.path.dirname(step.destination)), owner, folder_mode)
         target = resolve(root, step.destination)
         if stat.S_ISDIR(status.st_mode):  # Only its content is copied.
@@ -90,8 +104,8 @@ def changed_mode(mode: int, change: str) -> int:
 class _Copier:
     """This copies one source, and keeps the hard links within it."""
 
-    def __init__(self, owner: Owner | None, mode: str) -> None:
-        self._owner, self._mode = owner, mode
+    def __init__(self, owner: Owner | None, mode: str, room: Room) -> None:
+        self._owner, self._mode, self._room = owner, mode, room
         self._first_names: dict[tuple[int, int], str] = {}
 
     def copy_content(self, source: str, target: str) -> None:
@@ -126,6 +140,7 @@ class _Copier:
         elif (first := self._first_names.get((status.st_dev, status.st_ino))) is not None:
             os.link(first, target, follow_symlinks=False)
         else:
+            self._room.take(status.st_size)
             shutil.copyfile(source, target)
             if status.st_nlink > 1:
                 self._first_names[status.st_dev, status.st_ino] = target

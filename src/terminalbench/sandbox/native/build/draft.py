@@ -15,12 +15,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from terminalbench.sandbox import files
-from terminalbench.sandbox.native import children, linux, rootfs
+from terminalbench.sandbox.native import children, crun, linux, rootfs
 from terminalbench.sandbox.native.build import copying
 from terminalbench.sandbox.native.build.steps import Copy, FileSystem, Layers, MakeFolder, Run, Step
+from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.users import User, resolve_user
 from terminalbench.tasks.tree import Entry, Tree
 
@@ -65,7 +66,7 @@ class Draft:
             os.chmod(f"{points}/etc", stat.S_IMODE(status.st_mode))
         rootfs.mount(self.directory, (points, *below), {}, (), self.rootless)
 
-    def apply(self, step: Step) -> None:
+    def apply(self, step: Step, room: copying.Room) -> None:
         """Carry out a step that runs nothing. A source that is a stage has no steps left."""
         if isinstance(step, MakeFolder):
             with _explained(self._root):
@@ -74,7 +75,7 @@ class Draft:
         elif isinstance(step, Copy):
             owner = self._owner(step.owner) or ((0, 0) if isinstance(step.source, Tree) else None)
             with self._opened(step.source) as source, _explained(self._root, source):
-                copying.copy(step, source, self._root, owner)
+                copying.copy(step, source, self._root, owner, room)
 
     def prepare(self, step: Run, system_files: Tree) -> tuple[User, str, dict[str, str]]:
         """Gives the command's user, its working directory, and its mounts by where it sees them."""
@@ -93,6 +94,20 @@ class Draft:
             mounts["/dev/pipes"] = f"{self._beside}/pipes"
         Tree(tuple(given)).write_to(Path(self._beside))
         return user, workdir.removeprefix(self._root) or "/", mounts
+
+    def start(
+        self, runtime: list[str], config: dict[str, Any], closes_devices: bool, *stdio: int
+    ) -> Child | None:
+        """Start its command. `closes_devices` if the control group admits only harmless ones."""
+        if closes_devices and not self.rootless:
+            linux.allow_devices(self._root)
+        bundle = f"{self.directory}/{os.path.basename(self.directory)}"
+        if child := crun.start(runtime, bundle, config, *stdio):
+            os.symlink(f"/proc/{child.pid}/root", self._running)
+        return child
+
+    def stored_bytes(self, find: Sequence[str]) -> int:
+        return rootfs.stored_bytes(self.directory, self._running, find)
 
     def commit(self, store: str, find: Sequence[str]) -> Layer | None:
         """Move what was written into a new folder of `store`. None if nothing was."""
@@ -116,6 +131,11 @@ class Draft:
     @property
     def _root(self) -> str:
         return f"{self.directory}/root"
+
+    @property
+    def _running(self) -> str:
+        """A link to the root that its command sees."""
+        return f"{self._beside}/running"
 
     @property
     def _beside(self) -> str:

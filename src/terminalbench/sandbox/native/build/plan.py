@@ -9,7 +9,7 @@ import posixpath
 import re
 import signal
 import tarfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -23,20 +23,21 @@ from terminalbench.sandbox.native.build.steps import (
     Step,
     matches,
 )
-from terminalbench.sandbox.native.build.words import NeedsBuildah, expand, json_words, split_words
 from terminalbench.sandbox.native.image import Image
-from terminalbench.tasks.dockerfile import Dockerfile, Instruction
+from terminalbench.tasks.dockerfile import Dockerfile, Instruction, platform_arguments
+from terminalbench.tasks.dockerfile_words import (
+    UnreadableWord,
+    assignments,
+    expand,
+    json_words,
+    split_words,
+)
 from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Link, Tree
 
 ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}.get(platform.machine(), "")
+PREDEFINED = platform_arguments(f"linux/{ARCHITECTURE}", f"linux/{ARCHITECTURE}")
 
-_PLATFORM = {"PLATFORM": f"linux/{ARCHITECTURE}", "OS": "linux", "ARCH": ARCHITECTURE}
-_PREDEFINED = {
-    side + name: _PLATFORM.get(name, "")
-    for side in ("BUILD", "TARGET")
-    for name in (*_PLATFORM, "VARIANT", "OSVERSION")
-}
 _STEERS_BUILDER = re.compile(r"(?i:(?:https?|ftp|no|all)_proxy)|BUILDKIT_.*|SOURCE_DATE_EPOCH")
 _DURATIONS = {
     "interval": "Interval",
@@ -62,6 +63,10 @@ _MAX_LAYERS = 127
 """Docker's limit. Forks add their layers to these."""
 
 
+class NeedsBuildah(Exception):
+    """The Dockerfile has a form that we do not carry out, or a mistake that buildah will name."""
+
+
 @dataclass
 class Plan:
     """This is a stage, as far as its instructions have been read."""
@@ -80,8 +85,8 @@ def plan_build(build: Build, images: Mapping[str, Image]) -> Plan:
     """`images` has those that the Dockerfile uses, by its names for them."""
     try:
         return _Planner(build, images).target()
-    except RecursionError:
-        raise NeedsBuildah("too deep a nesting") from None
+    except (UnreadableWord, RecursionError) as error:
+        raise NeedsBuildah(str(error)) from None
 
 
 class _Planner:
@@ -92,7 +97,7 @@ class _Planner:
         self._dockerfile = Dockerfile.parse(build.dockerfile)
         self._names = [stage.name for stage in self._dockerfile.stages]
         self._plans: dict[int, Plan] = {}
-        self._globals = {name: build.args.get(name, usual) for name, usual in _PREDEFINED.items()}
+        self._globals = {name: build.args.get(name, usual) for name, usual in PREDEFINED.items()}
         self._readers: dict[str, Callable[[Plan, Instruction], None]] = {
             "ARG": self._arg,
             "ENV": _env,
@@ -156,7 +161,7 @@ class _Planner:
     def _start(self, start: Instruction, number: int) -> Plan:
         _require(re.fullmatch(r"(?i)\S+(?:\s+as\s+[a-z][\w.-]*)?", start.rest), start.line)
         wanted = expand(start.flag("platform") or "$TARGETPLATFORM", self._globals)
-        _require(wanted == _PLATFORM["PLATFORM"], start.line)
+        _require(wanted == PREDEFINED["TARGETPLATFORM"], start.line)
         name = expand(start.words[0], self._globals)
         if name.lower() in self._names[:number]:
             earlier = self._stage(self._names.index(name.lower()))
@@ -190,14 +195,9 @@ class _Planner:
         self._declare(instruction, plan.variables)
 
     def _declare(self, instruction: Instruction, variables: dict[str, str]) -> None:
-        for name, has_default, default in (w.partition("=") for w in split_words(instruction.rest)):
-            _require(name and not name.startswith(("BUILDKIT_", "SOURCE_DATE_")), instruction.line)
-            if name in self._build.args:
-                variables[name] = self._build.args[name]
-            elif has_default:
-                variables[name] = expand(default, variables)
-            elif name in self._globals:
-                variables[name] = self._globals[name]
+        for word in split_words(instruction.rest):
+            _require(not word.startswith(("=", "BUILDKIT_", "SOURCE_DATE_")), instruction.line)
+        variables |= instruction.declared(variables, self._build.args, self._globals, expand)
 
 
 def _run(plan: Plan, instruction: Instruction) -> None:
@@ -343,16 +343,10 @@ def _stop_signal(plan: Plan, instruction: Instruction) -> None:
 
 def _pairs(plan: Plan, instruction: Instruction) -> list[tuple[str, str]]:
     """No pair sees the values that the same instruction sets."""
-
-    def written() -> Iterator[Sequence[str]]:
-        if "=" not in (words := split_words(instruction.rest))[0]:
-            yield instruction.rest.split(maxsplit=1)
-        else:
-            yield from (word.split("=", 1) for word in words)
-
-    pairs = [[expand(part, plan.variables) for part in pair] for pair in written()]
-    _require(all(len(pair) == 2 and pair[0] for pair in pairs), instruction.line)
-    return [(name, value) for name, value in pairs]
+    written, variables = assignments(instruction.rest), plan.variables
+    pairs = [(expand(name, variables), expand(value, variables)) for name, value in written]
+    _require(all(name for name, _ in pairs), instruction.line)
+    return pairs
 
 
 def _set_variable(plan: Plan, name: str, value: str) -> None:

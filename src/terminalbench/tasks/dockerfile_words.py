@@ -10,15 +10,25 @@ _PLAIN = re.compile(rf"{_NAME}|\{{{_NAME}\}}")
 _WITH_WORD = re.compile(rf"\{{{_NAME}(:?)([-+?])")
 
 
-class NeedsBuildah(Exception):
-    """The Dockerfile has a form that we do not carry out, or a mistake that buildah will name."""
+class UnreadableWord(Exception):
+    """The Dockerfile has a form that we do not know, or a mistake that its builder will name."""
 
 
 def split_words(text: str) -> list[str]:
     """The words keep their quotes."""
     if _WORD.sub("", text).strip():
-        raise NeedsBuildah("an open quote")
+        raise UnreadableWord("an open quote")
     return _WORD.findall(text)
+
+
+def assignments(text: str) -> list[tuple[str, str]]:
+    """The names and values of an ENV or a LABEL, as they are written."""
+    words = split_words(text)
+    is_old_form = not words or "=" not in words[0]
+    pairs = [text.split(maxsplit=1)] if is_old_form else [word.split("=", 1) for word in words]
+    if any(len(pair) != 2 for pair in pairs):
+        raise UnreadableWord("a name with no value")
+    return [(name, value) for name, value in pairs]
 
 
 def json_words(text: str) -> list[str] | None:
@@ -28,13 +38,21 @@ def json_words(text: str) -> list[str] | None:
     except ValueError:
         return None
     if listed and not all(isinstance(word, str) for word in listed):
-        raise NeedsBuildah("an array that holds more than strings")
+        raise UnreadableWord("an array that holds more than strings")
     return listed
 
 
 def expand(word: str, variables: Mapping[str, str], *, quotes: bool = True) -> str:
     """Without `quotes` they are plain characters, as in a here-document."""
     return _Expansion(word, variables, quotes).until(None)
+
+
+def expand_if_readable(word: str, variables: Mapping[str, str]) -> str:
+    """A word that cannot be read stays as it is."""
+    try:
+        return expand(word, variables)
+    except (UnreadableWord, RecursionError):
+        return word
 
 
 class _Expansion:
@@ -48,7 +66,7 @@ class _Expansion:
         pieces = []
         while (character := self._take()) != (end or ""):
             if not character:
-                raise NeedsBuildah(f"a missing {end}")
+                raise UnreadableWord(f"a missing {end}")
             if end == "'":
                 pieces.append(character)
             elif character == "$":
@@ -70,10 +88,10 @@ class _Expansion:
             if value is not None and (value or not colon):
                 return word if sign == "+" else value
             if sign == "?":
-                raise NeedsBuildah(f"no value for {name}")
+                raise UnreadableWord(f"no value for {name}")
             return word if sign == "-" else ""
         if self._is_next("{"):
-            raise NeedsBuildah("a pattern in a variable")
+            raise UnreadableWord("a pattern in a variable")
         return "$"
 
     def _take(self) -> str:
