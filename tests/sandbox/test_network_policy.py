@@ -222,6 +222,7 @@ def test_only_open_connections_count_and_a_reset_arrives_as_one(run, tmp_path):
 def test_the_machines_proxy_is_used_but_is_no_way_around(run, internet, tmp_path):
     open_ = ["http a.test", "tls c.test", f"proxy {world.PROXY} a.test"]
     closed = ["http intranet.test", f"proxy {world.PROXY} intranet.test", f"http {world.PROXY}"]
+    closed += ["http wiki.internal", f"proxy {world.PROXY} wiki"]  # Only a proxy could know these.
     task(tmp_path, open_ + closed)
     proxy = f"http://me:made-up@{world.PROXY}:3128"
     assert reached(run(env={"http_proxy": proxy, "https_proxy": proxy})) == open_
@@ -307,6 +308,33 @@ def test_services_reach_each_other_and_are_held_to_the_policy(run, tmp_path, env
     )
     attempt, expected = run(), probes[: 1 if environment else 2]
     assert (reached(attempt), reached(attempt, "tests")) == (["http other", *expected], expected)
+
+
+@pytest.mark.parametrize(
+    ("environment", "expected"),
+    [
+        pytest.param("", ["http a.test", "http c.test"], marks=pytest.mark.exhaustive),
+        pytest.param('network_mode = "no-network"', [], marks=pytest.mark.exhaustive),
+        pytest.param(ALLOWLIST.format(""), ["http a.test"], marks=pytest.mark.slow),
+    ],
+    ids=["public", "none", "allowlist"],
+)
+def test_the_tasks_policy_holds_for_the_others_where_the_agent_has_no_network(
+    run, tmp_path, environment, expected
+):
+    probe = "python3 /probe.py 'http a.test' 'http c.test' > /shared/seen"
+    shared = {"volumes": ["shared:/shared"]}
+    other = {"image": PYTHON, "command": ["sh", "-c", probe]}
+    other["volumes"] = [*shared["volumes"], "./probe.py:/probe.py"]
+    waits = {"other": {"condition": "service_completed_successfully"}}
+    services = {"main": {"network_mode": "none", "depends_on": waits, **shared}, "other": other}
+    project = json.dumps({"services": services, "volumes": {"shared": {}}})
+    files = {"environment/docker-compose.yaml": project, "environment/probe.py": PROBE}
+    folder = task(tmp_path, ["http a.test"], environment=environment, files=files)
+    write_files(folder, {"tests/test.sh": "cat /shared/seen; echo 1 >/logs/verifier/reward.txt"})
+    attempt = run()
+    assert (reached(attempt), reached(attempt, "tests")) == ([], expected)
+    assert "http c.test" in attempt["verifier"]
 
 
 @pytest.mark.parametrize("backend", ["native"], indirect=True)

@@ -23,6 +23,10 @@ _PRIVATE_RANGES = [ip_network(text) for text in _PRIVATE.split()]
 _GLOBAL_6, _TRANSLATED_6 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 _PLACEHOLDERS = ip_network("240.0.0.0/8")
 """A name gets one of these addresses if the sandbox could not use its real ones."""
+_PRIVATE_ENDINGS = (
+    *(".internal", ".local", ".localhost", ".localdomain", ".home.arpa"),
+    *(".lan", ".home", ".corp", ".intranet", ".private", ".svc"),
+)
 _MAX_REMEMBERED = 4096
 _LOOKUPS_AT_ONCE = 8  # The threads that make them serve every sandbox.
 
@@ -114,6 +118,8 @@ class Admission:
         is_listed = is_tcp and (listed_address or any(map(policy.lists, names)))
         if not (opened_address or any(map(policy.opens, names))):
             are_mirrors = [is_tcp and await self._is_mirror(address, port) for address in closed]
+            if not addresses and _is_private_name(host):  # The proxy would look it up, and connect.
+                are_mirrors.append((host, port) in self.uplink.mirrors)
             if not ((policy.is_public or is_listed) and all(are_mirrors)):
                 kind: Literal["tcp", "udp"] = "tcp" if is_tcp else "udp"
                 self.refuse(RefusedConnection(names[-1] if names else host, port or None, kind))
@@ -149,6 +155,12 @@ def is_closed(address: Address) -> bool:
             return is_closed(inner)
         return address not in _GLOBAL_6 or _is_own(address)
     return any(address in addresses for addresses in _PRIVATE_RANGES) or _is_own(address)
+
+
+def _is_private_name(name: str) -> bool:
+    """Whether its form shows that it is no name on the internet."""
+    name = name.lower().removesuffix(".")
+    return "." not in name or name.endswith(_PRIVATE_ENDINGS)
 
 
 def _is_own(address: Address) -> bool:
