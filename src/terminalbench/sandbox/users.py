@@ -1,6 +1,7 @@
 """This module turns `name[:group]` into ids by the sandbox's own account files, as Docker does."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,7 @@ class User:
         return str(self.uid), str(self.gid), ",".join(map(str, self.groups))
 
 
+@lru_cache(8)
 def resolve_user(wanted: str, passwd: str, group: str) -> User:
     """Raises LookupError for a name that the files lack. Numbers need no entry."""
     user, _, primary = wanted.partition(":")

@@ -2,18 +2,27 @@
 
 import json
 import os
+import threading
 from contextlib import suppress
 from typing import Any
 
-from terminalbench.sandbox.native import children
+from terminalbench.sandbox.native import children, linux
 from terminalbench.sandbox.native.children import Child
 
 _FLAGS = ("NOSUID", "NODEV", "NOEXEC")
+_mounting = threading.Lock()
 
 
 def options(workspace: str) -> tuple[str, ...]:
     """Its state is in the supervisor's folder, and it makes no control groups."""
     return f"--root={workspace}/crun", "--cgroup-manager=disabled"
+
+
+def make_read_only(program: str) -> None:
+    """No container may overwrite crun. Unless that holds already, it starts twice to ensure it."""
+    with _mounting, suppress(OSError):
+        if not os.statvfs(program).f_flag & os.ST_RDONLY:
+            linux.bind_read_only(program, program)
 
 
 def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> Child | None:

@@ -8,6 +8,8 @@ import socket
 import threading
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
+from functools import cache
+from importlib import import_module
 
 from terminalbench.sandbox.native import linux
 from terminalbench.sandbox.network import netlink
@@ -24,6 +26,14 @@ _opened: dict[str, Sockets] = {}
 _lock = threading.Lock()
 
 
+def prepare() -> None:
+    """Do now what the first sandbox with a network would wait for."""
+    with _lock:
+        import_module("terminalbench.sandbox.native.routers")
+    probe()
+
+
+@cache
 def probe() -> str | None:
     """Why no sandbox can have a network here, if none can."""
     try:

@@ -35,6 +35,7 @@ from terminalbench.sandbox.protocol import (
 from terminalbench.sandbox.usage import FILE_BYTES, FIND_FORMAT, MAX_FILE, DiskUsage, parse_load
 from terminalbench.tasks.tree import Entry, Tree
 
+_MAX_ACCOUNT_FILE = 2**20
 _SHM_SIZE = "64m"  # Docker's default.
 _TMPFS_FLAGS = {
     linux.MS_RDONLY: ("ro", "rw", False),
@@ -224,6 +225,11 @@ def download(root: str, path: str, limit: int) -> Download | None:
             with open(itself, "rb") as file:
                 return files.read_file(file, posixpath.basename(path), limit)
     return None
+
+
+def account_files(root: str) -> list[str]:
+    found = (download(root, path, _MAX_ACCOUNT_FILE) for path in ("/etc/passwd", "/etc/group"))
+    return [file.text() if file else "" for file in found]
 
 
 def original(layers: Sequence[str], path: str, limit: int) -> bytes | None:

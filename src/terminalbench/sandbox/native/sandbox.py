@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
@@ -14,7 +15,7 @@ from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.limits import cores_here, grant_limits
-from terminalbench.sandbox.native import children, crun, oci, rootfs, sharing
+from terminalbench.sandbox.native import children, crun, oci, rootfs
 from terminalbench.sandbox.native.cdi import NO_EDITS, Edits
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
@@ -48,8 +49,6 @@ from terminalbench.tasks.task import REWARD_DIR, TESTS_DIR, Environment
 from terminalbench.tasks.tree import Tree
 
 T = TypeVar("T")
-
-_MAX_ACCOUNT_FILE = 2**20
 
 
 @dataclass(frozen=True)
@@ -145,15 +144,15 @@ class NativeSandbox:
             process = await self._process(command, sealed=True)
         except LookupError as error:
             return self._unstarted(error, output)
-        group = await self._new_group()
+        group = self._new_group()
         bundle = str(self._directory / group.container)
         owner = (process["user"]["uid"], process["user"]["gid"])
-        await self._supervisor.call(
-            rootfs.make_private_folders, str(self._directory), bundle, tests, owner
-        )
+        private = partial(rootfs.make_private_folders, str(self._directory), bundle, tests, owner)
         folders = {TESTS_DIR: f"{bundle}/tests", REWARD_DIR: f"{bundle}/rewards"}
         config = self._config(process, group, folders, beside=self._running().pid)
-        child, pipes = await self._start(crun.start, group, config, output, None)
+        child, pipes = await self._start(
+            crun.start, group, config, output, None, group.make, private
+        )
         return NativeProcess(self, self._supervisor, child, pipes, self._check, folders[REWARD_DIR])
 
     async def upload(self, files: Tree, directory: str) -> None:
@@ -191,6 +190,8 @@ class NativeSandbox:
             return False
         if not isinstance(copy, NativeSandbox) or copy._supervisor is not self._supervisor:
             return False
+        from terminalbench.sandbox.native import sharing
+
         both = [sharing.Running(str(one._directory), one._running().pid) for one in (self, copy)]
         sharing_them = self._supervisor.call(sharing.share, *both, self._image.layers, self._mounts)
         try:
@@ -247,7 +248,10 @@ class NativeSandbox:
         launch, directory = self._launch, str(self._directory)
         rootless = self._machine.identity.rootless
         sources = (self._image.layers, self._read_only, self._image.borrowed)
-        self._read_only = await self._supervisor.call(rootfs.mount, directory, *sources, rootless)
+        protect = partial(crun.make_read_only, str(self._machine.crun))
+        self._read_only = await self._supervisor.call(
+            rootfs.mount, directory, *sources, rootless, after=[protect]
+        )
         try:
             user = await self._user(None)
         except LookupError as error:
@@ -265,11 +269,13 @@ class NativeSandbox:
     async def _run(self, argv: Sequence[str]) -> Pipes:
         """Start its first process."""
         launch, user = self._launch, await self._user(None)
-        self._group = group = await self._new_group()
+        self._group = group = self._new_group()
         process = oci.process(self._machine, argv, launch.workdir, user, launch.env)
         wanted = (path for path in self._pinned if path not in self._folders | self._read_only)
         config = self._config(process, group, {p: f"{self._directory}/root{p}" for p in wanted})
-        self._init, pipes = await self._start(crun.start, group, config, self._said, None)
+        self._init, pipes = await self._start(
+            crun.start, group, config, self._said, None, group.make
+        )
         if self._init is None:
             pipes.drain()
             if group.oom_kills():
@@ -315,11 +321,10 @@ class NativeSandbox:
             names = [group.container for group in self._groups]
             await self._supervisor.call(rootfs.remove, str(self._directory), folders, names)
 
-    async def _new_group(self) -> Group:
+    def _new_group(self) -> Group:
         container = f"{self._directory.name}-{len(self._groups)}"
         group = Group(self._machine.cgroups, container, self.facts.limits, self._gpus.numbers)
         self._groups.append(group)
-        await self._supervisor.call(group.make)
         return group
 
     async def _in_root(self, function: Callable[..., T], *args: object) -> T:
@@ -339,13 +344,14 @@ class NativeSandbox:
         config: dict[str, Any],
         stdout: Sink,
         stderr: Sink | None,
+        *after: Callable[[], object],
     ) -> tuple[Child | None, Pipes]:
         pipes = Pipes(stdout, stderr)
         self._pipes = [*(older for older in self._pipes if older.open), pipes]
         options = crun.options(str(self._supervisor.directory))
         runtime = group.joined([str(self._machine.crun), *options])
         args = (runtime, str(self._directory / group.container), config)
-        started = self._supervisor.call(how, *args, descriptors=pipes.child_ends)
+        started = self._supervisor.call(how, *args, descriptors=pipes.child_ends, after=after)
         pipes.handed_over()
         try:
             return await uninterrupted(started), pipes
@@ -392,18 +398,11 @@ class NativeSandbox:
     async def _user(self, wanted: str | None) -> User:
         wanted = wanted or self._launch.user
         if wanted not in self._users:
-            passwd, group = await asyncio.gather(
-                self._read("/etc/passwd"), self._read("/etc/group")
-            )
-            user = resolve_user(wanted, passwd, group)
+            user = resolve_user(wanted, *await self._in_root(rootfs.account_files))
             if self._machine.identity.one_user and (user.uid or user.gid):
                 raise LookupError(f"to run as {wanted!r} and not as root, {ONE_USER_FIX}")
             self._users[wanted] = replace(user, groups=(*user.groups, *self._gpus.groups))
         return self._users[wanted]
-
-    async def _read(self, path: str) -> str:
-        found = await self.download(path, _MAX_ACCOUNT_FILE)
-        return found.text() if found else ""
 
     def _config(
         self,

@@ -34,13 +34,20 @@ class Supervisor:
         await self._started
 
     def call(
-        self, function: Callable[..., T], *args: object, descriptors: Sequence[int] = ()
+        self,
+        function: Callable[..., T],
+        *args: object,
+        descriptors: Sequence[int] = (),
+        after: Sequence[Callable[[], object]] = (),
     ) -> asyncio.Future[T]:
-        """Run `function` in the supervisor. Its copies of `descriptors` follow `args`."""
+        """Run `function` in the supervisor. Its copies of `descriptors` follow `args`.
+
+        The steps in `after` are taken first, which saves a round trip for each.
+        """
         number = next(self._numbers)
         result = self._waiting[number] = self._loop.create_future()
         try:
-            wire.send(self._channel, (number, function, args), descriptors)
+            wire.send(self._channel, (number, after, function, args), descriptors)
         except OSError:
             self._disconnect()
         return result

@@ -7,6 +7,7 @@ harness went. For an ordinary user it is also root in a user namespace.
 Its parent stays outside, to remove what is then left on disk. Only light modules are imported.
 """
 
+import _thread
 import gc
 import importlib
 import os
@@ -106,6 +107,13 @@ def _run_supervisor(channel: socket.socket, directory: str) -> None:
         os._exit(0)
 
 
+def _prepare_network() -> None:
+    """Most tasks have a network, and the harness is still starting on another core."""
+    from terminalbench.sandbox.native import network
+
+    network.prepare()
+
+
 def _serve(channel: socket.socket) -> None:
     replies: queue.SimpleQueue[object] = queue.SimpleQueue()
 
@@ -118,9 +126,9 @@ def _serve(channel: socket.socket) -> None:
             while True:
                 wire.send(channel, replies.get())
 
-    def answer(number: int, work: Callable[[], Any], descriptors: list[int]) -> None:
+    def answer(number: int, steps: list[Callable[[], Any]], descriptors: list[int]) -> None:
         try:
-            value, error = work(), None
+            value, error = [step() for step in steps][-1], None
         except Exception as caught:
             value, error = None, caught
         for descriptor in descriptors:
@@ -129,11 +137,13 @@ def _serve(channel: socket.socket) -> None:
 
     threading.Thread(target=send_replies, daemon=True).start()
     children.start_reaping()
+    threading.Thread(target=_prepare_network, daemon=True).start()
     with suppress(EOFError, ConnectionError):
         while True:
-            (number, function, args), descriptors = wire.receive(channel)
+            (number, earlier, function, args), descriptors = wire.receive(channel)
             if function is children.wait:  # Most sandboxes only wait, which needs no thread.
                 children.on_exit(args[0], partial(reply, number, None))
                 continue
-            work = partial(function, *args, *descriptors)
-            threading.Thread(target=answer, args=(number, work, descriptors), daemon=True).start()
+            steps = [*earlier, partial(function, *args, *descriptors)]
+            # A new one, as a step may move it to another namespace. `Thread` would wait for it.
+            _thread.start_new_thread(answer, (number, steps, descriptors))
