@@ -21,7 +21,7 @@ open() {
 # unpack SIZE OPTION...: it reads SIZE bytes whatever happens, or the next request would be lost.
 unpack() {
     (($1)) || return 0
-    tool head -c "$1" | {
+    become head -c "$1" | {
         tool tar -xpf - --numeric-owner --same-owner "${@:2}"
         status=$?
         tool cat >&4
@@ -46,11 +46,11 @@ download() {
     elif [[ -d $1 && ! $4 ]]; then
         (
             cd -- "$1" || exit
-            tool find . ! \( -type f -size "+$2c" \) ! -type s -print0 | pack --hard-dereference
-            [[ $(tool find . \( -type f -size "+$2c" -o -type s \) -print -quit) ]] && echo left out
-        ) | tool head -c "$3"
+            become find . ! \( -type f -size "+$2c" \) ! -type s -print0 | pack --hard-dereference
+            [[ $(become find . \( -type f -size "+$2c" -o -type s \) -print -quit) ]] && echo left out
+        ) | become head -c "$3"
     elif [[ -f $1 ]]; then
-        printf '%s\0' "$1" | pack --dereference | tool head -c "$3"
+        printf '%s\0' "$1" | pack --dereference | become head -c "$3"
     fi
 }
 
@@ -62,8 +62,8 @@ list_paths() {
     local path skipped=() changed=(-false)
     for path in "${@:3}"; do skipped+=(-path "$path" -prune -o); done
     if [[ $1 ]]; then changed=(-newerct "@$1"); else now; fi
-    tool find / /dev/shm -mindepth 1 "${skipped[@]}" \
-        "${changed[@]}" -printf '%y!%p\0' -o -printf '%y=%p\0' | tool head -c "$2"
+    become find / /dev/shm -mindepth 1 "${skipped[@]}" \
+        "${changed[@]}" -printf '%y!%p\0' -o -printf '%y=%p\0' | become head -c "$2"
 }
 
 # read_mounts SKIPPED...: set `kind` to the root's file system, and `mounts` to the other mounts.
@@ -90,8 +90,8 @@ list_overlay() {
     {
         tool find / -xdev -mindepth 1 "${skipped[@]}" \
             -type d ! -newerct "@$1" -printf '%y~%p\0' -prune -o "${listed[@]}"
-        tool find /dev/shm "${mounts[@]}" -xdev "${skipped[@]}" ! -path /dev/shm \( "${listed[@]}" \)
-    } | tool head -c "$3"
+        become find /dev/shm "${mounts[@]}" -xdev "${skipped[@]}" ! -path /dev/shm \( "${listed[@]}" \)
+    } | become head -c "$3"
 }
 
 # stored CREATED SINCE FORMAT SKIPPED...: a line in FORMAT for each file on disk that has changed
@@ -136,13 +136,13 @@ load() {
 
 # archive SIZE LIMIT: SIZE bytes of paths follow. At most LIMIT bytes of their archive.
 archive() {
-    tool head -c "$1" | {
-        pack -C / --format=posix --pax-option=delete=atime,delete=ctime --atime-preserve=system \
-            --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux
+    become head -c "$1" | {
+        (pack -C / --format=posix --pax-option=delete=atime,delete=ctime --atime-preserve=system \
+            --xattrs --xattrs-include='*' --xattrs-exclude=security.selinux)
         status=$?
         tool cat >&4
         exit $status
-    } | tool head -c "$2"
+    } | become head -c "$2"
     return "${PIPESTATUS[1]}"
 }
 

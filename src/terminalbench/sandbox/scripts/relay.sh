@@ -26,11 +26,12 @@ run() {
 }
 
 run_sealed() {
-    tool head -c "$TBENCH_TESTS" | tool tar -xpf - -C /tests --numeric-owner --no-same-owner &&
+    become head -c "$TBENCH_TESTS" | become tar -xpf - -C /tests --numeric-owner --no-same-owner &&
         run || return
     # On a stream that the tests never had. Small files first, as the reader stops at its limit.
     cd "${TBENCH_REWARDS:-/logs/verifier}" && {
         tool find . -maxdepth 1 -type f -size -65k -print0
+        [[ $(become find . -mindepth 1 ! \( -type f -size -65k \) -print -quit) ]] || exit
         tool find . -mindepth 2 -type f -size -65k -print0
         tool find . -type f -size +64k -size -16385k -print0
         tool find . -mindepth 1 ! -type f -print0

@@ -5,11 +5,12 @@ loader=("$kit/l1b/ld.so" --LIBRARY-PATH "$kit/l1b")
 shell=("${loader[@]}" "$kit/b1n/b2h" -p)
 
 tool() { "${loader[@]}" "$kit/b1n/$1" "${@:2}"; }
+# become: the same in place of this shell, which in a pipeline saves a process.
 become() { exec "${loader[@]}" "$kit/b1n/$1" "${@:2}"; }
 
-# pack: archive exactly the paths on standard input, each ended by a null.
+# pack: archive exactly the paths on standard input, each ended by a null. It becomes tar.
 pack() {
-    tool tar -cf - -b1 --numeric-owner --ignore-failed-read --no-recursion --null "$@" -T -
+    become tar -cf - -b1 --numeric-owner --ignore-failed-read --no-recursion --null "$@" -T -
 }
 
 # attach: mount, without reading the image's tables or starting its helpers.
