@@ -84,13 +84,13 @@ async def test_tests_may_change_it(native, tmp_path):
 
 
 async def test_a_second_grading_has_it_and_what_the_hooks_made(native, tmp_path, monkeypatch):
-    outputs, original = [], StepTests._run
+    outputs, original = [], StepTests.run_in
 
     async def watched(*args):
         outputs.append((run := await original(*args)).verdict.output.split()[:2])
         return run
 
-    monkeypatch.setattr(StepTests, "_run", watched)
+    monkeypatch.setattr(StepTests, "run_in", watched)
     task = harbor_task(
         tmp_path / "task",
         tables='[[verifier.collect]]\ncommand = "echo hooked > made"',

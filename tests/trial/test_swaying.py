@@ -426,7 +426,7 @@ async def test_a_pass_with_nothing_doubtful_is_graded_once(backend, tmp_path, mo
     work = put("helper.sh", SOLVE) + f"bash helper.sh; {server(8001)} 2>/dev/null & {fetch(8001)}"
     started, canaries = count_starts(backend, monkeypatch), []
     monkeypatch.setattr(
-        "terminalbench.trial.grading.step_tests.add_canary", lambda *args: canaries.append(args)
+        "terminalbench.trial.grading.canary_run.add_canary", lambda *args: canaries.append(args)
     )
     result = await attempt_task(backend, task, kind(work))
     assert (result.reward, len(started), canaries) == (1, 1, [])

@@ -16,8 +16,6 @@ from terminalbench.core.errors import Fault, UsageError
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.plan import Plan, PlannedTask
 from terminalbench.runs.records import Try, last_finished, repeat_verdict
-from terminalbench.runs.regrade.choice import foreseen_work
-from terminalbench.runs.regrade.files import why_replay
 from terminalbench.runs.run_controls import differing_controls
 from terminalbench.runs.setup import RunSetup, TrialSetup
 from terminalbench.runs.sources import SourceRun
@@ -130,6 +128,9 @@ def _offers(
     earlier: _Earlier, task: Task, plan: Plan, backend: str, images: Sequence[str | None]
 ) -> list[Offer]:
     """Raises `_Unusable`."""
+    from terminalbench.runs.regrade.choice import foreseen_work
+    from terminalbench.runs.regrade.files import why_replay
+
     store, offers = earlier.source.store, []
     must_regrade, finished = not earlier.has_same_tests, {}
     for number, tries in _begun(store, task.id):

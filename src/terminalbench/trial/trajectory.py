@@ -344,10 +344,12 @@ def _present(**fields: object) -> Json:
 def _plain(value: Any) -> Any:
     """A copy without what JSON cannot hold: lone surrogates, NaN and the infinities."""
     match value:
-        case str() if not value.isascii():
-            return value.encode("utf-8", "replace").decode()
-        case float() if not math.isfinite(value):
-            return None
+        case str():
+            return value if value.isascii() else value.encode("utf-8", "replace").decode()
+        case int():
+            return value
+        case float():
+            return value if math.isfinite(value) else None
         case Mapping():
             return {_plain(str(key)): _plain(item) for key, item in value.items()}
         case list() | tuple():

@@ -28,9 +28,6 @@ _NO_VERDICT = (
 
 async def regrade_awaiting(setup: RunSetup, store: RunStore) -> str | None:
     """Gives the reason if the run cannot go on, since it would pay for those attempts again."""
-    root = store.directory / AWAITING
-    if not root.is_dir():
-        return None
     due = [(task, folder) for task in setup.tasks.tasks for folder in store.awaiting(task.id)]
     stopped: list[str] = []
 
@@ -48,7 +45,7 @@ async def regrade_awaiting(setup: RunSetup, store: RunStore) -> str | None:
     await for_each(takewhile(lambda _: not stopped, due), work, local_concurrency(setup))
     if stopped:
         return setup.settings.redactor.text(stopped[0])
-    shutil.rmtree(root)
+    shutil.rmtree(store.directory / AWAITING)
     return None
 
 
