@@ -1,6 +1,7 @@
 """terminalbench and Harbor in turn, on one task, image and scripted model.
 
-It installs Harbor, and uses the daemon that `docker` would. A run counts only if all of it passed.
+It installs Harbor, runs both tools on that Python, and uses the daemon that `docker` would. A run
+counts only if all of it passed.
 """
 
 import argparse
@@ -34,6 +35,7 @@ OFFLINE = {
     "OPENAI_API_KEY": "made-up",
 }
 RECIPE = "FROM debian:12-slim\nRUN apt-get update && apt-get install -y tmux asciinema\n"
+RECIPE += "WORKDIR /app\n"  # Harbor does not make a task's working directory.
 TOOLS = {
     "Harbor": "Harbor on Docker",
     "Harbor on ours": "Harbor on our sandbox",
@@ -68,6 +70,10 @@ def share_image(image: str | None, scratch: Path) -> str:
     return image
 
 
+def tbench_beside(harbor: Path) -> list:
+    return [harbor.resolve().with_name("python"), *TBENCH[1:]]
+
+
 def command(tool: str, harbor: Path, task: Path, out: Path, trials: int, url: str | None) -> list:
     if tool.startswith("Harbor"):
         agent = ["terminus-2", "--model=openai/scripted", f"--ak=api_base={url}"] if url else []
@@ -86,7 +92,7 @@ def command(tool: str, harbor: Path, task: Path, out: Path, trials: int, url: st
         ]
     agent = ["terminus2", "scripted", f"--model-base-url={url}"] if url else []
     sizes = [f"--k={trials}", f"--task-concurrency={trials}", f"--results-dir={out}"]
-    return [*TBENCH, "eval", task, *agent, f"--env={tool}", *sizes]
+    return [*tbench_beside(harbor), "eval", task, *agent, f"--env={tool}", *sizes]
 
 
 def harness_megabytes(process: psutil.Process) -> float:
@@ -150,7 +156,7 @@ def print_row(what: str, samples: dict[str, list[float]], unit: str, scale: floa
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--harbor", type=Path, help="its program, installed beside terminalbench")
-    parser.add_argument("--image", help="one of Docker's that has bash, tmux and asciinema")
+    parser.add_argument("--image", help="one of Docker's that has bash, tmux, asciinema and /app")
     parser.add_argument("--runs", type=int, default=3, help="of each tool, for each row")
     parser.add_argument("--rows", type=int, nargs="+", default=range(1, 5), help="from 1 to 4")
     args = parser.parse_args()
@@ -163,7 +169,10 @@ def main() -> None:
             measure(tool, harbor, task, 1, has_model=True)
         print(f"{os.cpu_count()} cores, {args.runs} runs. In brackets, the range or the quartiles.")
         print(f"| Work | {' | '.join(TOOLS.values())} |\n|---|{'---|' * len(TOOLS)}")
-        helps = {tool: [*([harbor] if "Harbor" in tool else TBENCH), "--help"] for tool in TOOLS}
+        helps = {
+            tool: [*([harbor] if "Harbor" in tool else tbench_beside(harbor)), "--help"]
+            for tool in TOOLS
+        }
         print_row("`--help`", {t: time_command(argv, 5) for t, argv in helps.items()}, "s")
 
         for what, (trials, has_model) in (list(WORK.items())[row - 1] for row in args.rows):

@@ -12,29 +12,36 @@ import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AsyncExitStack, contextmanager
 from pathlib import Path
 
 import terminalbench
 from support.peers import install_beside
 from support.tasks import harbor_task
 from support.timing import report
+from support.trials import open_native
 from terminalbench.core.paths import cache_dir
+from terminalbench.sandbox.commands import run
+from terminalbench.sandbox.protocol import Command, Sandbox
+from terminalbench.tasks.load import load_task
 
 NITROBOX = "nitrobox==0.1.0"
 IMAGE = "terminalbench-benchmark-root:1"
 WORK = "echo 42 > /tmp/answer; cat /tmp/answer"
 CHECK = "[ ! -e /tmp/answer ] && echo clean"
 COMMANDS = 10
+BARE = "ours, with no terminal"
 
 
 async def compare(root: Path, scratch: Path, runs: int) -> None:
     """A sandbox counts as made or reset when its first command has answered."""
-    from nitrobox import Sandbox, SandboxConfig
+    import nitrobox
     from nitrobox.image.store import _image_store_populate
 
     _image_store_populate(str(root), {"env": {}})  # Or it would ask a registry about the folder.
-    config = SandboxConfig(str(root), net_isolate=True, env_base_dir=str(scratch / "theirs"))
+    config = nitrobox.SandboxConfig(
+        str(root), net_isolate=True, env_base_dir=str(scratch / "theirs")
+    )
     seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
     @contextmanager
@@ -47,11 +54,17 @@ async def compare(root: Path, scratch: Path, runs: int) -> None:
         if (output or "").strip() != wanted:
             sys.exit(f"A command printed {output!r}, and not {wanted!r}.")
 
-    async with terminalbench.Pool(harbor_task(scratch / "task", image=IMAGE), env="native") as pool:
+    async def in_bash(sandbox: Sandbox, line: str) -> str:
+        return (await run(sandbox, Command(("bash", "-c", line)))).output
+
+    task = harbor_task(scratch / "task", image=IMAGE)
+    environment = load_task(task).environment
+    async with terminalbench.Pool(task, env="native") as pool, AsyncExitStack() as stack:
+        stack.push_async_callback((backend := await open_native()).close)
         await (await pool.reset("task")).close()
         for number in range(runs):
             with timed("Make a sandbox", "nitrobox"):
-                theirs = Sandbox(config, f"box{number}")
+                theirs = nitrobox.Sandbox(config, f"box{number}")
                 expect(theirs.run(CHECK)[0], "clean")
             with timed("Make a sandbox", "ours"):
                 ours = await pool.reset("task")
@@ -73,6 +86,17 @@ async def compare(root: Path, scratch: Path, runs: int) -> None:
                 expect((await ours.run(CHECK)).output, "clean")
             theirs.delete()
             await ours.close()
+
+            with timed("Make a sandbox", BARE):
+                bare = await backend.start(environment)
+                expect(await in_bash(bare, CHECK), "clean")
+            for _ in range(COMMANDS):
+                with timed("Run a command", BARE):
+                    expect(await in_bash(bare, WORK), "42")
+            with timed("Reset it", BARE):
+                _, bare = await asyncio.gather(bare.close(), backend.start(environment))
+                expect(await in_bash(bare, CHECK), "clean")
+            await bare.close()
     for work, tools in seconds.items():
         for tool, taken in tools.items():
             report(f"{work}: {tool}", taken)
