@@ -11,6 +11,7 @@ from terminalbench.core.errors import UsageError
 from terminalbench.runs.config import SETTINGS, make_config
 from terminalbench.runs.config_files import ConfigFiles
 from terminalbench.runs.loading import load_tasks
+from terminalbench.sandbox.native.cgroups import Cgroups
 from terminalbench.tasks.task import Build, Feature, Requirement, Resources
 
 SEPARATE = '[verifier]\nenvironment_mode = "separate"'
@@ -99,7 +100,10 @@ def test_a_run_keeps_its_controls_and_no_secret(tmp_path, native_image):
     assert "USE_TOKEN=false" in json.dumps(details(run, "task"))
     stored = b"".join(path.read_bytes() for path in run.rglob("*") if path.is_file())
     assert not [word for word in (KEY, url, "from-the-host") if word.encode() in stored]
-    assert json.loads((run / "report.json").read_text())["run"]["overrides"]["value"] == {
+    overrides = json.loads((run / "report.json").read_text())["run"]["overrides"]["value"]
+    if "memory" not in Cgroups.discover().parents:
+        assert overrides.pop("memory_mb") == "not enforced as declared"
+    assert overrides == {
         "override_memory_mb": 200,
         "sandbox_env": {"DB": "${DB}"},
         "verifier_env": {"COPY": "${MINE}", "USE_TOKEN": "false", "JUDGE_KEY": "${JUDGE_KEY}"},

@@ -86,6 +86,7 @@ def test_a_harbor_task_has_its_services_to_itself_in_each_trial(backend, tmp_pat
     assert (task / "environment/one.txt").read_text() == "one\n"
 
 
+@pytest.mark.other_users
 def test_a_terminal_bench_1_task_gets_its_variables(backend, tmp_path):
     logs = "${T_BENCH_TASK_LOGS_PATH}:${T_BENCH_CONTAINER_LOGS_PATH}"
     services = {
