@@ -49,7 +49,7 @@ if TYPE_CHECKING:
     from terminalbench.core.errors import Fault, UsageError
     from terminalbench.reports.comparison.compare import NotComparable, compare
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AcceptanceResult",
