@@ -190,7 +190,7 @@ def _with_host_name(stage: Stage) -> Stage:
 
 def _folders(path: str, owner: str) -> Iterator[Instruction]:
     """Make the missing folders up to the last slash, which the classic builder would give root."""
-    for part in () if owner in _ROOT else re.finditer(r"((?:\$\{[^}]*\}|[^/])++)/", path):
+    for part in () if owner in _ROOT else re.finditer(r"((?>(?:\$\{[^}]*\}|[^/])+))/", path):
         if part[1] != ".":
             paths = json.dumps(["/empty", _unquoted(path[: part.end()])], ensure_ascii=False)
             yield Instruction("COPY", (f"--from={EMPTY}", f"--chown={owner}"), paths)

@@ -11,7 +11,7 @@ from terminalbench.tasks.dockerfile_words import expand_if_readable
 
 _DIRECTIVES = re.compile(r"(?i)(?:[ \t]*#[ \t]*(?:syntax|escape|check)[ \t]*=.*\n)*")
 _PARTS = re.compile(r"\s*(\S*)((?:\s+--\S+)*)\s*(.*)", re.DOTALL)
-_WORD = re.compile(r"""(?:<<-?\s+|[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*+"|'[^']*+')++""")
+_WORD = re.compile(r"""(?>(?:<<-?\s+|[^\s"'\\]|\\.|"(?>(?:[^"\\]|\\.)*)"|'[^']*+')+)""")
 _HERE_DOCUMENT = re.compile(r"\d*<<(-?)\s*([^<]+)")
 _PLATFORM_PARTS = ("PLATFORM", "OS", "ARCH", "VARIANT", "OSVERSION")
 

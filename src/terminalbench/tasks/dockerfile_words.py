@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 
-_WORD = re.compile(r"""(?:[^\s"'\\]|\\.|"(?:[^"\\]|\\.)*+"|'[^']*+')++""")
+_WORD = re.compile(r"""(?>(?:[^\s"'\\]|\\.|"(?>(?:[^"\\]|\\.)*)"|'[^']*+')+)""")
 _NAME = r"(\d+|[-@*#?$!]|\w+)"
 _PLAIN = re.compile(rf"{_NAME}|\{{{_NAME}\}}")
 _WITH_WORD = re.compile(rf"\{{{_NAME}(:?)([-+?])")

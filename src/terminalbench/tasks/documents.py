@@ -9,7 +9,7 @@ from terminalbench.tasks.document_limits import MAX_CONFIG_BYTES, MAX_DEPTH
 
 BOM = b"\xef\xbb\xbf"
 
-_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+\."""
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"(?>(?:[^"\\\n]|\\.)*)"|'[^'\n]*+')[ \t]*+\."""
 _DEEP_KEY = re.compile(rf"(?m)(?:^|[{{,\[])(?:{_KEY_PART}){{{MAX_DEPTH + 1}}}")
 
 
@@ -94,7 +94,7 @@ def _pasting_mistake(text: str, kind: str, complaint: str) -> str | None:
         line = lines[number - 1] if 0 < number <= len(lines) else ""
         if line.startswith("```"):
             return f"line {number} is a Markdown fence. Remove it."
-        if re.match(r"""(?:[^'"#\xa0]|"[^"]*+"|'[^']*+')*+\xa0""", line):
+        if re.match(r"""(?>(?:[^'"#\xa0]|"[^"]*+"|'[^']*+')*)\xa0""", line):
             return f"line {number} has a no-break space. Replace it with a plain one."
         if kind == "YAML" and "'\\t'" in complaint and re.match(r" *\t", line):
             return f"line {number} is indented with a tab. Use spaces."

@@ -28,7 +28,7 @@ _PLANNING_TOOL = re.compile(r"(?i)todo|plan|think|finish")
 _FENCED = re.compile(r"(?s)```[\w-]*\n(.*?)```")
 # Codex's newer models call their tools from JavaScript.
 _COMMAND_IN_CODE = re.compile(
-    r"""\b(?:cmd|command|chars)["']?\s*:\s*(["'`])((?:\\.|(?!\1)[^\\])*+)\1"""
+    r"""\b(?:cmd|command|chars)["']?\s*:\s*(["'`])((?>(?:\\.|(?!\1)[^\\])*))\1"""
 )
 _ESCAPED = {"n": "\n", "t": "\t"}
 _ECHO = 40

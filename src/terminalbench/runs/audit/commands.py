@@ -14,10 +14,10 @@ from terminalbench.trial.links import is_within
 Source = Literal["git", "network", "image"]
 
 _TOKEN = re.compile(
-    r"""(?<!\S)#.*|(?:[^\s'"\\;|&<>()`]|\\.|'[^']*+'|"(?:\\.|[^"\\])*+")++"""
+    r"""(?<!\S)#.*|(?>(?:[^\s'"\\;|&<>()`]|\\.|'[^']*+'|"(?>(?:\\.|[^"\\])*)")+)"""
     r"|<<<|>&\d|>>?|\|\||[;|&(`\n]"
 )
-_QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?:\\.|[^"\\])*+)\"""")
+_QUOTED = re.compile(r"""\\(.)|'([^']*+)'|"((?>(?:\\.|[^"\\])*))\"""")
 _HEREDOC = re.compile(r"""(?<!<)<<-? *['"\\]?([A-Za-z_]\w*)['"]?""")
 _BEFORE_PROGRAM = re.compile(
     r"sudo|env|time|timeout|nohup|exec|command|if|then|else|do|!|[{}]|\w+=.*|-.*|[\d.]+s?"

@@ -16,11 +16,11 @@ _BRACE = re.compile(r"\$\$|\$\{|\}")
 _ASSIGNMENT = re.compile(
     r"""(?:export[ \t]+)?(?P<name>[\w.\[\]-]+)[ \t]*
         (?:[=:][ \t]*
-           (?:'(?P<literal>(?:[^'\\]|\\.)*+)'|"(?P<quoted>(?:[^"\\]|\\.)*+)"|(?P<bare>(?!['"])[^\n]*))
+           (?:'(?P<literal>(?>(?:[^'\\]|\\.)*))'|"(?P<quoted>(?>(?:[^"\\]|\\.)*))"|(?P<bare>(?!['"])[^\n]*))
         )?[ \t]*(?:\#[^\n]*)?(?:\n|\Z)""",
     re.VERBOSE | re.DOTALL,
 )
-_BLANK = re.compile(r"(?:\s|#[^\n]*)*+")
+_BLANK = re.compile(r"(?>(?:\s|#[^\n]*)*)")
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t", '"': '"', "\\": "\\", "$": "$$"}
 _MAX_NESTING = 32
 

@@ -10,7 +10,7 @@ _MAX_SOURCE = 2**20
 _MAX_SOURCES = 2000
 _ALWAYS_CALLED = {"bash", "sh", "env"}
 _BEFORE_COMMAND = r"(?:^|[;&|(`{!]|\b(?:if|then|else|elif|do|while|until|exec|sudo|time|run|-m)\b)"
-_COMMAND = re.compile(rf"(?m){_BEFORE_COMMAND}[ \t]*+(?:\w++=\S*+[ \t]++)*+[\"']?([\w./+-]++)")
+_COMMAND = re.compile(rf"(?m){_BEFORE_COMMAND}[ \t]*+(?>(?:\w++=\S*+[ \t]++)*)[\"']?([\w./+-]++)")
 _SUBPROCESS = re.compile(
     r"""\b(?:run|system|call|check_output|Popen)\(\s*+\[?\s*+f?["']([\w./+-]++)"""
 )

@@ -57,7 +57,7 @@ _PORTS = re.compile(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(tcp|udp|sctp))?")
 _CLAUSE = r"[ugoa]*(?:[+=][rwxX]*|-[rwx]*)"
 _MODE = re.compile(rf"|0*[0-7]{{1,4}}|{_CLAUSE}(?:,{_CLAUSE})*")
 _OWNER = re.compile(r"|[^:]+(?::[^:]+)?")
-_LOCAL_PATH = re.compile(r"(?!git@|.*://)(?:[^\\[]|\[\^?(?:\w(?:-\w)?|\.)+\])++")
+_LOCAL_PATH = re.compile(r"(?!git@|.*://)(?>(?:[^\\[]|\[\^?(?:\w(?:-\w)?|\.)+\])+)")
 _COMPRESSED = (b"\x1f\x8b", b"BZh", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
 _MAX_LAYERS = 127
 """Docker's limit. Forks add their layers to these."""
