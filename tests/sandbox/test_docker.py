@@ -1,5 +1,6 @@
 """What is particular to the Docker back end."""
 
+import asyncio
 import json
 import subprocess
 import sys
@@ -14,6 +15,7 @@ from support.tasks import SOLVE, harbor_task, reward_if
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.docker.endpoint import DaemonEndpoint
 from terminalbench.sandbox.protocol import Command
+from terminalbench.tasks.load import load_task
 from terminalbench.tasks.network import NO_NETWORK
 from terminalbench.tasks.task import Environment
 from terminalbench.tasks.tree import Tree
@@ -116,3 +118,12 @@ def test_off_linux_it_is_chosen_and_nothing_of_the_native_sandbox_is_imported(ba
     )
     assert done.returncode == 0, done.stderr
     assert "Sandbox: docker (The native sandbox needs Linux)" in done.stderr
+
+
+async def test_trials_with_gpus_take_turns_and_a_type_is_refused(backend, tmp_path):
+    task = load_task(harbor_task(tmp_path / "task", environment='gpus = 1\ngpu_types = ["H100"]'))
+    assert "gpu_types = ['H100']" in [one.setting for one in await backend.refusals(task)]
+    async with backend.reserve(task):
+        with pytest.raises(TimeoutError):
+            async with asyncio.timeout(0.01), backend.reserve(task):
+                pass

@@ -4,6 +4,7 @@ import signal
 
 import pytest
 
+import terminalbench
 from support.cli import details, evaluate, start, tbench, wait_until
 from support.images import write_rootfs
 from support.prime import LOSE_OUTPUT, REFUSE_INPUT
@@ -37,6 +38,18 @@ def test_an_image_is_pushed_once_and_the_machine_is_as_the_task_says(backend, pr
     assert made["dockerImage"].startswith(f"{prime.registry.host}/built:__t-")
     facts = [made[name] for name in ("cpuCores", "memoryGB", "diskSizeGB", "timeoutMinutes")]
     assert facts == [2, 3, 7, 230] and not prime.sandboxes("RUNNING")
+
+
+@pytest.mark.exhaustive
+async def test_a_fork_has_what_the_entrypoint_made(backend, prime, tmp_path):
+    recipe = 'ENTRYPOINT ["bash", "-c", "echo $SRANDOM > /key; exec sleep infinity"]'
+    task = harbor_task(tmp_path / "task", image=prime.base, dockerfile=recipe)
+    async with terminalbench.Pool(
+        task, env="prime", push_to=f"{prime.registry.host}/keyed"
+    ) as pool:
+        first = await pool.reset("task")
+        keys = [(await one.run("cat /key")).output for one in (first, await first.fork())]
+    assert keys[0] == keys[1] and keys[0].strip().isdigit()
 
 
 async def test_the_terminal_works_where_the_disk_cannot_hold_an_overlay(backend, prime, tmp_path):
