@@ -32,6 +32,8 @@ def test_tar_and_tarfile_read_back_what_was_written(tmp_path):
     os.mkfifo(source / "fifo")
     os.utime(source / "é", ns=(0, -2 * 10**9))
     os.utime(source / "a b\n", ns=(0, 1))
+    os.utime(source / ("n" * 100), ns=(0, 10**9))
+    os.utime(source / ("n" * 101), ns=(0, 2 * 10**18))
     writer = TarWriter(archive := io.BytesIO(), 2**21)
     assert all([writer.add(found) for found in walk_path(str(source))])  # noqa: C419
     writer.end()

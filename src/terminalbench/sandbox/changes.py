@@ -57,27 +57,27 @@ def find_changes(
     everything, tar = _everything(root, mounts), TarWriter(archive, limit)
     holders |= {path[1:]: () for path in mounts}
     for found in islice(everything, MAX_CHANGES + len(baseline)):
-        path, status = found.path, found.status
+        path, status, name = found.path, found.status, f"/{found.path}"
         unseen.discard(path)
         above = holders.get(path.rpartition("/")[0])
         is_folder, existed = stat.S_ISDIR(status.st_mode), False
         complete &= not is_folder or path.count("/") < MAX_DEPTH
-        if above is not None or f"/{path}" in mounts:
+        if above is not None or name in mounts:
             below, before = _showing(above or (), path), baseline.get(path)
             existed, is_same = bool(below or before), before == signature(status)
             hides = is_folder and bool(below) and (found.hides_below or is_opaque(found.place))
             if hides and not is_same:
-                changes.append((f"/{path}", "deleted"))
+                changes.append((name, "deleted"))
                 existed = False
             if is_folder and existed:
                 holders[path] = () if hides else below
             if is_same:
                 continue
         if is_whiteout(status):
-            changes += [(f"/{path}", "deleted")] * existed
+            changes += [(name, "deleted")] * existed
             continue
         if not (existed and is_folder):
-            changes.append((f"/{path}", "modified" if existed else "added"))
+            changes.append((name, "modified" if existed else "added"))
         try:
             archived = archived and tar.add(found)
         except OSError:  # A running process removed or shortened it, or the disk is full.
