@@ -83,16 +83,16 @@ async def test_a_task_gets_a_gpu_of_its_type_or_is_refused(backend, tmp_path, de
 
 
 async def test_each_episode_has_a_gpu_to_itself_or_waits_or_is_refused(
-    backend, tmp_path, described, monkeypatch
+    backend, tmp_path, described
 ):
-    monkeypatch.setattr("terminalbench.api.gpu_reservation._MOMENT", 0.2)
     apart = '[verifier]\nenvironment_mode = "separate"'
     task = harbor_task(tmp_path / "task", environment=ONE, tables=apart, test=HAS_ONLY_THE_SECOND)
     async with tb.Pool(task, env="native", ready=2) as pool:
         with pytest.raises(tb.Fault, match="Too few GPUs are free"):
             await pool.reset_batch(["task"] * 3)
-        first = await pool.reset("task")
-        second = await first.fork()
+        pair = (original := await pool.reset("task"), await original.fork())
+        by_gpu = {(await one.run("echo /dev/gpu*")).output.strip(): one for one in pair}
+        first, second = by_gpu["/dev/gpu0"], by_gpu["/dev/gpu1"]
         waiting = asyncio.create_task(pool.reset("task"))
         with pytest.raises(tb.ForkError, match="GPUs of its own"):
             await first.fork()
