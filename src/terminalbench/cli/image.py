@@ -15,7 +15,7 @@ from terminalbench.reports.numbers import count
 from terminalbench.runs.config import RunConfig, make_config
 from terminalbench.sandbox.images import Images, KeepsImages
 from terminalbench.sandbox.protocol import Backend
-from terminalbench.sandbox.registry import image_store
+from terminalbench.sandbox.registry import choose_backends, image_store
 from terminalbench.sandbox.requirements import environments
 from terminalbench.tasks.load import TaskSet
 from terminalbench.tasks.task import Task
@@ -98,21 +98,20 @@ async def _manage(args: argparse.Namespace) -> None:
 
 
 async def _pull(config: RunConfig, tasks: TaskSet, archive: Path | None) -> int:
-    from terminalbench.runs.setup import set_up_trials
-
     failed: list[str] = []
 
     async def work(task: Task) -> None:
         try:
             for environment in environments(task):
-                await setup.backends[task.id].prepare(environment)
+                await backends[task.id].prepare(environment)
             print(f"ready  {console.one_line(task.id)}", flush=True)
         except Fault as fault:
             failed.append(task.id)
             console.complain(f"{task.id}: {fault.message}")
 
-    async with set_up_trials(config, tasks) as setup:
-        store = _only_store(setup.backends.values()) if archive else None
+    given = (config.env, tasks.tasks, config.env_params)
+    async with choose_backends(*given, allow_host_access=config.allow_host_access) as (backends, _):
+        store = _only_store(backends.values()) if archive else None
         await for_each(tasks.tasks, work, config.task_concurrency or 4)
         if store and archive:
             await _export(store, archive)

@@ -37,6 +37,7 @@ from terminalbench.tasks.tree import Entry, Tree
 
 _MAX_ACCOUNT_FILE = 2**20
 _SHM_SIZE = "64m"  # Docker's default.
+_ARCHIVE_BUFFER = 2**18
 _TMPFS_FLAGS = {
     linux.MS_RDONLY: ("ro", "rw", False),
     linux.MS_NOEXEC: ("noexec", "exec", True),
@@ -270,7 +271,7 @@ def find_changes(
     limit: int,
     sink: int,
 ) -> Changes:
-    with open(sink, "wb", closefd=False) as archive:
+    with open(sink, "wb", _ARCHIVE_BUFFER, closefd=False) as archive:
         baseline = own_files(directory).baseline(since)
         return changes.find_changes(_written(directory), mounts, baseline, layers, archive, limit)
 

@@ -2,16 +2,14 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.native import children, wire
-from terminalbench.sandbox.native.children import Child
+from terminalbench.sandbox.native import wire
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.supervisor_launch import launch
-from terminalbench.sandbox.pipes import Pipes
 
 T = TypeVar("T")
 
@@ -51,13 +49,6 @@ class Supervisor:
         except OSError:
             self._disconnect()
         return result
-
-    async def spawn(
-        self, argv: Sequence[str], env: Mapping[str, str], pipes: Pipes, *more: int
-    ) -> Child:
-        started = self.call(children.spawn, argv, env, descriptors=(*pipes.child_ends, *more))
-        pipes.handed_over()
-        return await started
 
     async def close(self) -> None:
         self._disconnect()
