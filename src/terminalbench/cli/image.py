@@ -109,8 +109,12 @@ async def _pull(config: RunConfig, tasks: TaskSet, archive: Path | None) -> int:
             failed.append(task.id)
             console.complain(f"{task.id}: {fault.message}")
 
-    given = (config.env, tasks.tasks, config.env_params)
-    async with choose_backends(*given, allow_host_access=config.allow_host_access) as (backends, _):
+    choosing = choose_backends(
+        *(config.env, tasks.tasks, config.env_params),
+        allow_host_access=config.allow_host_access,
+        private=[],  # No sandbox is started.
+    )
+    async with choosing as (backends, _):
         store = _only_store(backends.values()) if archive else None
         await for_each(tasks.tasks, work, config.task_concurrency or 4)
         if store and archive:

@@ -11,7 +11,7 @@ from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.build_limits import build_limits, over_limit
 from terminalbench.sandbox.images import build_failure
 from terminalbench.sandbox.limits import grant_limits
-from terminalbench.sandbox.native import network, workspace
+from terminalbench.sandbox.native import crun, network, workspace
 from terminalbench.sandbox.native.cgroups import Group, remove_groups
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
 from terminalbench.sandbox.native.network_handle import NetworkHandle
@@ -51,7 +51,11 @@ async def isolated(
     machine_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
     group = Group(machine.cgroups, name, build_limits(usual, machine_mb))
     handle = NetworkHandle(supervisor, shared.uplink, name)
-    made = asyncio.gather(supervisor.call(network.make_namespace), supervisor.call(group.make))
+    made = asyncio.gather(
+        supervisor.call(network.make_namespace),
+        supervisor.call(group.make),
+        supervisor.call(crun.make_read_only, str(machine.crun)),
+    )
 
     async def close() -> None:
         with suppress(Fault, OSError):  # What this leaves goes with the supervisor.
