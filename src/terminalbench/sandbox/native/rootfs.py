@@ -250,8 +250,8 @@ def command_lines(root: str) -> list[str]:
 
 def load(root: str, usage_files: Sequence[str]) -> Load:
     texts = {}
-    threads = glob.glob("proc/[0-9]*/task/*", root_dir=root)
-    inside = [f"/{thread}/{name}" for thread in threads for name in ("stat", "schedstat")]
+    threads = _of_each_process(root, "task")
+    inside = [f"{thread}/{name}" for thread in threads for name in ("stat", "schedstat")]
     for prefix, paths in ((root, inside), ("", ("/proc/stat", *usage_files))):
         for path in paths:
             with suppress(OSError), closing(os.open(prefix + path, os.O_RDONLY)) as file:
@@ -293,9 +293,9 @@ def stored_bytes(directory: str, root: str, find: Sequence[str]) -> int:
     usage = DiskUsage()
     children.stream([*find, directory, "-xdev", "-printf", FIND_FORMAT], usage)
     deleted = {}
-    for path in glob.glob("proc/[0-9]*/fd/*", root_dir=root):
+    for path in _of_each_process(root, "fd"):
         with suppress(OSError):
-            status = os.stat(link := f"{root}/{path}")
+            status = os.stat(link := root + path)
             in_memory = os.readlink(link).startswith(("/memfd:", f"{SHARED_MEMORY}/"))
             if stat.S_ISREG(status.st_mode) and not status.st_nlink and not in_memory:
                 deleted[status.st_dev, status.st_ino] = status.st_blocks * 512
@@ -325,6 +325,15 @@ def remove(directory: str, cgroup_folders: list[str], containers: list[str]) -> 
     remove_groups(cgroup_folders, containers)
     states = [f"{os.path.dirname(directory)}/crun/{name}" for name in containers]
     children.wait(children.spawn(["rm", "-rf", "--", directory, *states, *shared], os.environ))
+
+
+def _of_each_process(root: str, folder: str) -> Iterator[str]:
+    """These are the paths /proc/PID/`folder`/*, as the sandbox names them."""
+    with suppress(OSError):  # The sandbox, or one process, may have ended.
+        for pid in filter(str.isdigit, os.listdir(f"{root}/proc")):
+            with suppress(OSError):
+                inside = f"/proc/{pid}/{folder}"
+                yield from (f"{inside}/{name}" for name in os.listdir(root + inside))
 
 
 def _written(directory: str) -> Iterator[files.FoundFile]:
