@@ -10,7 +10,7 @@ import terminalbench
 from support.cli import details
 from support.experiments import CountingModel, contents, rewards, run, run_json, write_task
 from support.model_server import Status
-from support.tasks import ANSWERED, SOLVE, reward_if
+from support.tasks import ANSWERED, SOLVE, harbor_task, reward_if
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.redaction import Redactor
 from terminalbench.runs.regrade import files
@@ -57,6 +57,20 @@ def test_a_mended_task_is_regraded_and_only_new_attempts_are_paid_for(model):
     shutil.rmtree(second / "trials/same/attempt-2")
     assert run_json("resume", second)["evaluated"] == 8 and model.attempts() == {"same": 1}
     assert "COMPARABLE" in run("compare", second, second).out
+
+
+def test_a_task_that_no_attempt_can_be_regraded_at_is_run_again(model):
+    def evaluate(name, test, *flags):
+        files = {f"steps/{step}/instruction.md": "Do it." for step in "ab"}
+        tables = '[[steps]]\nname = "a"\n[[steps]]\nname = "b"'
+        harbor_task(Path("task"), test=test, tables=tables, files=files)
+        agent = ("command", "--harness-params", json.dumps({"command": SOLVE}))
+        return run_json("eval", "task", *agent, "--env=native", "--run-id", name, *flags)
+
+    first = evaluate("first", BROKEN)
+    second = evaluate("second", ANSWERED, "--from", first["run_dir"])
+    [attempt] = details(Path(second["run_dir"]), "task")["attempts"]
+    assert (first["accuracy"], attempt["reward"], attempt["origin"]) == (0, 1, None)
 
 
 def test_attempts_are_taken_in_their_order_and_each_only_once(model):

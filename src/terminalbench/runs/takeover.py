@@ -129,7 +129,7 @@ def _offers(
 ) -> list[Offer]:
     """Raises `_Unusable`."""
     from terminalbench.runs.regrade.choice import foreseen_work
-    from terminalbench.runs.regrade.files import why_replay
+    from terminalbench.runs.regrade.files import why_always_replay, why_replay
 
     store, offers = earlier.source.store, []
     must_regrade, finished = not earlier.has_same_tests, {}
@@ -155,6 +155,8 @@ def _offers(
         raise _Unusable("its tests have changed")
     due = {offer.number for offer in offers} if must_regrade else stale
     graded = {number: last for number, last in finished.items() if number in due}
+    if graded and not plan.model and (cause := why_always_replay(task)):  # That picks no attempt.
+        raise _Unusable(f"its tests have changed, and {cause}")
     if plan.is_fixed_script:
         for last in graded.values():
             if cause := why_replay(task, last):

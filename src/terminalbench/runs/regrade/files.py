@@ -79,13 +79,8 @@ def why_replay(task: Task, original: Try) -> str | None:
     """Why a copy of its files is not all that the tests would have found."""
     if _failure_before_tests(original):
         return None
-    if len(task.steps) > 1:
-        return "it has several steps, and only the files after the last are kept"
-    [step], compose = task.steps, task.environment.compose
-    if compose and len(compose.services) > 1:
-        return "the tests may need its other services, whose state is not kept"
-    if step.verifier.shell == "agent":
-        return "its tests run in the agent's live shell, which is not kept"
+    if cause := why_always_replay(task):
+        return cause
     changes = original.gradings[0][1].changes
     if not changes or not changes.kept:
         return "its changed files were not kept; see --keep-changes-mb"
@@ -94,6 +89,18 @@ def why_replay(task: Task, original: Try) -> str | None:
         return f"the tests may need live processes, which are not kept: {running}"
     if original.gradings[0][1].conditions.installed_files:
         return "the tests may need what the agent's set-up installed, which is not kept"
+    return None
+
+
+def why_always_replay(task: Task) -> str | None:
+    """Why files are never enough at this task, whatever its agent did."""
+    if len(task.steps) > 1:
+        return "it has several steps, and only the files after the last are kept"
+    [step], compose = task.steps, task.environment.compose
+    if compose and len(compose.services) > 1:
+        return "the tests may need its other services, whose state is not kept"
+    if step.verifier.shell == "agent":
+        return "its tests run in the agent's live shell, which is not kept"
     return None
 
 
