@@ -70,6 +70,17 @@ async def test_a_step_has_a_limit_on_processes(backend, build):
         await build(f"perl -e '{many}'")
 
 
+@pytest.mark.parametrize("backend", ["docker"], indirect=True)
+def test_a_step_that_compose_builds_has_the_limits(env, tmp_path):
+    step = f"RUN {SETTLE} dd if=/dev/zero of=/dev/null bs=300M count=1 # {uuid.uuid4()}"
+    services = {"main": {"build": "."}, "other": {"image": BASE, "command": ["true"]}}
+    files = {"environment/docker-compose.yaml": json.dumps({"services": services})}
+    harbor_task(tmp_path / "task", dockerfile=step, files=files)
+    limited = {"TBENCH_BUILD_MEMORY_MB": "200"}
+    said = tbench("image", "pull", "task", *env, cwd=tmp_path, env=limited, expect=1)
+    assert "200 MB of memory" in said.stderr
+
+
 async def test_a_limit_that_is_no_size_is_refused(native, monkeypatch):
     monkeypatch.setenv("TBENCH_BUILD_MEMORY_MB", "8G")
     with pytest.raises(Fault, match=r"TBENCH_BUILD_MEMORY_MB is '8G'. Give a whole number of MB"):

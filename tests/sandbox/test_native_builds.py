@@ -110,9 +110,8 @@ async def test_no_link_leads_a_copy_out_of_the_image_or_the_context(native, tmp_
     up = "../" * 30 + str(tmp_path)
     links = f"RUN ln -s {tmp_path} /a && ln -s {up} /b && ln -s {tmp_path}/secret /c"
     steps = f"{links}\nCOPY file /a/\nCOPY file /b/other\nCOPY file /c\nWORKDIR /b/new"
-    steps += "\nRUN true\nWORKDIR /"
-    found = await output(native, recipe(steps, file=b"x"), f"ls {tmp_path}")
-    assert found.split() == ["file", "new", "other", "secret"]
+    found = await output(native, recipe(f"{steps}\nRUN true", file=b"x"), f"pwd; ls {tmp_path}")
+    assert found.split() == [f"{tmp_path}/new", "file", "new", "other", "secret"]
     assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("secret", "of this machine")]
     stolen = [f"{links}\nFROM {BASE}\nCOPY --from=0 {path} /" for path in ("/c", "/b/sec*")]
     for steps in (*stolen, "COPY out /", "COPY up/secret /"):

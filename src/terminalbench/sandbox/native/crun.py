@@ -6,6 +6,7 @@ import threading
 from contextlib import suppress
 from typing import Any
 
+from terminalbench.sandbox.files import closing
 from terminalbench.sandbox.native import children, linux
 from terminalbench.sandbox.native.children import Child
 
@@ -33,6 +34,7 @@ def start(crun: list[str], bundle: str, config: dict[str, Any], *stdio: int) -> 
             mount["options"] += (
                 name.lower() for name in _FLAGS if held & getattr(os, f"ST_{name}")
             )
+    config["process"]["cwd"] = _working_directory(config)
     os.makedirs(bundle, exist_ok=True)
     with open(f"{bundle}/config.json", "w") as file:
         file.write(json.dumps(config))
@@ -51,6 +53,21 @@ def execute(crun: list[str], bundle: str, process: dict[str, Any], *stdio: int) 
     finally:
         with suppress(FileNotFoundError):
             os.unlink(f"{name}.json")
+
+
+def _working_directory(config: dict[str, Any]) -> str:
+    """Without its links: crun crashes on one that climbs far above the root."""
+    wanted: str = config["process"]["cwd"]
+    if any(f"{wanted}/".startswith(f"{mount['destination']}/") for mount in config["mounts"]):
+        return wanted
+    with (
+        suppress(OSError),  # crun makes one that is missing.
+        closing(os.open(config["root"]["path"], os.O_PATH)) as root,
+        closing(linux.open_in_root(root, wanted, os.O_PATH)) as folder,
+    ):
+        top, path = (os.readlink(f"/proc/self/fd/{one}") for one in (root, folder))
+        return path.removeprefix(top) or "/"
+    return wanted
 
 
 def _detach(
