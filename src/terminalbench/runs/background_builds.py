@@ -73,7 +73,7 @@ class BackgroundBuilds:
         return True
 
     async def _prepare(self, task: Task) -> None:
-        with suppress(Exception):  # Its trials try again, and record what goes wrong.
+        with suppress(Exception):  # Its trials meet the same failure, and record it.
             refuse_edited_task(task)  # Or the image would be kept under the old files' digest.
             for environment in environments(task):
                 async with timers.timeout(environment.start_timeout):

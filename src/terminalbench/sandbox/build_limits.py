@@ -2,27 +2,28 @@
 
 import asyncio
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Container
 from contextlib import asynccontextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
 
 from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.images import build_failure
-from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB
+from terminalbench.sandbox.limits import DEFAULT_MEMORY_MB, grant_limits
 from terminalbench.sandbox.protocol import Limits
 from terminalbench.sandbox.storage import StorageGuard
+from terminalbench.tasks.task import Resources
 
 _STORAGE_MB = 51200
 _LEAST_MB = 64
 _VARIABLES = {"memory": "TBENCH_BUILD_MEMORY_MB", "storage": "TBENCH_BUILD_STORAGE_MB"}
 
 
-def build_limits(usual: Limits, machine_mb: int) -> Limits:
-    """`usual` are those of a sandbox that declares none. As in Docker, a task's do not count."""
+def build_limits(controllers: Container[str], machine_mb: int) -> Limits:
+    """`controllers` are the usable ones. As in Docker, a task's own resources do not count."""
     memory = _chosen("memory", max(machine_mb // 2, DEFAULT_MEMORY_MB))
     storage = _chosen("storage", _STORAGE_MB)
-    return replace(usual, memory_mb=usual.memory_mb and memory, storage_mb=storage)
+    return grant_limits(Resources(memory_mb=memory, storage_mb=storage), controllers=controllers)
 
 
 def over_limit(limits: Limits, name: Literal["memory", "storage", "processes"]) -> str:

@@ -11,6 +11,7 @@ from dataclasses import replace
 
 from terminalbench.sandbox.launch import HOSTNAME
 from terminalbench.tasks.dockerfile import Dockerfile, Instruction, Stage
+from terminalbench.tasks.dockerfile_words import is_pattern
 
 EMPTY = "tbench-empty"
 """The name of a build context, or of a stage, that has nothing to copy."""
@@ -132,7 +133,7 @@ def _repaired(text: str, output: str) -> str | None:
         if step.keyword not in _COPIES or step.line.split() != failed:
             return (step,)
         *sources, destination = step.words
-        if _NO_MATCH.search(said) and all(map(_is_pattern, sources)):
+        if _NO_MATCH.search(said) and all(map(is_pattern, sources)):
             return ()
         if "destination must be a directory and end with" in said and destination[-1:] != "/":
             return (step.with_destination(f"{destination}/"),)
@@ -205,7 +206,7 @@ def _makes_workdir(later: Sequence[Instruction], user: str) -> bool:
     """Whether the next layer gets the working directory anyway, with the right owner."""
     for step in later:
         if step.keyword in _COPIES:
-            return user in _ROOT and not step.flags and not any(map(_is_pattern, step.words))
+            return user in _ROOT and not step.flags and not any(map(is_pattern, step.words))
         if step.keyword in ("RUN", "USER", "WORKDIR"):
             return step.keyword == "RUN"
     return False
@@ -242,7 +243,3 @@ def _in_quotes(word: str) -> str:
 
 def _unquoted(word: str) -> str:
     return re.sub("[\"']", "", word)
-
-
-def _is_pattern(path: str) -> bool:
-    return bool(re.search(r"[*?[]", path))

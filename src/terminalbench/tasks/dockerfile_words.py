@@ -21,6 +21,10 @@ def split_words(text: str) -> list[str]:
     return _WORD.findall(text)
 
 
+def is_pattern(path: str) -> bool:
+    return any(mark in path for mark in "*?[")
+
+
 def assignments(text: str) -> list[tuple[str, str]]:
     """The names and values of an ENV or a LABEL, as they are written."""
     words = split_words(text)

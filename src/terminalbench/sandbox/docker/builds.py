@@ -27,7 +27,6 @@ from terminalbench.sandbox.docker.platforms import parse_platform
 from terminalbench.sandbox.docker.routing import Routing
 from terminalbench.sandbox.image_identity import RECIPE, Config, identity_of, recipe_label
 from terminalbench.sandbox.image_names import BUILT, full_name
-from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.network.admission import Admission
 from terminalbench.sandbox.network.builds import advice, build_policy
 from terminalbench.sandbox.protocol import Limits
@@ -36,7 +35,7 @@ from terminalbench.sandbox.storage import StorageGuard
 from terminalbench.tasks.dockerfile import Dockerfile, platform_arguments
 from terminalbench.tasks.dockerfile_words import expand_if_readable
 from terminalbench.tasks.network import NetworkPolicy
-from terminalbench.tasks.task import Build, Resources
+from terminalbench.tasks.task import Build
 from terminalbench.tasks.tree import Entry, Tree
 
 if TYPE_CHECKING:
@@ -143,8 +142,7 @@ class ImageBuilder:
             self._require_consent()
             await attempt(text, None, labels)
             return
-        usual = grant_limits(Resources(), controllers=engine.controllers)
-        limits = build_limits(usual, engine.info["MemTotal"] >> 20)
+        limits = build_limits(engine.controllers, engine.info["MemTotal"] >> 20)
         async with AsyncExitStack() as stack:
             if downloads:
                 stack.push_async_callback(lambda: uninterrupted(engine.remove(f"images/{holder}")))

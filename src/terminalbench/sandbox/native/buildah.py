@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from terminalbench.core import programs
-from terminalbench.core.aio import Once, uninterrupted
+from terminalbench.core.aio import Once
 from terminalbench.core.publish import publish
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.native import children, crun
@@ -111,20 +111,7 @@ class Buildah:
             stdout(data)
             everything(data)
 
-        pipes = Pipes(both, everything)
-        pipes.close_input()
-        started = start(descriptors=pipes.child_ends)
-        pipes.handed_over()
-        try:
-            code = await supervisor.call(children.wait, await uninterrupted(started))
-            pipes.drain()
-        except asyncio.CancelledError:
-            if not started.exception():
-                await uninterrupted(_stop(supervisor, started.result()))
-            raise
-        finally:
-            pipes.close()
-        if code:
+        if await supervisor.run(start, Pipes(both, everything), partial(_stop, supervisor)):
             raise BuildahError("\n".join(everything.text().strip().splitlines()[-20:]))
         return stdout.text().strip()
 

@@ -148,7 +148,7 @@ class NativeImages:
             else:
                 await self._copy("push", name, f"docker-archive:{archive}")
         except (BuildahError, OSError) as error:
-            raise _fault(Party.SANDBOX, f"The image {name} could not be saved", error) from None
+            raise _fault(f"The image {name} could not be saved", error) from None
 
     async def push(self, build: Build, name: str) -> None:
         await self.get(build)
@@ -161,7 +161,7 @@ class NativeImages:
             async with self._logins(full_name(name)) as logins:
                 await self._copy("push", *logins, known, f"docker://{full_name(name)}")
         except BuildahError as error:
-            raise _fault(Party.SANDBOX, f"The image {name} could not be pushed", error) from None
+            raise _fault(f"The image {name} could not be pushed", error) from None
 
     async def listing(self) -> list[Listing]:
         listed = (*await self._listed_by_buildah(), *self._index.own_listings())
@@ -250,7 +250,7 @@ class NativeImages:
             async with self._logins(name) as logins:
                 await self._copy("pull", *logins, "--policy=missing", f"docker://{name}")
         except BuildahError as error:
-            raise _fault(Party.SANDBOX, f"The image {name} could not be pulled", error) from None
+            raise _fault(f"The image {name} could not be pulled", error) from None
 
     async def _build(self, name: str, build: Build, policy: NetworkPolicy) -> Image:
         from terminalbench.sandbox.builders import used_images
@@ -392,7 +392,7 @@ class NativeImages:
             described = json.loads(await self._buildah("inspect", "--type=image", name))
             links = _layer_links(self._directory / "storage", described["FromImageID"])
         except (BuildahError, OSError, LookupError) as error:
-            raise _fault(Party.SANDBOX, f"The image {name} could not be opened", error) from None
+            raise _fault(f"The image {name} could not be opened", error) from None
         _require_runnable(name, described["OCIv1"])
         oci, docker = described["OCIv1"], described["Docker"].get("config") or {}
         config = oci["config"] | {key: docker.get(key) for key in _NOT_IN_OCI}
@@ -451,5 +451,5 @@ def _require_runnable(name: str, described: dict[str, Any]) -> None:
         )
 
 
-def _fault(party: Party, what: str, error: Exception) -> Fault:
-    return Fault(party, f"{what}:\n{error}")
+def _fault(what: str, error: Exception) -> Fault:
+    return Fault(Party.SANDBOX, f"{what}:\n{error}")

@@ -2,14 +2,16 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, TypeVar
 
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
-from terminalbench.sandbox.native import wire
+from terminalbench.sandbox.native import children, wire
+from terminalbench.sandbox.native.children import Child
 from terminalbench.sandbox.native.identity import Identity
 from terminalbench.sandbox.native.supervisor_launch import launch
+from terminalbench.sandbox.pipes import Pipes
 
 T = TypeVar("T")
 
@@ -49,6 +51,31 @@ class Supervisor:
         except OSError:
             self._disconnect()
         return result
+
+    async def run(
+        self,
+        start: Callable[..., asyncio.Future[Any]],
+        pipes: Pipes,
+        stop: Callable[[Child], Awaitable[object]],
+    ) -> int | None:
+        """Run a child with no input to its end. Gives its exit code, or None if it did not start.
+
+        `start` is a `call` that lacks its `descriptors`. `stop` ends the child if we are cancelled.
+        """
+        pipes.close_input()
+        started = start(descriptors=pipes.child_ends)
+        pipes.handed_over()
+        try:
+            child = await uninterrupted(started)
+            code = await self.call(children.wait, child) if child else None
+            pipes.drain()
+            return code
+        except asyncio.CancelledError:
+            if not started.exception() and (child := started.result()):
+                await uninterrupted(stop(child))
+            raise
+        finally:
+            pipes.close()
 
     async def close(self) -> None:
         self._disconnect()

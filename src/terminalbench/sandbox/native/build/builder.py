@@ -159,21 +159,9 @@ class Builder:
             network=isolation.network,
         )
         runtime = group.joined([str(machine.crun), *crun.options(str(supervisor.directory))])
-        args = (runtime, config, "devices" in group.folders)
+        start = partial(supervisor.call, draft.start, runtime, config, "devices" in group.folders)
         pipes = Pipes(output := BoundedOutput(2**16), None)
-        pipes.close_input()
-        started = supervisor.call(draft.start, *args, descriptors=pipes.child_ends)
-        pipes.handed_over()
-        try:
-            child = await uninterrupted(started)
-            code = await supervisor.call(children.wait, child) if child else None
-            pipes.drain()
-        except asyncio.CancelledError:
-            if not started.exception() and (child := started.result()):
-                await uninterrupted(supervisor.call(children.end, child))
-            raise
-        finally:
-            pipes.close()
+        code = await supervisor.run(start, pipes, partial(supervisor.call, children.end))
         isolation.refuse_kills()
         said = "\n".join(output.text().strip().splitlines()[-_LINES_SHOWN:])
         # crun has one exit code for every failure, and only these two would come again.

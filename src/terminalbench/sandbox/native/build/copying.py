@@ -13,7 +13,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from terminalbench.sandbox.native.build.steps import Copy, is_pattern, matches
+from terminalbench.sandbox.native.build.steps import Copy, matches
+from terminalbench.tasks.dockerfile_words import is_pattern
 
 Owner = tuple[int, int]
 

@@ -32,7 +32,6 @@ _MOUNT_POINTS = Tree(
         *(Entry(path, b"") for path in _NETWORK_FILES),
     )
 )
-_MAX_ACCOUNT_FILE = 10 * 2**20
 _OF_THE_MACHINE = (errno.ENOSPC, errno.EDQUOT, errno.EIO, errno.ENOMEM, errno.EMFILE, errno.ENFILE)
 
 
@@ -80,7 +79,7 @@ class Draft:
     def prepare(self, step: Run, system_files: Tree) -> tuple[User, str, dict[str, str]]:
         """Gives the command's user, its working directory, and its mounts by where it sees them."""
         try:
-            user = resolve_user(step.user, self._read("/etc/passwd"), self._read("/etc/group"))
+            user = resolve_user(step.user, *rootfs.account_files(self._root))
         except LookupError as error:
             raise StepError(str(error)) from None
         with _explained(self._root):
@@ -163,22 +162,19 @@ class Draft:
         if not wanted:
             return None
         user, _, group = wanted.partition(":")
+        passwd, groups = rootfs.account_files(self._root)
         uid = gid = 0
         if user.isdecimal():
             uid = gid = int(user)
         elif user != "root":
             with suppress(LookupError):
-                account = resolve_user(user, self._read("/etc/passwd"), "")
+                account = resolve_user(user, passwd, "")
                 uid, gid = account.uid, account.gid
         if group:
             with suppress(LookupError):
-                known = "root:x:0:" if group == "root" else self._read("/etc/group")
+                known = "root:x:0:" if group == "root" else groups
                 gid = resolve_user(f"0:{group}", "", known).gid
         return uid, gid
-
-    def _read(self, path: str) -> str:
-        found = rootfs.download(self._root, path, _MAX_ACCOUNT_FILE)
-        return found.text() if found else ""
 
 
 def remove_store(store: str) -> None:

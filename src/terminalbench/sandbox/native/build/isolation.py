@@ -10,7 +10,6 @@ from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
 from terminalbench.sandbox.build_limits import build_limits, over_limit
 from terminalbench.sandbox.images import build_failure
-from terminalbench.sandbox.limits import grant_limits
 from terminalbench.sandbox.native import crun, network, workspace
 from terminalbench.sandbox.native.cgroups import Group, remove_groups
 from terminalbench.sandbox.native.identity import ONE_USER_FIX
@@ -19,7 +18,6 @@ from terminalbench.sandbox.native.sandbox import Shared
 from terminalbench.sandbox.network.builds import advice
 from terminalbench.sandbox.storage import StorageGuard
 from terminalbench.tasks.network import NetworkPolicy
-from terminalbench.tasks.task import Resources
 
 
 @dataclass(frozen=True)
@@ -47,9 +45,8 @@ async def isolated(
     """`obstacle` is why it can have no network. A failure within gets its likely causes added."""
     supervisor, machine = shared.supervisor, shared.machine
     name = f"{workspace.prefix(str(supervisor.directory))}build-{os.urandom(6).hex()}"
-    usual = grant_limits(Resources(), controllers=machine.cgroups.parents)
     machine_mb = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
-    group = Group(machine.cgroups, name, build_limits(usual, machine_mb))
+    group = Group(machine.cgroups, name, build_limits(machine.cgroups.parents, machine_mb))
     handle = NetworkHandle(supervisor, shared.uplink, name)
     made = asyncio.gather(
         supervisor.call(network.make_namespace),

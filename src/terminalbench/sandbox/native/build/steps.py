@@ -59,10 +59,6 @@ class Copy(Step):
     """In octal, in symbols, or empty."""
 
 
-def is_pattern(name: str) -> bool:
-    return any(mark in name for mark in "*?[")
-
-
 def matches(name: str, pattern: str) -> bool:
     """Whether one part of a path fits one part of a pattern, by Go's rules."""
     return fnmatchcase(name, pattern.replace("[^", "[!"))
