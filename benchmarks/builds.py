@@ -159,7 +159,8 @@ def forget_builds():
 
 
 def megabytes(folder):
-    return int(call("du", "-sxk", folder).stdout.split()[0]) * 1024 / 1e6
+    # Docker may still be removing a step's folder, of which `du` complains.
+    return int(call("du", "-sxk", folder, check=False).stdout.split()[0]) * 1024 / 1e6
 
 
 def cpu_seconds():
@@ -188,6 +189,8 @@ def compare(title, tasks, builders, rounds):
             if number != 1:  # Our images stay for the comparison with Docker's.
                 forget_builds()
             results[name].append(last := measured(build, tasks, store))
+            if not last.built:
+                raise SystemExit(f"{name} built nothing. Check that --base suits the Dockerfiles.")
             print(f"{name}: {last.seconds:.2f} s, {last.megabytes:.1f} MB", flush=True)
             if number == 1 and len(results[name]) == rounds:
                 both = results[name][-1].built & results["Ours"][-1].built

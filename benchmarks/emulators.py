@@ -108,6 +108,9 @@ def main() -> None:
     args = parser.parse_args()
     if bool(args.vtebench) != bool(args.benchmarks):
         parser.error("--vtebench and --benchmarks go together")
+    for _, name in ROWS.values():
+        if args.benchmarks and name and not (args.benchmarks / name / "benchmark").exists():
+            parser.error(f"{args.benchmarks} lacks {name}. Use vtebench's latest source.")
     if args.inside:
         measure(args)
         return
