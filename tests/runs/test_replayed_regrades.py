@@ -99,6 +99,13 @@ def test_a_server_is_brought_back_for_the_mended_tests_and_no_call_is_repeated(m
     assert (rewards(first), model.count) == ({"a": [1, 0, 0]}, 6)
 
 
+def test_a_job_that_only_bash_runs_is_brought_back(mended):
+    job = "mkfifo /tmp/pipe; { while :; do echo served >/tmp/pipe; done; } &>/dev/null &"
+    test = reward_if('[ "$(timeout 5 head -1 /tmp/pipe)" = served ]')
+    write_task("a", test=BROKEN)
+    assert_replayed(mended("tools", does(job), lambda: write_task("a", solve=job, test=test)))
+
+
 @pytest.mark.slow
 def test_an_attempt_whose_replay_differs_gets_no_second_chance(model):
     write_task("a", test=BROKEN)
@@ -166,7 +173,10 @@ def test_an_attempt_that_met_a_limit_ends_there_again(mended, ending):
             "sleep $(cat /pause)", "--agent-timeout=1", "nothing more", marks=pytest.mark.exhaustive
         ),
         pytest.param(
-            "sleep $(cat /pause) &>/dev/null &", "--k=1", "processes", marks=pytest.mark.slow
+            "if grep -q 9 /pause; then sleep 99 &>/dev/null & fi",
+            "--k=1",
+            "processes",
+            marks=pytest.mark.slow,
         ),
     ],
 )

@@ -9,6 +9,9 @@ from typing import NamedTuple
 from terminalbench.sandbox.commands import run
 from terminalbench.sandbox.protocol import MAX_COMMAND_LINE, Command, Sandbox, Tools
 
+SUBSHELL = "bash (a subshell)"
+"""This stands for a job that an agent's command left, and that has our shell's command line."""
+
 _TIMEOUT = 60
 _MAX_OUTPUT = 2**22
 _EPHEMERAL_PORTS = range(32768, 61000)
@@ -31,13 +34,17 @@ class Census:
     ports: frozenset[str]
 
 
-def not_ours(command_lines: Iterable[str], tools: Tools) -> list[str]:
-    """Each that is left of them without our scripts and the terminal, once."""
+def not_ours(command_lines: Iterable[str], tools: Tools, *, has_shell: bool) -> list[str]:
+    """Each that is left of them without our scripts and the terminal, once.
+
+    `has_shell` says whether the terminal's shell is among them.
+    """
     counts = Counter(command_lines)
-    return [line for line, count in counts.items() if count > _our_count(line, tools, count)]
+    theirs = (line for line, n in counts.items() if n > _our_count(line, tools, n, has_shell))
+    return [SUBSHELL if _is_evaluating(line, tools) else line for line in theirs]
 
 
-async def take_census(sandbox: Sandbox) -> Census:
+async def take_census(sandbox: Sandbox, *, has_shell: bool) -> Census:
     """See `scripts/census.sh`."""
     tools = sandbox.facts.tools
     command = Command(tools.script("census"), cwd="/", user="0:0")
@@ -59,13 +66,20 @@ async def take_census(sandbox: Sandbox) -> Census:
     processes, seen = [], Counter[str]()
     for pid, group, words in sorted(found):
         seen[words] += 1
-        if seen[words] > _our_count(words, tools, seen[words]):
+        if seen[words] > _our_count(words, tools, seen[words], has_shell):
             processes.append(RunningProcess(pid, words, group in serving))
     return Census(tuple(processes), frozenset(ports))
 
 
-def _our_count(command_line: str, tools: Tools, count: int) -> int:
+def _our_count(command_line: str, tools: Tools, count: int, has_shell: bool) -> int:
     if command_line.endswith(f"{tools.file('profile')} -i"):
-        return 1  # One is the terminal's shell, and the others are its background jobs.
-    ours = (tools.file("init").rpartition("/")[0], tools.program("cat")[-1], "tmux:")
-    return count if any(mark in command_line for mark in ours) else 0
+        return int(has_shell)  # The others are that shell's background jobs.
+    if _is_evaluating(command_line, tools):
+        return 0
+    ours = (tools.file("init").rpartition("/")[0], tools.program("cat")[-1])
+    return count if command_line.startswith("tmux:") or any(m in command_line for m in ours) else 0
+
+
+def _is_evaluating(command_line: str, tools: Tools) -> bool:
+    """That script is ours, but what it runs is the agent's."""
+    return command_line == " ".join(tools.script("evaluate"))

@@ -293,7 +293,10 @@ class Sandbox(Protocol):
         """A file as the image has it. None if it has none there, or one over `limit` bytes."""
 
     async def processes(self) -> list[str]:
-        """The command line of each live process, cut to `MAX_COMMAND_LINE` characters."""
+        """The command line of each live process, cut to `MAX_COMMAND_LINE` characters.
+
+        One that shows none is listed as `[name]`.
+        """
 
     async def oom_kills(self) -> int:
         """How many processes were killed for going over the memory limit."""

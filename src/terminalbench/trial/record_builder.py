@@ -78,7 +78,7 @@ class RecordBuilder:
         return any(flag.kind == flags.SWAYED for flag in self.flags)
 
     async def inspect(
-        self, sandbox: Sandbox, archive: IO[bytes], began: float, directory: Path
+        self, sandbox: Sandbox, archive: IO[bytes], began: float, directory: Path, has_shell: bool
     ) -> Changes:
         """Keep what the agent changed, before the tests change more."""
         limit, redactor = self._settings.keep_changes_mb * 2**20, self._settings.redactor
@@ -87,7 +87,7 @@ class RecordBuilder:
         if kept:
             await keep_originals(sandbox, self._task, changes.files, directory, redactor)
         alive = Counter(await sandbox.processes()) - self._processes_before
-        theirs = not_ours(alive.elements(), sandbox.facts.tools)
+        theirs = not_ours(alive.elements(), sandbox.facts.tools, has_shell=has_shell)
         counts = Counter(change.kind for change in changes.files)
         self._changes = ChangeSummary(
             *(counts["added"], counts["modified"], counts["deleted"]),

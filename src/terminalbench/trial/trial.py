@@ -219,6 +219,11 @@ class Trial:
             await self._connect_agent()
             self._leave_terminal_of(before)
 
+    @property
+    def has_shell(self) -> bool:
+        """Whether a terminal is open, and its shell still runs."""
+        return bool(self._terminal and not self._terminal.exited)
+
     async def terminal(self) -> "Terminal":
         """It opens on first use."""
         if self._terminal is None:
@@ -442,7 +447,9 @@ class Trial:
         shell = await self._shell_for_tests()
         refuse_edited_step(self.current)
         with tempfile.TemporaryFile(dir=self.directory) as archive:
-            changes = await record.inspect(sandbox, archive, self.began, self.directory)
+            changes = await record.inspect(
+                sandbox, archive, self.began, self.directory, self.has_shell
+            )
             await deadline.refuse_late_changes(changes.files, is_driven=self.trajectory.turns > 0)
             is_whole = changes.archived and not self.task.environment.compose
             files = partial(ChangedFiles.of, changes, archive, self.began) if is_whole else None
@@ -460,7 +467,7 @@ class Trial:
     def _work(self, shell: dict[str, str]) -> Work:
         has_agent = not (self.is_reference or self.settings.for_person)
         trajectory = self.for_tests.file(self.current.verifier.trajectory, has_agent=has_agent)
-        return Work(self.sandbox, shell=shell, trajectory=trajectory)
+        return Work(self.sandbox, shell=shell, trajectory=trajectory, has_shell=self.has_shell)
 
     def _tests(self) -> StepTests:
         return StepTests(self.task, self._number, self.backend, self.settings)

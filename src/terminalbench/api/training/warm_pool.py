@@ -174,7 +174,8 @@ class WarmPool:
                 if sandbox.facts.starts_service or trial.current.setup:
                     lines, idle = await sandbox.processes(), {*map(" ".join, KEEP_ALIVE)}
                     rollout.keep_alive.update(line for line in lines if line in idle)
-                    rollout.began_alone = idle.issuperset(not_ours(lines, sandbox.facts.tools))
+                    others = not_ours(lines, sandbox.facts.tools, has_shell=trial.has_shell)
+                    rollout.began_alone = idle.issuperset(others)
                 rollout.began_alone &= not task.environment.compose
         except BaseException as error:
             await rollout.close()

@@ -49,7 +49,7 @@ class _Restorer:
 
 async def _entrypoint_has_state(sandbox: Sandbox) -> bool:
     """A new entrypoint may make other files, and its servers know nothing of the agent."""
-    running = not_ours(await sandbox.processes(), sandbox.facts.tools)
+    running = not_ours(await sandbox.processes(), sandbox.facts.tools, has_shell=False)
     if not isinstance(sandbox, TracksEntrypoint) or set(running) - {*map(" ".join, KEEP_ALIVE)}:
         return True
     with tempfile.TemporaryFile() as unused:

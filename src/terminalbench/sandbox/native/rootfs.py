@@ -25,7 +25,6 @@ from terminalbench.sandbox.native import children, linux, views
 from terminalbench.sandbox.native.cgroups import remove_groups
 from terminalbench.sandbox.native.layer_walk import walk_layers
 from terminalbench.sandbox.protocol import (
-    MAX_COMMAND_LINE,
     SHARED_MEMORY,
     Changes,
     Download,
@@ -236,16 +235,6 @@ def account_files(root: str) -> list[str]:
 def original(layers: Sequence[str], path: str, limit: int) -> bytes | None:
     found = next(filter(None, (download(layer, path, limit) for layer in layers)), None)
     return found.whole_file() if found else None
-
-
-def command_lines(root: str) -> list[str]:
-    lines = []
-    for pid in filter(str.isdigit, os.listdir(f"{root}/proc")):
-        # Not cmdline's whole length: a process decides that itself.
-        with suppress(OSError), open(f"{root}/proc/{pid}/cmdline", "rb") as file:
-            words = file.read(MAX_COMMAND_LINE).decode(errors="replace").split("\0")
-            lines.append(" ".join(words).strip())
-    return list(filter(None, lines))
 
 
 def load(root: str, usage_files: Sequence[str]) -> Load:

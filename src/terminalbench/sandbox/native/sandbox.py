@@ -15,7 +15,7 @@ from terminalbench.core.errors import Fault, LimitExceeded, Party
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.launch import PINNED_FOLDERS, placed_files, plan_launch
 from terminalbench.sandbox.limits import cores_here, grant_limits
-from terminalbench.sandbox.native import children, crun, oci, rootfs
+from terminalbench.sandbox.native import children, crun, oci, process_list, rootfs
 from terminalbench.sandbox.native.cdi import NO_EDITS, Edits
 from terminalbench.sandbox.native.cgroups import Group
 from terminalbench.sandbox.native.children import KILLED, Child
@@ -209,7 +209,7 @@ class NativeSandbox:
         return await self._supervisor.call(rootfs.original, self._image.layers, path, limit)
 
     async def processes(self) -> list[str]:
-        return await self._in_root(rootfs.command_lines)
+        return await self._in_root(process_list.command_lines)
 
     async def oom_kills(self) -> int:
         return sum(group.oom_kills() for group in self._groups)

@@ -146,15 +146,39 @@ archive() {
     return "${PIPESTATUS[1]}"
 }
 
-# processes LENGTH: the start of each command line, ended by a null.
+# processes LENGTH: the start of each command line, ended by a null. It does what
+# native/process_list.py does, which gives the reasons.
 processes() {
-    local path word line
-    for path in /proc/[0-9]*/cmdline; do
-        line=
-        while ((${#line} < $1)) && { IFS= read -rd '' -n "$1" word || [[ $word ]]; }; do
-            line+="$word "
-        done <"$path"
-        printf '%s\0' "${line:0:$1}"
+    local path word line stat fields look again=1 waits= last=49
+    local -A listed
+    for ((look = 0; again && look <= last; look++)); do
+        [[ $waits ]] && read -rt 0.005 <> <(:) # Never readable: a pause that needs no program.
+        again=0 waits=
+        for path in /proc/[0-9]*; do
+            [[ ${listed[$path]} ]] && continue
+            line= stat=
+            while ((${#line} < $1)) && { IFS= read -rd '' -n "$1" word || [[ $word ]]; }; do
+                line+="$word "
+                word=
+            done <"$path/cmdline"
+            if [[ ! ${line// /} ]]; then
+                again=1
+                read -rd '' stat <"$path/stat"
+                fields=(${stat##*) }) stat=${stat#*(}
+                if [[ $stat ]] && ((!(fields[6] & 0x200000))); then
+                    if [[ ${fields[0]} == [ZX] ]] || ((fields[6] & 4)); then
+                        ((fields[17] > 1)) && line=[${stat%) *}]
+                    elif [[ $line ]] || ((look == last)); then
+                        line=[${stat%) *}]
+                    else
+                        waits=1
+                        continue
+                    fi
+                fi
+            fi
+            listed[$path]=1
+            printf '%s\0' "${line:0:$1}"
+        done
     done
 }
 

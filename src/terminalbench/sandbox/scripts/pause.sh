@@ -1,5 +1,4 @@
-# pause.sh: stop the sandbox's processes until our input closes. The scripts that carry our own
-# commands and output go on.
+# pause.sh: stop the sandbox's processes until our input closes. Our own scripts and programs go on.
 #
 # Parents are stopped first and continued last, or a shell would move on from its stopped job.
 kit=${0%/*/*}
@@ -16,20 +15,33 @@ is_services() {
     done <"/proc/$1/status"
 }
 
+# is_ours PID: it sets `words` too. For the names in them, see `alias` in protocol.py.
+is_ours() {
+    words=()
+    mapfile -d '' words <"/proc/$1/cmdline"
+    [[ ${words[0]} == "$kit/l1b/ld.so" ]] || return
+    # Our bash also runs the agent's commands: in evaluate.sh, and as a terminal's shell.
+    [[ ${words[3]} != "$kit"/b1n/@(b2h|bash) ]] ||
+        [[ ${words[4]} == -p && ${words[5]} == "$kit"/@(s5s|scripts)/!(e6e) ]]
+}
+
 pause() {
     [[ ${seen[$1]} || ! ${state[$1]} ]] && return
     seen[$1]=1 found=1
     pause "${parent[$1]}"
     [[ $seal ]] && is_services "$1" && return
-    local words # For the names in them, see `alias` in protocol.py.
-    mapfile -d '' words <"/proc/$1/cmdline"
-    if [[ ${words[0]} == "$kit/l1b/ld.so" ]]; then
-        [[ ${words[3]} == "$kit"/b1n/@(cat|perl|t2x) ]] && return
-        [[ ${words[4]} == -p && ${words[5]} == "$kit"/@(s5s|scripts)/* ]] && return
-    fi
+    local words
+    is_ours "$1" && return
     # An agent's own tmux is stopped, since it would continue the shells of its panes.
     [[ ${words[0]} == tmux:* || ${state[$1]} == [Tt] ]] && return
-    kill -STOP "$1" && order+=("$1") && [[ " ${parent[*]} " == *" $1 "* ]] && await_stop "$1"
+    kill -STOP "$1" || return
+    order+=("$1")
+    if ((!${#words[@]})); then # It was in an exec, and shows only after that whose it is.
+        await_stop "$1"
+        is_ours "$1" && kill -CONT "$1"
+    elif [[ " ${parent[*]} " == *" $1 "* ]]; then
+        await_stop "$1"
+    fi
 }
 
 # await_stop PID: a signal takes effect only once the process runs, and it may see its child first.

@@ -202,7 +202,7 @@ async def _has_live_state(work: Work) -> bool:
     """A copy would lack its servers, and its entrypoint could make other files."""
     sandbox = work.sandbox
     return sandbox.facts.starts_service or bool(
-        not_ours(await sandbox.processes(), sandbox.facts.tools)
+        not_ours(await sandbox.processes(), sandbox.facts.tools, has_shell=work.has_shell)
     )
 
 

@@ -61,6 +61,8 @@ class Work:
     is_disposable: bool = False
     """Nothing else will use this sandbox."""
     trajectory: TrajectoryFile | None = None
+    has_shell: bool = False
+    """A terminal's shell runs in the sandbox."""
 
 
 class StepTests:

@@ -49,7 +49,7 @@ async def capture(rollout: Rollout, seconds: float) -> Snapshot:
         raise ForkError(f"something runs in it, and {trial.backend.name} cannot check a replay")
     if trial.cast.is_full:
         raise ForkError("something runs in it, and it has printed too much to check a replay")
-    census, actions = await take_census(sandbox), rollout.actions
+    census, actions = await take_census(sandbox, has_shell=trial.has_shell), rollout.actions
     files, changes = await read_changes(trial)
     first = rollout.quiet_point.actions if rollout.quiet_point else 0
     if rollout.began_alone and is_shell_known:
@@ -94,8 +94,9 @@ async def read_changes(trial: Trial) -> tuple[ChangedFiles, tuple[Change, ...]]:
 
 def _is_shell_alone(rollout: Rollout, command_lines: Sequence[str]) -> bool:
     """Whether nothing runs beside it but what a new sandbox has too, and that holds no state."""
-    running, tools = Counter(command_lines), rollout.trial.sandbox.facts.tools
-    others = not_ours((running - rollout.keep_alive).elements(), tools)
+    running, trial = Counter(command_lines), rollout.trial
+    more = (running - rollout.keep_alive).elements()
+    others = not_ours(more, trial.sandbox.facts.tools, has_shell=trial.has_shell)
     return rollout.began_alone and running >= rollout.keep_alive and not others
 
 

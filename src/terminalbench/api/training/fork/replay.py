@@ -122,7 +122,7 @@ class Replay:
         rewards = [result.verdict.rewards for result in self._trial.progress(0).results]
         if rewards != [result.verdict.rewards for result in snapshot.progress.results]:
             raise ForkError("in a replay, an earlier step had another reward")
-        census = await take_census(sandbox)
+        census = await take_census(sandbox, has_shell=self._trial.has_shell)
         pids = ([one.pid for one in wanted.processes], [one.pid for one in census.processes])
         theirs, ours = (
             Counter([*(blurred(one.command_line) for one in side.processes), *side.ports])
