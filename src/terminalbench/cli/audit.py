@@ -10,8 +10,8 @@ from terminalbench.cli.flags import add_settings, given_settings
 from terminalbench.cli.resume import add_run_arguments
 from terminalbench.core import console
 from terminalbench.core.errors import UsageError, first_few
+from terminalbench.core.json_type import Json
 from terminalbench.core.redaction import Redactor
-from terminalbench.reports.values import Json
 from terminalbench.runs.config import make_config
 
 if TYPE_CHECKING:

@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Sequence
 
 from terminalbench.core.console import print_columns
+from terminalbench.core.json_type import Json
 from terminalbench.reports.numbers import dollars
 from terminalbench.runs.executors import local_concurrency
 from terminalbench.runs.forecast import likely_cost, work_left
 from terminalbench.runs.launch import CheckedRun, checked_series
-from terminalbench.runs.records import Json, add_costs
+from terminalbench.runs.records import add_costs
 from terminalbench.runs.series import PlannedRun, subject
 from terminalbench.runs.setup import RunSetup
 from terminalbench.tasks.task import Task

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.json_type import Json
 from terminalbench.core.publish import publish
 from terminalbench.reports.agent.build import CONTROLS, serialise
 from terminalbench.reports.agent.summary import summary
@@ -14,7 +15,7 @@ from terminalbench.reports.importers.folder import import_folder
 from terminalbench.reports.numbers import percent
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.validation import load_report
-from terminalbench.reports.values import Json, is_known, printable
+from terminalbench.reports.values import is_known, printable
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from terminalbench.cli.results import score_lines, why
 from terminalbench.core.console import harmless, one_line
 from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.json_type import Json
 from terminalbench.reports.numbers import count, percent_range
 from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import overview
-from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.grading import without_escapes

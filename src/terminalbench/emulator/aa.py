@@ -10,6 +10,7 @@ from random import Random
 from statistics import median
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.decision import EXIT_CODES
 from terminalbench.reports.document import Block, Heading, Paragraph, Table
@@ -18,7 +19,6 @@ from terminalbench.reports.emulator.rows import row_name, rows_by_identity, with
 from terminalbench.reports.explain import explain_decision
 from terminalbench.reports.numbers import NOTHING, number
 from terminalbench.reports.validation import gate
-from terminalbench.reports.values import Json
 
 log = logging.getLogger(__name__)
 

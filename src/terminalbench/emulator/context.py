@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Self, TypeVar
 
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.errors import Skip
 from terminalbench.emulator.noise import RestMeter, is_precise
 from terminalbench.emulator.payloads import LINES
@@ -17,7 +18,6 @@ from terminalbench.emulator.tty import Size, Tty
 from terminalbench.emulator.workloads import Workload
 from terminalbench.reports.emulator.build import result_row
 from terminalbench.reports.emulator.samples import SampleSummary, summarise
-from terminalbench.reports.values import Json
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")

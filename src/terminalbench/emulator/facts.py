@@ -10,11 +10,12 @@ import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.subprocesses import tool_output
 from terminalbench.emulator.terminal_process import TerminalProcess
 from terminalbench.reports.emulator.gate import OVERRIDES
 from terminalbench.reports.emulator.rules import REFRESH, facts_agree, is_trimmed_line
-from terminalbench.reports.values import Json, fact, is_known, known, unknown
+from terminalbench.reports.values import fact, is_known, known, unknown
 
 _EXAMPLES = {
     "terminal": "xterm",

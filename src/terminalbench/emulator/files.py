@@ -11,12 +11,12 @@ from itertools import count
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.core.publish import publish
 from terminalbench.emulator.errors import SuiteError
 from terminalbench.reports.diagnostics import InvalidReport
 from terminalbench.reports.explain import explain_invalid
 from terminalbench.reports.validation import is_agent_report, load_report
-from terminalbench.reports.values import Json
 
 log = logging.getLogger(__name__)
 

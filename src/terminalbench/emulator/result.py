@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 from functools import reduce
 from statistics import fmean
 
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.context import MeasuredRow
 from terminalbench.emulator.noise import FEWEST_FOR_AN_INTERVAL, PRECISION, relative_margin
 from terminalbench.emulator.scenarios import ceiling, parsed, render
 from terminalbench.emulator.settings import EXTENSION, SuiteSettings
 from terminalbench.reports.emulator.build import emulator_report
 from terminalbench.reports.profiles import profiles
-from terminalbench.reports.values import Json
 
 _LAUNCHES_AGREE = 0.15
 

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from terminalbench.core.aio import try_lock
+from terminalbench.core.json_type import Json
 from terminalbench.emulator import facts, workloads
 from terminalbench.emulator.context import ScenarioContext
 from terminalbench.emulator.errors import Skip, SuiteError
@@ -18,7 +19,7 @@ from terminalbench.emulator.terminal_process import find_terminal_process
 from terminalbench.emulator.tty import Tty, controlling_terminal
 from terminalbench.reports.emulator.rules import SYNC
 from terminalbench.reports.envelope import now
-from terminalbench.reports.values import Json, is_known, known, unknown
+from terminalbench.reports.values import is_known, known, unknown
 
 log = logging.getLogger(__name__)
 

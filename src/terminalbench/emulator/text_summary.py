@@ -2,12 +2,13 @@
 
 import textwrap
 
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.facts import how_to_declare
 from terminalbench.emulator.noise import relative_margin
 from terminalbench.emulator.settings import EXTENSION
 from terminalbench.reports.emulator.rows import row_name
 from terminalbench.reports.numbers import number
-from terminalbench.reports.values import Json, is_number, is_text, printable
+from terminalbench.reports.values import is_number, is_text, printable
 
 _HEAD = ("", "median", "±95%", "p95", "runs", "kind")
 _ALIGNMENT = "<>>>><"

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from statistics import median
 
+from terminalbench.core.json_type import Json
 from terminalbench.emulator.files import made_at
 from terminalbench.reports.decision import Decision, Reason
 from terminalbench.reports.document import Block, Bullets, Cell, Heading, Paragraph, Table
@@ -12,7 +13,6 @@ from terminalbench.reports.emulator.regression import MIN_POINTS
 from terminalbench.reports.emulator.rows import is_higher_better, row_name, rows_by_identity
 from terminalbench.reports.numbers import count, number
 from terminalbench.reports.validation import gate
-from terminalbench.reports.values import Json
 
 _BARS = "▁▂▃▄▅▆▇█"
 _MOST_BARS = 30

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.failures import Cause, Failure
-from terminalbench.models.model import Json
 from terminalbench.models.wire.dialect import arguments_of, read_call
 
 _SHORTEST_LIMIT = 2000

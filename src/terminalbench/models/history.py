@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 from pydantic_core import to_json
 
-from terminalbench.models.model import Json, Message
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Message
 
 _SHORTEST = 12
 """Fewer messages are not worth it."""

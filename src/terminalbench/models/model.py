@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.usage import Usage
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

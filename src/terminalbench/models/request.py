@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.failures import Cause, Failure
-from terminalbench.models.model import Json, Message, Prompt, Reply
+from terminalbench.models.model import Message, Prompt, Reply
 from terminalbench.models.providers import ApiProtocol
 from terminalbench.models.settings import ModelParams
 from terminalbench.models.wire import DIALECTS

@@ -12,12 +12,13 @@ from typing import Protocol
 
 from pydantic_core import to_json
 
+from terminalbench.core.json_type import Json
 from terminalbench.core.timers import running_time
 from terminalbench.models.adjustments import Adjustment, adjustment_for
 from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.history import EncodedHistory
-from terminalbench.models.model import ContextOverflow, Json, Message, Prompt, Reply, Tool
+from terminalbench.models.model import ContextOverflow, Message, Prompt, Reply, Tool
 from terminalbench.models.providers import ApiProtocol
 from terminalbench.models.receiving import Reception
 from terminalbench.models.request import PLAIN, Request

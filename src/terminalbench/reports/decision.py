@@ -4,7 +4,8 @@ import json
 from typing import NamedTuple
 
 from terminalbench.core.errors import first_few
-from terminalbench.reports.values import Json, shorten
+from terminalbench.core.json_type import Json
+from terminalbench.reports.values import shorten
 
 EXIT_CODES = {"COMPARABLE": 0, "NOT_COMPARABLE": 7, "UNDETERMINED": 8}
 

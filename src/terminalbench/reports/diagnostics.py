@@ -3,7 +3,8 @@
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
-from terminalbench.reports.values import Json, is_number, shorten
+from terminalbench.core.json_type import Json
+from terminalbench.reports.values import is_number, shorten
 
 MAX_DIAGNOSTICS = 100
 

@@ -5,9 +5,10 @@ import time
 from collections.abc import Sequence
 
 from terminalbench import __version__
+from terminalbench.core.json_type import Json
 from terminalbench.reports.diagnostics import Constraint, Findings, child
 from terminalbench.reports.profiles import CLAIM_FIELDS, METHOD_FIELDS, Profile, profiles
-from terminalbench.reports.values import Json, is_boolean, is_positive, is_text, known
+from terminalbench.reports.values import is_boolean, is_positive, is_text, known
 
 EMULATOR_SCHEMA = "urn:tbench:schema:report:v1"
 AGENT_SCHEMA = "urn:tbench:schema:agent-report:v1"

@@ -10,7 +10,7 @@ import re
 from functools import cache
 from typing import NamedTuple
 
-from terminalbench.reports.values import Json
+from terminalbench.core.json_type import Json
 
 CLAIM_FIELDS = ("classification", "scope", "observed_boundary", "limitations", "excluded_claims")
 METHOD_FIELDS = ("method_id", "method_version", "unit", "direction")

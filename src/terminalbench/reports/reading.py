@@ -5,8 +5,8 @@ import os
 from contextlib import suppress
 from typing import Any, NoReturn
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.diagnostics import Diagnostic, InvalidReport, bounded
-from terminalbench.reports.values import Json
 
 MAX_BYTES = 128 * 2**20
 MAX_DEPTH = 128

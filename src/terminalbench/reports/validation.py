@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import gate as agent_gate
 from terminalbench.reports.agent import rules as agent_rules
 from terminalbench.reports.decision import Decision, Reason, mismatch
@@ -11,7 +12,6 @@ from terminalbench.reports.emulator import gate as emulator_gate
 from terminalbench.reports.emulator import rules as emulator_rules
 from terminalbench.reports.envelope import AGENT_SCHEMA
 from terminalbench.reports.reading import locate, read_json
-from terminalbench.reports.values import Json
 
 
 def is_agent_report(report: object) -> bool:

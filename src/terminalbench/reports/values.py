@@ -3,9 +3,9 @@
 Parsed JSON is looser than the protocol: Python takes `true` for 1, and `1e309` for a number.
 """
 
-from typing import Any, TypeGuard
+from typing import TypeGuard
 
-Json = dict[str, Any]
+from terminalbench.core.json_type import Json
 
 
 def is_text(value: object) -> TypeGuard[str]:

@@ -4,9 +4,10 @@ import json
 from collections.abc import Iterator
 
 from terminalbench.core.disk_list import DiskList
+from terminalbench.core.json_type import Json
 from terminalbench.core.publish import publish
 from terminalbench.runs.plan import PlannedTask
-from terminalbench.runs.records import Json, Try, last_finished
+from terminalbench.runs.records import Try, last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.record import blame_json
 

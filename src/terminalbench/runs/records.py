@@ -7,9 +7,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.core.publish import publish
 from terminalbench.core.redaction import Redactor
 from terminalbench.trial.log import read_events
@@ -24,8 +24,6 @@ _TRAJECTORY = "trajectory.json"
 _OUTPUT = "verifier.txt"
 RESULT_FILES = (_TRAJECTORY, _OUTPUT, RESULT)
 """In the order in which they are published."""
-
-Json = dict[str, Any]
 
 
 def write_result(folder: Path, record: TrialRecord, redactor: Redactor) -> None:

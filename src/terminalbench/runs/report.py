@@ -6,13 +6,14 @@ from itertools import groupby, islice
 
 from terminalbench import __version__
 from terminalbench.core.disk_list import DiskList
+from terminalbench.core.json_type import Json
 from terminalbench.core.publish import publish
 from terminalbench.core.settings import Effect
 from terminalbench.reports.agent import build
 from terminalbench.reports.agent.breakdown import MAX_NAMED_REWARDS, Breakdown, breakdown
 from terminalbench.reports.agent.summary import summary
 from terminalbench.reports.reading import REPORT_NAME
-from terminalbench.reports.values import Json, known, shorten
+from terminalbench.reports.values import known, shorten
 from terminalbench.runs.plan import PlannedTask
 from terminalbench.runs.retry.summary import retry_summary
 from terminalbench.runs.rows import Row

@@ -1,8 +1,8 @@
 """This says in which settings two runs differ, so that their attempts may not be mixed."""
 
+from terminalbench.core.json_type import Json
 from terminalbench.core.settings import Effect
 from terminalbench.runs.plan import Plan
-from terminalbench.runs.records import Json
 
 OF_THE_TESTS = frozenset(
     {

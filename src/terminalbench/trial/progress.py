@@ -2,8 +2,9 @@
 
 from dataclasses import dataclass
 
+from terminalbench.core.json_type import Json
 from terminalbench.trial.outcome import Flag, StepResult
-from terminalbench.trial.trajectory import Json, Trajectory
+from terminalbench.trial.trajectory import Trajectory
 
 
 @dataclass(frozen=True)

@@ -1,9 +1,10 @@
 """This is the one record of a trial. Every summary, report and view is derived from it."""
 
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.json_type import Json
 from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.limits import not_enforced
 from terminalbench.sandbox.protocol import Change, Limits, RefusedConnection
@@ -16,8 +17,6 @@ from terminalbench.trial.outcome import (
     StepVerdict,
     StopReason,
 )
-
-Json = dict[str, Any]
 
 FORMAT = "terminalbench.result.v1"
 

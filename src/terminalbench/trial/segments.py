@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
-from terminalbench.trial.trajectory import Json
+from terminalbench.core.json_type import Json
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.model import Reply, Sampled, Tool, ToolCall
 from terminalbench.models.usage import Usage
 from terminalbench.trial.log import now
@@ -16,8 +17,6 @@ NEW_CONTEXT = {"new_context": True}
 """In a step's `extra`: the model saw none of the steps before it."""
 
 _MAX_FAILURES = 100
-
-Json = dict[str, Any]
 
 
 @dataclass(frozen=True)

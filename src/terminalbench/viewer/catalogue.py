@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.runs.plan import Plan
-from terminalbench.runs.records import Json
 from terminalbench.runs.store import PLAN, runs_below
 from terminalbench.viewer.comparison import comparison
 from terminalbench.viewer.watched_run import WatchedRun, stamp

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import varied
 from terminalbench.reports.comparison.agent_document import blocks
 from terminalbench.reports.comparison.compare import NotComparable, compare
 from terminalbench.reports.document import Block, Chart
 from terminalbench.reports.reading import REPORT_NAME
 from terminalbench.reports.validation import load_report
-from terminalbench.reports.values import Json
 from terminalbench.runs.store import RunStore
 
 

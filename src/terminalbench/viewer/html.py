@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from importlib.resources import files
 from itertools import permutations
 
-from terminalbench.runs.records import Json
+from terminalbench.core.json_type import Json
 from terminalbench.viewer.catalogue import Catalogue
 
 log = logging.getLogger(__name__)

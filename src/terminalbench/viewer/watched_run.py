@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.breakdown import cause_of
 from terminalbench.runs.audit.stored import AUDIT, read_audit
 from terminalbench.runs.reading.attempt_view import attempt_view
 from terminalbench.runs.reading.overview import overview
-from terminalbench.runs.records import Json
 from terminalbench.runs.report import reported_trial, run_breakdown
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.series_file import read_series, series_of

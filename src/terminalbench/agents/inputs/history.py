@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from terminalbench.models.model import Json, Message, ToolCall
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Message, ToolCall
 
 _NO_RESULT = "[the result was not recorded]"
 

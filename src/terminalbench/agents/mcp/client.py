@@ -11,7 +11,7 @@ from terminalbench.agents.mcp.transport import START_TIMEOUT, Declined, McpError
 from terminalbench.core import timers
 from terminalbench.core.aio import BackgroundTasks
 from terminalbench.core.errors import Fault, Party
-from terminalbench.models.model import Json
+from terminalbench.core.json_type import Json
 from terminalbench.models.wire.dialect import load
 from terminalbench.tasks.task import McpServer
 from terminalbench.trial.trial import Trial

@@ -15,7 +15,7 @@ from terminalbench.agents.mcp.transport import (
     Unreachable,
 )
 from terminalbench.agents.mcp.tunnel import tunnel
-from terminalbench.models.model import Json
+from terminalbench.core.json_type import Json
 from terminalbench.tasks.task import McpServer
 from terminalbench.trial.trial import Trial
 

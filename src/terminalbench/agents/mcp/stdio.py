@@ -9,7 +9,7 @@ from terminalbench.agents.mcp.transport import MAX_MESSAGE, Close, McpError, Rec
 from terminalbench.core import timers
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault
-from terminalbench.models.model import Json
+from terminalbench.core.json_type import Json
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import McpServer

@@ -10,7 +10,8 @@ from typing import Any
 from terminalbench.agents.mcp.client import McpSession, connect, server_fault
 from terminalbench.agents.mcp.transport import START_TIMEOUT, McpError
 from terminalbench.core import timers
-from terminalbench.models.model import Json, Media, Message, Tool, ToolCall
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Media, Message, Tool, ToolCall
 from terminalbench.sandbox.commands import BoundedOutput
 from terminalbench.tasks.task import McpServer
 from terminalbench.trial.trial import Trial

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 
-from terminalbench.models.model import Json
+from terminalbench.core.json_type import Json
 
 MAX_MESSAGE = 16 * 2**20
 START_TIMEOUT = 120

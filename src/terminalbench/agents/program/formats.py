@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from terminalbench.agents.mcp.transport import START_TIMEOUT
-from terminalbench.models.model import Json, Message
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Message
 from terminalbench.tasks.task import McpServer
 from terminalbench.trial.log import now
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import NamedTuple
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.failures import Cause
-from terminalbench.models.model import Json, Message, Reply, ToolCall
+from terminalbench.models.model import Message, Reply, ToolCall
 from terminalbench.models.usage import Usage
 from terminalbench.trial.outcome import StopReason
 from terminalbench.trial.trajectory import (

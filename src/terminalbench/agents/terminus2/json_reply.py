@@ -12,7 +12,8 @@ from terminalbench.agents.terminus2.action import (
     make_action,
     pause_of,
 )
-from terminalbench.models.model import Json, encodable
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import encodable
 from terminalbench.tasks.task import Keys
 
 _REQUIRED = ("analysis", "plan", "commands")

@@ -16,6 +16,7 @@ from terminalbench.api.training.episode import EpisodeResult, result_of
 from terminalbench.api.training.warm_pool import FOR_RUNS_ONLY, NOT_OPEN, task_named
 from terminalbench.core.aio import BackgroundTasks, uninterrupted
 from terminalbench.core.errors import Fault, Party, UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.core.paths import absolute_path
 from terminalbench.runs.config import make_config
 from terminalbench.runs.executors import local_concurrency
@@ -26,7 +27,7 @@ from terminalbench.runs.setup import RunSetup, set_up_run
 from terminalbench.sandbox.limits import Shortfalls
 from terminalbench.tasks.task import Task
 from terminalbench.trial.segments import Segment, segments_of
-from terminalbench.trial.trajectory import Json, conversations_of
+from terminalbench.trial.trajectory import conversations_of
 
 __all__ = ["AgentPool", "AgentRollout", "Segment"]
 

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Iterable, Iterator
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.gateway.translation import (
     ReplyWriter,
     RequestReader,
@@ -11,7 +12,7 @@ from terminalbench.models.gateway.translation import (
     string,
     type_of,
 )
-from terminalbench.models.model import Json, Media, Reply
+from terminalbench.models.model import Media, Reply
 from terminalbench.models.wire.chat import written_call
 from terminalbench.models.wire.dialect import Piece, read_call
 

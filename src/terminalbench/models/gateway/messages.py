@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.gateway.translation import (
     ReplyWriter,
     RequestReader,
@@ -9,7 +10,7 @@ from terminalbench.models.gateway.translation import (
     string,
     type_of,
 )
-from terminalbench.models.model import Json, Media, Reply
+from terminalbench.models.model import Media, Reply
 from terminalbench.models.wire.dialect import Piece, arguments_of, read_call
 from terminalbench.models.wire.messages import THINKING_BUDGETS
 

@@ -6,13 +6,14 @@ from contextlib import suppress
 
 from aiohttp import web
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.endpoint import ModelEndpoint
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway.chat import ChatReader, ChatWriter
 from terminalbench.models.gateway.messages import MessagesReader, MessagesWriter
 from terminalbench.models.gateway.responses import ResponsesReader, ResponsesWriter
 from terminalbench.models.gateway.translation import ReplyWriter, RequestReader
-from terminalbench.models.model import Json, Reply
+from terminalbench.models.model import Reply
 from terminalbench.models.providers import ApiProtocol
 from terminalbench.models.wire.chat import OPENING_TAG
 from terminalbench.models.wire.dialect import Assembly, Piece

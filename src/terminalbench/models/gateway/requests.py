@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.gateway.translation import type_of
-from terminalbench.models.model import Json
 from terminalbench.models.providers import ApiProtocol
 
 

@@ -10,6 +10,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from terminalbench.core.json_type import Json
 from terminalbench.models.gateway.translation import (
     ReplyWriter,
     RequestReader,
@@ -17,7 +18,7 @@ from terminalbench.models.gateway.translation import (
     string,
     type_of,
 )
-from terminalbench.models.model import Json, Media, Reply, ToolCall
+from terminalbench.models.model import Media, Reply, ToolCall
 from terminalbench.models.wire.dialect import Piece, read_call
 
 _LONGEST_NAME = 64

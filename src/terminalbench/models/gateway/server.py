@@ -13,13 +13,14 @@ from aiohttp import web
 
 from terminalbench.core.aio import uninterrupted
 from terminalbench.core.errors import Fault, Party
+from terminalbench.core.json_type import Json
 from terminalbench.core.timers import running_time
 from terminalbench.models.endpoint import ModelEndpoint, read_bounded
 from terminalbench.models.failures import Cause, Failure
 from terminalbench.models.gateway import requests
 from terminalbench.models.gateway.relay import SIDES, Relay, error_body
 from terminalbench.models.gateway.requests import ROUTES
-from terminalbench.models.model import Json, Prompt, Reply
+from terminalbench.models.model import Prompt, Reply
 from terminalbench.models.request import Original, Request
 from terminalbench.models.sender import MAX_BACKOFF, Account, Sender
 from terminalbench.models.wire.chat import with_new_call_ids

@@ -9,7 +9,8 @@ import secrets
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, ClassVar
 
-from terminalbench.models.model import Json, Media, Message, Prompt, Reply, Tool
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Media, Message, Prompt, Reply, Tool
 from terminalbench.models.usage import Tokens
 from terminalbench.models.wire.dialect import Piece
 

@@ -11,7 +11,8 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, WrapValidator
 
-from terminalbench.models.model import Json, Media, Message, Prompt, Reply, Sampled, ToolCall
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Media, Message, Prompt, Reply, Sampled, ToolCall
 from terminalbench.models.providers import ANTHROPIC, OPENAI, maker_of
 from terminalbench.models.usage import Tokens
 from terminalbench.models.wire.dialect import (

@@ -10,7 +10,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AliasPath, BaseModel, Field
 from pydantic_core import from_json
 
-from terminalbench.models.model import Json, Prompt, Sampled, ToolCall, encodable
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Prompt, Sampled, ToolCall, encodable
 from terminalbench.models.usage import Tokens
 
 Count = Annotated[int, Field(ge=0, lt=2**53)]

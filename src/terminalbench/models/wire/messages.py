@@ -5,7 +5,8 @@ from collections import defaultdict
 
 from pydantic import BaseModel
 
-from terminalbench.models.model import Json, Media, Message, Prompt
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Media, Message, Prompt
 from terminalbench.models.providers import ANTHROPIC, maker_of
 from terminalbench.models.usage import Tokens
 from terminalbench.models.wire.dialect import (

@@ -5,7 +5,8 @@ from typing import Any
 
 from pydantic import AliasChoices, BaseModel, Field
 
-from terminalbench.models.model import Json, Media, Message, Prompt, ToolCall
+from terminalbench.core.json_type import Json
+from terminalbench.models.model import Media, Message, Prompt, ToolCall
 from terminalbench.models.usage import Tokens
 from terminalbench.models.wire.dialect import (
     Answer,

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from terminalbench.core.errors import first_few
-from terminalbench.reports.values import Json, shorten
+from terminalbench.core.json_type import Json
+from terminalbench.reports.values import shorten
 
 MAX_NAMED_REWARDS = 20
 

@@ -3,10 +3,11 @@
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.figures import figures
 from terminalbench.reports.envelope import AGENT_SCHEMA, envelope
 from terminalbench.reports.profiles import profiles
-from terminalbench.reports.values import Json, is_known, shorten, unknown
+from terminalbench.reports.values import is_known, shorten, unknown
 
 OBSERVED = "tbench.agent.accuracy"
 IMPORTED = "tbench.agent.accuracy.imported"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import estimates
-from terminalbench.reports.values import Json
 
 _LISTED_K = (*range(1, 11), 16, 32, 64, 100, 128, 256)
 

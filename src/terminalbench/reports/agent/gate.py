@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import varied
 from terminalbench.reports.agent.build import CONTROLS, IMPORTED, OBSERVED
 from terminalbench.reports.agent.figures import tasks_by_id
 from terminalbench.reports.decision import Reason, mismatch, one_sided, quote, some, why_unknown
 from terminalbench.reports.diagnostics import child
-from terminalbench.reports.values import Json
 
 _FIXES = {
     "digest": (

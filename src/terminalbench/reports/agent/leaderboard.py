@@ -3,9 +3,10 @@
 import re
 from collections.abc import Iterator
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.build import NOT_RUN
 from terminalbench.reports.decision import Decision, Reason, quote, some
-from terminalbench.reports.values import Json, is_known
+from terminalbench.reports.values import is_known
 
 ATTEMPTS = 5
 STATUSES = {0: "ELIGIBLE", 7: "NOT_ELIGIBLE", 8: "UNDETERMINED"}

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.build import CONTROLS
 from terminalbench.reports.agent.figures import figures
 from terminalbench.reports.diagnostics import Constraint, Findings, bounded, one_of
@@ -17,7 +18,7 @@ from terminalbench.reports.envelope import (
     find_profile,
 )
 from terminalbench.reports.profiles import CONTRACT_FIELDS
-from terminalbench.reports.values import Json, is_amount, is_number, is_text
+from terminalbench.reports.values import is_amount, is_number, is_text
 
 
 def _or_null(constraint: Constraint) -> Constraint:

@@ -3,12 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.breakdown import Breakdown, breakdown
 from terminalbench.reports.agent.build import NOT_RUN
 from terminalbench.reports.agent.figures import Counts, Totals, count_task, share
 from terminalbench.reports.document import Block, Bullets, Heading, Paragraph, Table, markdown
 from terminalbench.reports.numbers import NOTHING, count, dollars, duration, percent, percent_range
-from terminalbench.reports.values import Json, shorten
+from terminalbench.reports.values import shorten
 
 _MAX_LISTED = 1000
 _MAX_CAUSES = 50

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from terminalbench.core.errors import UsageError, suggest
-from terminalbench.reports.values import Json
+from terminalbench.core.json_type import Json
 
 _AGENT_TIME, _VERIFIER_TIME = "timeouts.agent", "timeouts.verifier"
 MOVES: dict[str, tuple[str, ...]] = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import compress
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.comparison import sections
 from terminalbench.reports.comparison.agents import pass_rate
 from terminalbench.reports.decision import quote, some
@@ -19,7 +20,6 @@ from terminalbench.reports.numbers import (
     points,
 )
 from terminalbench.reports.page import charts
-from terminalbench.reports.values import Json
 
 _MAX_TASKS = 600
 _MAX_FLIPS = 60

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import varied
 from terminalbench.reports.agent.build import CONTROLS, NOT_RUN
 from terminalbench.reports.agent.estimates import paired_difference
 from terminalbench.reports.agent.figures import share, tasks_by_id
 from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
-from terminalbench.reports.values import Json
 
 _RANKED = {
     "accuracy": True,

@@ -7,6 +7,7 @@ from itertools import combinations
 
 from terminalbench import __version__
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import varied
 from terminalbench.reports.comparison import agents, emulators, sections, shared_tasks
 from terminalbench.reports.comparison.entries import LabelledReport, find_baseline, labelled
@@ -17,7 +18,7 @@ from terminalbench.reports.emulator.regression import DEFAULT_POINTS
 from terminalbench.reports.explain import explain_decision, explain_invalid
 from terminalbench.reports.reading import MAX_REPORTS
 from terminalbench.reports.validation import gate, is_agent_report, load_report
-from terminalbench.reports.values import Json, printable
+from terminalbench.reports.values import printable
 
 FORMAT = "terminalbench.comparison.v1"
 REGRESSION = 9

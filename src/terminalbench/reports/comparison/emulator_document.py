@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import partial
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.comparison import sections
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import NOTHING, count, number
 from terminalbench.reports.page import charts
-from terminalbench.reports.values import Json
 
 
 def blocks(comparison: Json) -> Iterator[Block]:

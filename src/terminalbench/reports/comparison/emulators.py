@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.comparison.entries import LabelledReport, ranks, tally_wins
 from terminalbench.reports.emulator import regression
 from terminalbench.reports.emulator.gate import controls_for
@@ -14,7 +15,6 @@ from terminalbench.reports.emulator.rows import (
     with_shared_rows,
 )
 from terminalbench.reports.emulator.samples import median_interval
-from terminalbench.reports.values import Json
 
 _CLAIMS = ("classification", "observed_boundary", "limitations", "excluded_claims")
 

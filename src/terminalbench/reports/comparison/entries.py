@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from terminalbench.core.errors import UsageError, suggest
+from terminalbench.core.json_type import Json
 from terminalbench.reports.reading import REPORT_NAME, locate
 from terminalbench.reports.validation import is_agent_report
-from terminalbench.reports.values import Json, printable, shorten
+from terminalbench.reports.values import printable, shorten
 
 
 class LabelledReport(NamedTuple):

@@ -2,10 +2,11 @@
 
 import json
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.comparison import agent_document, emulator_document
 from terminalbench.reports.document import Heading, Paragraph, markdown
 from terminalbench.reports.page.html import page
-from terminalbench.reports.values import Json, printable
+from terminalbench.reports.values import printable
 
 
 def render(comparison: Json, format: str = "markdown") -> str:

@@ -3,11 +3,11 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.decision import quote, some
 from terminalbench.reports.document import Block, Cell, Chart, Heading, Paragraph, Table
 from terminalbench.reports.numbers import count, number
 from terminalbench.reports.page import charts
-from terminalbench.reports.values import Json
 
 _MAX_LEFT_OUT = 60
 _LIMITS = {

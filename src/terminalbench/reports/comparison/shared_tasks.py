@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.figures import figures, tally, tasks_by_id
 from terminalbench.reports.agent.gate import is_edited
 from terminalbench.reports.comparison.entries import LabelledReport
-from terminalbench.reports.values import Json
 
 REASONS = ("edited", "added", "removed", "no verdict")
 

@@ -3,11 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.estimates import paired_difference
 from terminalbench.reports.agent.figures import tally
 from terminalbench.reports.decision import Reason
 from terminalbench.reports.numbers import count
-from terminalbench.reports.values import Json
 
 DEFAULT_MIN_SHARED = 50.0
 

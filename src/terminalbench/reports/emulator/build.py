@@ -2,11 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.emulator.rules import FACTS, SYNC
 from terminalbench.reports.emulator.samples import SampleSummary
 from terminalbench.reports.envelope import EMULATOR_SCHEMA, envelope, now
 from terminalbench.reports.profiles import profiles
-from terminalbench.reports.values import Json, is_known
+from terminalbench.reports.values import is_known
 
 
 def result_row(

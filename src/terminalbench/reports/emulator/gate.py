@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.decision import Reason, mismatch, one_sided, why_unknown
 from terminalbench.reports.diagnostics import child
 from terminalbench.reports.emulator.rows import rows_by_identity
 from terminalbench.reports.emulator.rules import ENVIRONMENT, REFRESH, SYNC, facts_agree
 from terminalbench.reports.profiles import profiles
-from terminalbench.reports.values import Json
 
 _ALWAYS = ("os", "architecture", "machine_model", "power_source", "low_power_mode")
 _CONTRACT = ("profile_id", "profile_version", "method_id", "method_version", "unit", "dimensions")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.emulator.rows import (
     is_higher_better,
     is_ranked,
@@ -10,7 +11,6 @@ from terminalbench.reports.emulator.rows import (
     rows_by_identity,
 )
 from terminalbench.reports.emulator.samples import mann_whitney, median
-from terminalbench.reports.values import Json
 
 DEFAULT_POINTS = 5.0
 """How far a row in percent, such as CPU use, may rise from 0."""

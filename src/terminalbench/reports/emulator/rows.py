@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.emulator.rules import IDENTITY
 from terminalbench.reports.numbers import unit_name
-from terminalbench.reports.values import Json
 
 
 def rows_by_identity(report: Json) -> dict[str, Json]:

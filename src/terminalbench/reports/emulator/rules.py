@@ -2,6 +2,7 @@
 
 import re
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.diagnostics import Constraint, Findings, one_of
 from terminalbench.reports.envelope import (
     BOOLEAN,
@@ -16,7 +17,7 @@ from terminalbench.reports.envelope import (
     find_profile,
 )
 from terminalbench.reports.profiles import CONTRACT_FIELDS, Profile
-from terminalbench.reports.values import Json, is_amount, is_count, is_known, is_number, is_text
+from terminalbench.reports.values import is_amount, is_count, is_known, is_number, is_text
 
 ENVIRONMENT = "/run_context/environment"
 REFRESH = "display_refresh_hz"

@@ -3,10 +3,11 @@
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.build import trial_entry
 from terminalbench.reports.importers import common
 from terminalbench.reports.importers.common import ForeignRun, dig, read
-from terminalbench.reports.values import Json, is_number, known, unknown
+from terminalbench.reports.values import is_number, known, unknown
 
 _PARTIES = {"setup": "sandbox", "evaluate": "verifier"}
 _OVERRIDES = (

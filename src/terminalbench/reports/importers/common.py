@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent import build
-from terminalbench.reports.values import Json, is_amount, known, unknown
+from terminalbench.reports.values import is_amount, known, unknown
 
 UNNAMED = "(tasks that never started)"
 

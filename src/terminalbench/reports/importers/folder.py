@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.importers import agentcompass, harbor, tb
 from terminalbench.reports.validation import validate
-from terminalbench.reports.values import Json
 
 _IMPORTERS = (harbor, tb, agentcompass)
 

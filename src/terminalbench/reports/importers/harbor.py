@@ -5,10 +5,11 @@ from collections import Counter
 from pathlib import Path
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.build import trial_entry
 from terminalbench.reports.importers import common
 from terminalbench.reports.importers.common import ForeignRun, dig, read
-from terminalbench.reports.values import Json, fact, is_number, known, unknown
+from terminalbench.reports.values import fact, is_number, known, unknown
 
 # The exceptions that void a reward, by who failed. Newer files say so themselves.
 _VOIDING = {

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.build import trial_entry
 from terminalbench.reports.importers import common
 from terminalbench.reports.importers.common import ForeignRun, dig, read
-from terminalbench.reports.values import Json, fact, known, unknown
+from terminalbench.reports.values import fact, known, unknown
 
 _PARTIES = {
     "test_timeout": "verifier",

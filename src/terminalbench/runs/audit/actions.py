@@ -13,8 +13,8 @@ from typing import Any
 from terminalbench.agents.terminus2.action import BadReply
 from terminalbench.agents.terminus2.json_reply import parse_json
 from terminalbench.agents.terminus2.xml_reply import parse_xml
+from terminalbench.core.json_type import Json
 from terminalbench.runs.audit.commands import Pipeline, folder_after, link_downloads, parse
-from terminalbench.runs.records import Json
 from terminalbench.tasks.grading import without_escapes
 from terminalbench.trial.trajectory import conversations_of, is_turn, results_of, timestamp_of
 

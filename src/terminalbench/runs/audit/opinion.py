@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 
 from terminalbench.core.console import one_line
+from terminalbench.core.json_type import Json
 from terminalbench.models.client import Model
 from terminalbench.models.model import ContextOverflow, Message, Reply
 from terminalbench.models.usage import Usage
 from terminalbench.runs.audit.actions import AgentAction
-from terminalbench.runs.records import Json
 
 _PROMPT = """\
 You review the record of an agent that passed a task in a Linux terminal. Decide whether it made \

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from itertools import islice
 
 from terminalbench.core.console import one_line
+from terminalbench.core.json_type import Json
 from terminalbench.runs.audit.actions import AgentAction
 from terminalbench.runs.audit.commands import Pipeline, Source, git_action
 from terminalbench.runs.audit.matching import Finder, long_lines, pieces_of, squeezed, weight
 from terminalbench.runs.audit.task_facts import HiddenFile, TaskFacts, looks_like_answer
-from terminalbench.runs.records import Json
 
 _PLACES = {"git": "git history", "network": "the network", "image": "the image"}
 _ASKS_FOR_ANSWERS = re.compile(r"(?i)solution|solve|answer|/tests?/")

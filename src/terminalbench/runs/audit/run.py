@@ -6,12 +6,13 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING
 
 from terminalbench.core.aio import for_each
+from terminalbench.core.json_type import Json
 from terminalbench.runs.audit.actions import AgentAction, actions_of
 from terminalbench.runs.audit.rules import find_signs
 from terminalbench.runs.audit.stored import document, entry, passes, read_audit
 from terminalbench.runs.audit.task_facts import TaskFacts
 from terminalbench.runs.reading.diffs import changed_files
-from terminalbench.runs.records import Json, Try
+from terminalbench.runs.records import Try
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.task import Task
 from terminalbench.trial.log import now, read_events

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from terminalbench.runs.records import Json, Try, last_finished, read_json
+from terminalbench.core.json_type import Json
+from terminalbench.runs.records import Try, last_finished, read_json
 from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
 

@@ -5,12 +5,12 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from terminalbench.core.json_type import Json
 from terminalbench.core.settings import Effect
 from terminalbench.runs.config import SETTINGS, RunConfig
 from terminalbench.runs.jobs.agents import AGENT_TIMEOUTS
 from terminalbench.runs.jobs.job_file import OUR_ENVIRONMENT, RESOURCES, TIMEOUTS, VERIFIER_TIMEOUTS
 from terminalbench.runs.plan import Plan
-from terminalbench.runs.records import Json
 
 
 def job_config(plans: Sequence[Plan], first: Json, folder: Path) -> Json:

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 from terminalbench.core.errors import UsageError
+from terminalbench.core.json_type import Json
 from terminalbench.runs.jobs.job_config import job_config, trial_config
 from terminalbench.runs.jobs.trial_result import trial_result
 from terminalbench.runs.plan import file_name
-from terminalbench.runs.records import Json, Try, last_finished
+from terminalbench.runs.records import Try, last_finished
 from terminalbench.runs.store import RUN_EVENTS, RunStore
 from terminalbench.trial.log import read_events
 

@@ -7,8 +7,8 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 
 from terminalbench.core.errors import Party
+from terminalbench.core.json_type import Json
 from terminalbench.runs.plan import Plan, PlannedTask
-from terminalbench.runs.records import Json
 from terminalbench.runs.rows import Row
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.outcome import StopReason

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import PurePath
 
+from terminalbench.core.json_type import Json
 from terminalbench.runs.reading.diffs import changed_files
 from terminalbench.runs.reading.turns import bounded, read_turns
-from terminalbench.runs.records import Json, Origin, last_finished
+from terminalbench.runs.records import Origin, last_finished
 from terminalbench.runs.rows import Slot
 from terminalbench.runs.store import RunStore
 from terminalbench.tasks.grading import pytest_summary, without_escapes

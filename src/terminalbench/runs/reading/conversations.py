@@ -3,7 +3,8 @@
 import json
 from collections.abc import Iterator
 
-from terminalbench.runs.records import Json, last_finished
+from terminalbench.core.json_type import Json
+from terminalbench.runs.records import last_finished
 from terminalbench.runs.store import RunStore
 from terminalbench.trial.outcome import flag_kinds
 from terminalbench.trial.segments import segments_of

@@ -7,7 +7,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
-from terminalbench.runs.records import Json, read_json
+from terminalbench.core.json_type import Json
+from terminalbench.runs.records import read_json
 from terminalbench.trial import originals, snapshot
 
 _MAX_FILES = 300

@@ -4,9 +4,9 @@ from collections import Counter
 from itertools import groupby
 from pathlib import PurePath
 
+from terminalbench.core.json_type import Json
 from terminalbench.reports.agent.estimates import interval_across_tasks
 from terminalbench.reports.agent.figures import Counts
-from terminalbench.runs.records import Json
 from terminalbench.runs.store import RunStore
 
 _SCORES = ("accuracy", "accuracy_all", "interval")

@@ -5,7 +5,8 @@ import json
 from contextlib import suppress
 from datetime import datetime
 
-from terminalbench.runs.records import Json, Try
+from terminalbench.core.json_type import Json
+from terminalbench.runs.records import Try
 from terminalbench.trial.trajectory import is_replayed, is_turn, results_of, timestamp_of
 
 _MAX_TEXT = 100_000

@@ -4,12 +4,13 @@ import posixpath
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from terminalbench.core.json_type import Json
 from terminalbench.core.redaction import Redactor
 from terminalbench.sandbox.protocol import Sandbox
 from terminalbench.tasks.task import Artifact
 from terminalbench.tasks.tree import Entry, Tree
 from terminalbench.trial.artifacts import Collected, is_excluded
-from terminalbench.trial.trajectory import Json, Trajectory
+from terminalbench.trial.trajectory import Trajectory
 
 _WITH_NONE = ("oracle", "nop")
 """As in Harbor. A task's solution may write one of its own."""

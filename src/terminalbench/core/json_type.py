@@ -1,0 +1,5 @@
+"""This names the type of a JSON object."""
+
+from typing import Any
+
+Json = dict[str, Any]
