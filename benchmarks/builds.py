@@ -159,8 +159,15 @@ def forget_builds():
 
 
 def megabytes(folder):
-    # Docker may still be removing a step's folder, of which `du` complains.
-    return int(call("du", "-sxk", folder, check=False).stdout.split()[0]) * 1024 / 1e6
+    """Docker removes a step's folder after its build has ended, so wait until nothing changes."""
+    before = None
+    for _ in range(60):
+        now = call("du", "-sxk", folder, check=False)
+        if not now.returncode and now.stdout == before:
+            return int(now.stdout.split()[0]) * 1024 / 1e6
+        before = now.stdout
+        time.sleep(1)
+    raise SystemExit(f"The size of {folder} did not settle in a minute.\n{now.stderr}")
 
 
 def cpu_seconds():
