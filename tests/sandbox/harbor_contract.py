@@ -76,7 +76,7 @@ async def test_with_no_capability_to_spare_a_planted_reward_is_still_removed(bac
         await sh(sandbox, "echo 1 > /logs/verifier/reward.json")
         assert (await sh(sandbox, "id -un", user="ann")).output == "ann\n"
         _, rewards = await sealed(sandbox, "echo 0 > /logs/verifier/reward.txt")
-        assert rewards == {"reward.txt": b"0"}
+        assert rewards == {"reward.txt": b"0\n"}
 
 
 async def test_limits_users_and_variables_are_those_that_are_seen(backend):

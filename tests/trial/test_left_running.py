@@ -11,6 +11,7 @@ from terminalbench.agents.shell_tools import run_command
 from terminalbench.sandbox.census import SUBSHELL, not_ours
 from terminalbench.sandbox.commands import paused
 from terminalbench.sandbox.contract import sh, started
+from terminalbench.sandbox.protocol import Command
 from terminalbench.tasks.task import ShellLine
 from terminalbench.trial.outcome import StopReason
 
@@ -39,6 +40,16 @@ async def test_a_subshell_of_the_terminal_is_the_agents(trial, then):
     await trial.step([ShellLine(WAITS_IN_BASH, 30), ShellLine(then, 30)])
     [line] = await left_running(trial)
     assert "bash" in line
+
+
+async def test_none_of_our_programs_is_the_agents(trial):
+    """One may be starting, or doing file work, when the processes are listed."""
+    tools = trial.sandbox.facts.tools
+    await trial.sandbox.spawn(Command(tools.program("tar", "-tf", "-")), lambda _: None)
+    async with asyncio.timeout(20):
+        while not any(line.endswith("tar -tf -") for line in await trial.sandbox.processes()):
+            await asyncio.sleep(0.01)
+    assert await left_running(trial) == []
 
 
 async def test_a_process_that_mentions_tmux_is_the_agents(trial):

@@ -74,10 +74,13 @@ async def take_census(sandbox: Sandbox, *, has_shell: bool) -> Census:
 def _our_count(command_line: str, tools: Tools, count: int, has_shell: bool) -> int:
     if command_line.endswith(f"{tools.file('profile')} -i"):
         return int(has_shell)  # The others are that shell's background jobs.
-    if _is_evaluating(command_line, tools):
+    is_program_agent = command_line.startswith(" ".join(tools.program("bash", "-c", "")))
+    if is_program_agent or _is_evaluating(command_line, tools):
         return 0
+    if command_line.startswith(("tmux:", *tools.loader[:1])):
+        return count
     ours = (tools.file("init").rpartition("/")[0], tools.program("cat")[-1])
-    return count if command_line.startswith("tmux:") or any(m in command_line for m in ours) else 0
+    return count if any(mark in command_line for mark in ours) else 0
 
 
 def _is_evaluating(command_line: str, tools: Tools) -> bool:

@@ -146,21 +146,30 @@ archive() {
     return "${PIPESTATUS[1]}"
 }
 
+# read_command_line FOLDER LENGTH: set `line` to the start of that process's command line.
+read_command_line() {
+    local word
+    line=
+    while ((${#line} < $2)) && { IFS= read -rd '' -n "$2" word || [[ $word ]]; }; do
+        line+="$word " word=
+    done <"$1/cmdline"
+}
+
 # processes LENGTH: the start of each command line, ended by a null. It does what
 # native/process_list.py does, which gives the reasons.
 processes() {
-    local path word line stat fields look again=1 waits= last=49
+    local path first line stat fields look again=1 waits= last=49
     local -A listed
     for ((look = 0; again && look <= last; look++)); do
         [[ $waits ]] && read -rt 0.005 <> <(:) # Never readable: a pause that needs no program.
         again=0 waits=
         for path in /proc/[0-9]*; do
             [[ ${listed[$path]} ]] && continue
-            line= stat=
-            while ((${#line} < $1)) && { IFS= read -rd '' -n "$1" word || [[ $word ]]; }; do
-                line+="$word "
-                word=
-            done <"$path/cmdline"
+            read_command_line "$path" "$1"
+            first=$line stat=
+            # bash reads a word at a time, so an exec in between gives parts of two lines.
+            read_command_line "$path" "$1"
+            [[ $line == "$first" ]] || ((look == last)) || line=
             if [[ ! ${line// /} ]]; then
                 again=1
                 read -rd '' stat <"$path/stat"
