@@ -95,6 +95,9 @@ async def test_breaking_the_next_steps_set_up_is_a_failure(native, tmp_path):
 
 
 LATE = f"nohup sh -c 'until [ -e /tmp/testing ]; do :; done; {SOLVE}' >/dev/null 2>&1 &"
+# No fixed wait would do, since the agent's clock leaves out its waits for a CPU.
+UNTIL_JOB_ENDS = "for _ in {1..300}; do [ -e /proc/$(cat /tmp/job) ] || break; sleep 0.1; done"
+RELEASE_JOB = f"touch /tmp/testing; {UNTIL_JOB_ENDS}\n{ANSWERED}"
 IDLE = "mkfifo ask; nohup sh -c 'read x < ask; echo $x > told' >/dev/null 2>&1 &"
 
 
@@ -117,13 +120,30 @@ async def test_at_a_timeout_busy_jobs_stop_and_services_stay(backend, tmp_path):
 @pytest.mark.slow
 @pytest.mark.exhaustive_on_docker
 async def test_handing_in_early_gives_a_job_no_more_time(backend, tmp_path):
-    task = harbor_task(
-        tmp_path / "task", test=f"sleep 2.5; touch /tmp/testing; sleep 0.5\n{ANSWERED}"
-    )
+    def attempt(name, wait, seconds):
+        task = harbor_task(tmp_path / name, test=f"{wait}; {RELEASE_JOB}")
+        agent = Script(f"{LATE} echo $! >/tmp/job")
+        return attempt_task(backend, task, agent, agent_timeout=seconds)
+
     late, in_time = await asyncio.gather(
-        *(attempt_task(backend, task, Script(LATE), agent_timeout=seconds) for seconds in (1, 60))
+        attempt("late", UNTIL_JOB_ENDS, 1), attempt("in-time", "sleep 2.5", 60)
     )
     assert (late.reward, in_time.reward, late.stop_reason) == (0, 1, StopReason.COMPLETED)
+
+
+@pytest.mark.slow
+async def test_handing_in_early_gives_no_more_time_to_a_job_that_waits_for_the_disk(
+    backend, tmp_path
+):
+    # After a clone with CLONE_VFORK, the parent is in that same state until its child ends.
+    clone = {"x86_64": 56, "aarch64": 220}[os.uname().machine]
+    child = "open F, q(>/tmp/begun); select undef, undef, undef, 0.2 until -e q(/tmp/testing); exit"
+    job = f"perl -e 'syscall({clone}, 0x4011, 0, 0, 0, 0) or do {{ {child} }}'; {SOLVE}"
+    begun = "until [ -e /tmp/begun ]; do sleep 0.1; done"
+    agent = Script(f"{{ {job}; }} &>/dev/null & echo $! >/tmp/job; {begun}")
+    task = harbor_task(tmp_path / "task", test=f"{UNTIL_JOB_ENDS}; {RELEASE_JOB}")
+    result = await attempt_task(backend, task, agent, agent_timeout=2)
+    assert (result.reward, result.stop_reason) == (0, StopReason.COMPLETED)
 
 
 async def test_ending_the_sandbox_through_its_first_process_earns_no_new_try(backend, tmp_path):

@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 
 from terminalbench.core.errors import Fault, Party
 from terminalbench.core.timers import running_time
+from terminalbench.sandbox.census import not_ours
 from terminalbench.sandbox.clock import Clock
 from terminalbench.sandbox.commands import busy_jobs, paused
 from terminalbench.sandbox.protocol import Change, Sandbox
@@ -79,12 +80,12 @@ class Deadline:
         self._resume_in_time()
         return lost
 
-    async def hand_in(self) -> bool:
+    async def hand_in(self, *, has_shell: bool) -> bool:
         """Note that the agent has stopped, and say whether its time had run out."""
         if not self.clock.expired:
             self._end_pause()
-            is_busy = self.clock.is_limited and (await self._sandbox.load()).runnable
-            self._unfinished = await self._busy_jobs() if is_busy else []
+            may_be_busy = self.clock.is_limited and await self._may_have_jobs(has_shell)
+            self._unfinished = await self._busy_jobs() if may_be_busy else []
             if not self._unfinished:
                 self.clock.stop()
         if self._stopping:
@@ -147,6 +148,13 @@ class Deadline:
         if self._resume:
             self._resume.set()
             self._resume = None
+
+    async def _may_have_jobs(self, has_shell: bool) -> bool:
+        """This is cheaper than `busy_jobs`. At one look, a job may just wait for the disk."""
+        sandbox = self._sandbox
+        if (await sandbox.load()).runnable:  # That may be the terminal's shell itself.
+            return True
+        return bool(not_ours(await sandbox.processes(), sandbox.facts.tools, has_shell=has_shell))
 
     async def _busy_jobs(self, *, kill: bool = False) -> list[int]:
         if self._sandbox.facts.tools.loader:  # Otherwise it would see all of this machine's.

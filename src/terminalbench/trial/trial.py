@@ -354,7 +354,7 @@ class Trial:
         try:
             if stop_reason is StopReason.TIMEOUT:
                 deadline.clock.expire()
-            if await deadline.hand_in():
+            if await deadline.hand_in(has_shell=self.has_shell):
                 record.stop_reason = StopReason.TIMEOUT
             self._log.append("stopped", step=step.name, reason=record.stop_reason)
             with record.timing("verifier"):

@@ -197,7 +197,8 @@ class Rollout:
         self._used = clock.elapsed
         if clock.expired:
             self.stop_reason = self.stop_reason or StopReason.TIMEOUT
-            await self.trial.deadline.hand_in()  # Its work is being stopped.
+            # Its work is being stopped.
+            await self.trial.deadline.hand_in(has_shell=self.trial.has_shell)
         else:
             self.trial.hold_clock()
 
