@@ -115,7 +115,12 @@ async def test_a_pause_stops_only_the_agents_processes(backend, tmp_path):
 
 async def test_it_outlives_a_kill_of_everything_and_a_loss_is_blamed(backend, tmp_path):
     async with started(backend) as sandbox:
-        assert (await sh(sandbox, "kill -9 -1; kill -9 $$")).exit_code == 137
+        # It kills what carries its output too, so it waits until it is known to have begun.
+        begun, script = asyncio.Event(), "echo begun; read; kill -9 -1; kill -9 $$"
+        process = await sandbox.spawn(Command(["bash", "-c", script]), lambda _: begun.set())
+        await begun.wait()
+        process.write(b"\n")
+        assert await process.wait() == 137
         assert (await sh(sandbox, "echo back")).output == "back\n"
         with pytest.raises(Fault) as caught:
             await sh(sandbox, "rm /bin/bash; sleep 1")
