@@ -96,7 +96,8 @@ async def test_breaking_the_next_steps_set_up_is_a_failure(native, tmp_path):
 
 LATE = f"nohup sh -c 'until [ -e /tmp/testing ]; do :; done; {SOLVE}' >/dev/null 2>&1 &"
 # No fixed wait would do, since the agent's clock leaves out its waits for a CPU.
-UNTIL_JOB_ENDS = "for _ in {1..300}; do [ -e /proc/$(cat /tmp/job) ] || break; sleep 0.1; done"
+JOB_RUNS = "grep -qs 'tmp/testin[g]' /proc/$(cat /tmp/job)/cmdline"
+UNTIL_JOB_ENDS = f"for _ in {{1..300}}; do {JOB_RUNS} || break; sleep 0.1; done"
 RELEASE_JOB = f"touch /tmp/testing; {UNTIL_JOB_ENDS}\n{ANSWERED}"
 IDLE = "mkfifo ask; nohup sh -c 'read x < ask; echo $x > told' >/dev/null 2>&1 &"
 
