@@ -29,11 +29,13 @@ class Deadline:
         seconds: float | None,
         stop_foreground: Callable[[], Awaitable[None]],
         spared: Sequence[int],
+        has_shell: Callable[[], bool],
     ) -> None:
         """`spared` are the processes that were there before the agent."""
         self.clock = Clock(sandbox, seconds)
         self.clock.on_expiry.append(self._expire)
         self._sandbox, self._stop_foreground, self._spared = sandbox, stop_foreground, spared
+        self._has_shell = has_shell
         self._stopping: asyncio.Task[None] | None = None
         self._unfinished: list[int] | None = None
         """The jobs that were busy when the agent said that it was done."""
@@ -80,11 +82,11 @@ class Deadline:
         self._resume_in_time()
         return lost
 
-    async def hand_in(self, *, has_shell: bool) -> bool:
+    async def hand_in(self) -> bool:
         """Note that the agent has stopped, and say whether its time had run out."""
         if not self.clock.expired:
             self._end_pause()
-            may_be_busy = self.clock.is_limited and await self._may_have_jobs(has_shell)
+            may_be_busy = self.clock.is_limited and await self._may_have_jobs()
             self._unfinished = await self._busy_jobs() if may_be_busy else []
             if not self._unfinished:
                 self.clock.stop()
@@ -149,12 +151,13 @@ class Deadline:
             self._resume.set()
             self._resume = None
 
-    async def _may_have_jobs(self, has_shell: bool) -> bool:
+    async def _may_have_jobs(self) -> bool:
         """This is cheaper than `busy_jobs`. At one look, a job may just wait for the disk."""
         sandbox = self._sandbox
         if (await sandbox.load()).runnable:  # That may be the terminal's shell itself.
             return True
-        return bool(not_ours(await sandbox.processes(), sandbox.facts.tools, has_shell=has_shell))
+        lines = await sandbox.processes()
+        return bool(not_ours(lines, sandbox.facts.tools, has_shell=self._has_shell()))
 
     async def _busy_jobs(self, *, kill: bool = False) -> list[int]:
         if self._sandbox.facts.tools.loader:  # Otherwise it would see all of this machine's.

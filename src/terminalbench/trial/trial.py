@@ -354,7 +354,7 @@ class Trial:
         try:
             if stop_reason is StopReason.TIMEOUT:
                 deadline.clock.expire()
-            if await deadline.hand_in(has_shell=self.has_shell):
+            if await deadline.hand_in():
                 record.stop_reason = StopReason.TIMEOUT
             self._log.append("stopped", step=step.name, reason=record.stop_reason)
             with record.timing("verifier"):
@@ -503,7 +503,11 @@ class Trial:
         if self._deadline:
             self._deadline.cancel()
         self._deadline = Deadline(
-            self.sandbox, seconds, self._stop_foreground, self._task_processes
+            self.sandbox,
+            seconds,
+            self._stop_foreground,
+            self._task_processes,
+            lambda: self.has_shell,
         )
 
     async def _stop_foreground(self) -> None:

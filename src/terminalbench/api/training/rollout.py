@@ -197,8 +197,7 @@ class Rollout:
         self._used = clock.elapsed
         if clock.expired:
             self.stop_reason = self.stop_reason or StopReason.TIMEOUT
-            # Its work is being stopped.
-            await self.trial.deadline.hand_in(has_shell=self.trial.has_shell)
+            await self.trial.deadline.hand_in()  # Its work is being stopped.
         else:
             self.trial.hold_clock()
 

@@ -64,7 +64,7 @@ class Replay:
             await self._end_early_part()
         if self._snapshot.stop_reason is StopReason.TIMEOUT:
             self._trial.clock.expire()
-            await self._trial.deadline.hand_in(has_shell=self._trial.has_shell)
+            await self._trial.deadline.hand_in()
         await self._check()
 
     async def _repeat(self, action: RecordedAction, *, is_early: bool) -> None:
